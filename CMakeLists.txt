@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.22)
+
+include(cmake/Version.cmake)
+project(stepfuse VERSION ${STEPFUSE_VERSION} LANGUAGES C CXX)
+
+option(STEPFUSE_BUILD_TRAINER "Build stepfuse-train" ON)
+option(STEPFUSE_BUILD_TESTS "Build the tests" ON)
+option(STEPFUSE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
+
+include(cmake/Toolchain.cmake)
+
+add_subdirectory(lib)
+if(STEPFUSE_BUILD_TRAINER)
+  add_subdirectory(training)
+endif()
+if(STEPFUSE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,16 @@
+/* stepfuse: fused kernels for LLM training. Start with stepfuse/core.h. */
+#ifndef STEPFUSE_H
+#define STEPFUSE_H
+
+#include "stepfuse/activation.h"
+#include "stepfuse/core.h"
+#include "stepfuse/elementwise.h"
+#include "stepfuse/embedding.h"
+#include "stepfuse/loss.h"
+#include "stepfuse/matmul.h"
+#include "stepfuse/norm.h"
+#include "stepfuse/optimizer.h"
+#include "stepfuse/rope.h"
+#include "stepfuse/softmax.h"
+
+#endif /* STEPFUSE_H */

@@ -1,0 +1,70 @@
+/* Normalisation. core.h has the rules that all operators share. */
+#ifndef STEPFUSE_NORM_H
+#define STEPFUSE_NORM_H
+
+#include "core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef int64_t stepfuse_norm_rounding;
+enum {
+  STEPFUSE_NORM_ROUND_ONCE = 0, /* y = round(h * g), as PyTorch and Gemma do */
+  STEPFUSE_NORM_ROUND_LLAMA = 1 /* y = round(round(h) * g), as Llama and Qwen do in transformers */
+};
+
+/* RMSNorm over the last dimension, with an optional residual add before it:
+ *
+ *   s = round(x + residual), or x      rstd = 1 / sqrt(mean(s^2) + eps)      h = s * rstd
+ *   g = weight_offset + weight, or 1   y = h * g */
+typedef struct stepfuse_rms_norm_forward_args {
+  uint64_t struct_size;
+  stepfuse_tensor x;        /* [..., width] float */
+  stepfuse_tensor weight;   /* optional [width] parameter */
+  stepfuse_tensor residual; /* optional, like x */
+  stepfuse_tensor y;        /* out, like x; may be x */
+  stepfuse_tensor sum;      /* optional out, like x: s. Needs residual; may be x or residual */
+  stepfuse_tensor rstd;     /* optional out [...] F32, for the backward pass */
+  double eps;               /* default 2^-23 */
+  double weight_offset;     /* default 0; Gemma has 1 */
+  stepfuse_norm_rounding rounding; /* default ONCE */
+} stepfuse_rms_norm_forward_args;
+
+stepfuse_status stepfuse_rms_norm_forward_init(stepfuse_rms_norm_forward_args* args, size_t size);
+stepfuse_status stepfuse_rms_norm_forward_workspace(stepfuse_backend backend,
+                                                    const stepfuse_rms_norm_forward_args* args,
+                                                    stepfuse_workspace_size* size);
+stepfuse_status stepfuse_rms_norm_forward(const stepfuse_launch* launch,
+                                          const stepfuse_rms_norm_forward_args* args);
+
+/*   m = dy * g      dx = rstd * (m - h * mean(m * h)) + dsum      dweight = sum over rows of dy * h
+ *
+ * With LLAMA rounding, dweight takes the rounded h. After a residual add, dx is the gradient of
+ * both x and residual. */
+typedef struct stepfuse_rms_norm_backward_args {
+  uint64_t struct_size;
+  stepfuse_tensor dy;      /* like x */
+  stepfuse_tensor x;       /* [..., width] float: the forward pass's s */
+  stepfuse_tensor weight;  /* as in the forward pass */
+  stepfuse_tensor rstd;    /* [...] F32 */
+  stepfuse_tensor dsum;    /* optional, like x: the gradient that reaches s by other paths */
+  stepfuse_tensor dx;      /* optional out, like x; may be dy or dsum */
+  stepfuse_tensor dweight; /* optional out [width] parameter; needs weight */
+  double weight_offset;
+  stepfuse_norm_rounding rounding;
+  stepfuse_flag accumulate; /* add to dweight */
+} stepfuse_rms_norm_backward_args;
+
+stepfuse_status stepfuse_rms_norm_backward_init(stepfuse_rms_norm_backward_args* args, size_t size);
+stepfuse_status stepfuse_rms_norm_backward_workspace(stepfuse_backend backend,
+                                                     const stepfuse_rms_norm_backward_args* args,
+                                                     stepfuse_workspace_size* size);
+stepfuse_status stepfuse_rms_norm_backward(const stepfuse_launch* launch,
+                                           const stepfuse_rms_norm_backward_args* args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* STEPFUSE_NORM_H */

@@ -1,0 +1,86 @@
+/* The optimizer step, with nothing read on the host: stepfuse_sum_squares over each gradient, then
+ * stepfuse_clip_factor once, then stepfuse_adamw over each parameter. core.h has the rules that all
+ * operators share. */
+#ifndef STEPFUSE_OPTIMIZER_H
+#define STEPFUSE_OPTIMIZER_H
+
+#include "core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* out = sum(x^2). */
+typedef struct stepfuse_sum_squares_args {
+  uint64_t struct_size;
+  stepfuse_tensor x;        /* float, dense, of any shape and size */
+  stepfuse_tensor out;      /* out, one F32 */
+  stepfuse_flag accumulate; /* add to out */
+} stepfuse_sum_squares_args;
+
+stepfuse_status stepfuse_sum_squares_init(stepfuse_sum_squares_args* args, size_t size);
+stepfuse_status stepfuse_sum_squares_workspace(stepfuse_backend backend,
+                                               const stepfuse_sum_squares_args* args,
+                                               stepfuse_workspace_size* size);
+stepfuse_status stepfuse_sum_squares(const stepfuse_launch* launch,
+                                     const stepfuse_sum_squares_args* args);
+
+/*   norm = grad_scale * sqrt(sum(sum_squares))      skip = norm is not finite
+ *   factor = grad_scale * min(1, max_norm / (norm + 1e-6)), or 0 with skip
+ *
+ * Every output is optional. */
+typedef struct stepfuse_clip_factor_args {
+  uint64_t struct_size;
+  stepfuse_tensor sum_squares; /* F32 of any shape, at one constant stride */
+  stepfuse_scalar grad_scale;  /* default 1; the inverse of a loss scale */
+  double max_norm;             /* default 0, no clipping */
+  stepfuse_tensor norm;        /* out, one F32 */
+  stepfuse_tensor factor;      /* out, one F32 */
+  stepfuse_tensor skip;        /* out, one I32: 0 or 1 */
+  stepfuse_tensor step;        /* one index, raised by 1 unless skip: the updates made */
+} stepfuse_clip_factor_args;
+
+stepfuse_status stepfuse_clip_factor_init(stepfuse_clip_factor_args* args, size_t size);
+stepfuse_status stepfuse_clip_factor_workspace(stepfuse_backend backend,
+                                               const stepfuse_clip_factor_args* args,
+                                               stepfuse_workspace_size* size);
+stepfuse_status stepfuse_clip_factor(const stepfuse_launch* launch,
+                                     const stepfuse_clip_factor_args* args);
+
+/* One step of torch.optim.AdamW, in place. With p the master weight if given, and otherwise param:
+ *
+ *   g = grad * grad_factor      m = beta1 m + (1 - beta1) g      v = beta2 v + (1 - beta2) g^2
+ *   p = p (1 - lr weight_decay) - lr m / (1 - beta1^step) / (sqrt(v / (1 - beta2^step)) + eps)
+ *
+ * BF16 moments, and a BF16 param with no master, are rounded stochastically so that small updates
+ * are not lost. The noise is a hash of (seed, step, first_index + i), so a parameter gets the same
+ * update whole or in shards. All tensors are dense and of one shape, of any size. */
+typedef struct stepfuse_adamw_args {
+  uint64_t struct_size;
+  stepfuse_tensor param;       /* in and out, float; F16 needs master. With master: out, round(p) */
+  stepfuse_tensor master;      /* optional in and out, F32 */
+  stepfuse_tensor grad;        /* float */
+  stepfuse_tensor exp_avg;     /* in and out, F32 or BF16: m */
+  stepfuse_tensor exp_avg_sq;  /* in and out, of exp_avg's dtype: v */
+  stepfuse_scalar lr;          /* default 1e-3 */
+  stepfuse_scalar step;        /* from 1; default 1 */
+  stepfuse_scalar grad_factor; /* default 1 */
+  stepfuse_scalar skip;        /* when not 0, nothing is written; default 0 */
+  double beta1;                /* default 0.9 */
+  double beta2;                /* default 0.999 */
+  double eps;                  /* default 1e-8 */
+  double weight_decay;         /* default 0.01 */
+  uint64_t seed;
+  uint64_t first_index;
+} stepfuse_adamw_args;
+
+stepfuse_status stepfuse_adamw_init(stepfuse_adamw_args* args, size_t size);
+stepfuse_status stepfuse_adamw_workspace(stepfuse_backend backend, const stepfuse_adamw_args* args,
+                                         stepfuse_workspace_size* size);
+stepfuse_status stepfuse_adamw(const stepfuse_launch* launch, const stepfuse_adamw_args* args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* STEPFUSE_OPTIMIZER_H */
