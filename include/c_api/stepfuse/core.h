@@ -4,7 +4,7 @@
  *
  *   stepfuse_<op>_init(&args, sizeof args)          sets struct_size and the defaults
  *   stepfuse_<op>_workspace(backend, &args, &size)  scratch bytes; needs no GPU and no data
- * pointers stepfuse_<op>(&launch, &args)                   runs it
+ *   stepfuse_<op>(&launch, &args)                   runs it
  *
  * Growth. A struct that starts with struct_size only ever gains fields at its end. Each field is a
  * multiple of 8 bytes wide, so there is no padding. Fields beyond a caller's struct_size take their
