@@ -1,0 +1,61 @@
+# The front door. Each goal installs what it lacks, then hands over to CMake or to scripts/.
+# docs/development.md describes the goals and these variables.
+PRESET ?= default
+BUILD ?= $(if $(filter default ci,$(PRESET)),build,build-$(PRESET))
+SETUP ?= scripts/setup.sh
+CMAKE_ARGS ?=
+ARGS ?=
+
+configure = cmake --preset $(PRESET) -B $(BUILD) $(1) $(CMAKE_ARGS)
+with_tests = -DSTEPFUSE_BUILD_TESTS=ON
+# Tests stay out of a build folder until a goal needs them, so that `make` needs no GoogleTest.
+tests_as_before = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTEPFUSE_BUILD_TESTS=OFF)
+
+library = $(abspath $(BUILD))/lib/libstepfuse.so
+trainer = $(abspath $(BUILD))/bin/stepfuse-train
+sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
+	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
+
+.PHONY: all train test sanitize lint format abi-record clean
+.NOTPARALLEL:
+
+all:
+	@$(SETUP) build
+	$(call configure,$(tests_as_before))
+	cmake --build $(BUILD) --target stepfuse stepfuse-train
+
+train: all
+	scripts/corpus.sh > $(BUILD)/corpus.txt
+	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(ARGS)
+
+test:
+	@$(SETUP) build gtest pytest
+	$(call configure,$(with_tests))
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m pytest $(ARGS)
+
+sanitize:
+	@$(SETUP) build gtest
+	$(call configure,$(with_tests))
+	cmake --build $(BUILD) --target stepfuse-tests
+	$(call sanitize,memcheck)
+	$(call sanitize,racecheck)
+
+lint:
+	@$(SETUP) build gtest lint
+	$(call configure,$(with_tests))
+	scripts/lint.sh --build $(BUILD) $(ARGS)
+
+format:
+	@$(SETUP) format
+	scripts/format.sh $(ARGS)
+
+abi-record:
+	@$(SETUP) build abi
+	$(call configure,$(tests_as_before))
+	cmake --build $(BUILD) --target stepfuse
+	.venv/bin/python scripts/record_abi.py --library "$(library)" $(ARGS)
+
+clean:
+	rm -rf $(BUILD)

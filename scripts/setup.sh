@@ -1,0 +1,153 @@
+#!/usr/bin/env bash
+# Installs whatever the named groups lack. With nothing missing, it never touches the network.
+#
+#   scripts/setup.sh build|gtest|pytest|lint|format|abi ...
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly python=.venv/bin/python
+readonly cudnn_frontend=nvidia-cudnn-frontend==1.23.0
+readonly cudnn_frontend_folder=.deps/cudnn-frontend
+
+say() { echo "setup: $*" >&2; }
+
+# Probes ask what the machine can do, so that tools from pip, conda or source count too.
+
+has_program() { command -v "$1" >/dev/null; }
+
+has_header() {
+  [[ -e /usr/include/$1 ]] || "${CXX:-c++}" -E -x c++ - <<<"#include <$1>" &>/dev/null
+}
+
+has_module() {
+  "$1" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$2'))" 2>/dev/null
+}
+
+has_openblas() {
+  compgen -G '/usr/lib/*/libopenblas.so' >/dev/null || pkg-config --exists openblas 2>/dev/null
+}
+
+has_nvcc() { has_program "${CUDACXX:-nvcc}" || [[ -x /usr/local/cuda/bin/nvcc ]]; }
+
+has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L &>/dev/null; }
+
+# Prints the Debian packages that a group lacks.
+missing_packages() {
+  case $1 in
+    build)
+      has_program "${CXX:-c++}" || echo g++
+      has_program cmake || echo cmake
+      has_program ninja || echo ninja-build
+      has_program pkg-config || echo pkg-config
+      # The OpenMP variant shares our thread pool; the pthread one competes with it.
+      has_openblas || echo libopenblas-openmp-dev
+      has_header CLI/CLI.hpp || echo libcli11-dev
+      has_header nlohmann/json.hpp || echo nlohmann-json3-dev
+      has_header fmt/format.h || echo libfmt-dev
+      ;;
+    gtest)
+      has_header gtest/gtest.h || echo libgtest-dev
+      has_header gmock/gmock.h || echo libgmock-dev
+      ;;
+    lint)
+      has_program clang-tidy-14 || echo clang-tidy-14
+      has_program shellcheck || echo shellcheck
+      ;;&
+    pytest | lint | format | abi)
+      [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
+        echo python3-venv
+      ;;
+    *)
+      say "unknown group '$1'; expected build, gtest, pytest, lint, format or abi"
+      return 2
+      ;;
+  esac
+}
+
+apt_install() {
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+  if has_program apt-get && has_program "${as_root[0]}"; then
+    say "installing $*"
+    # One dead repository fails the update, but need not fail the installation.
+    "${as_root[@]}" apt-get update -qq || true
+    "${as_root[@]}" apt-get install -qq -y --no-install-recommends "$@" && return
+  fi
+  say "cannot install what is missing. As root, run this or your system's equivalent:"
+  echo "  apt-get install $*" >&2
+  return 1
+}
+
+# pip is added only when something must be installed: a python3 that has everything may lack it.
+create_venv() { [[ -x $python ]] || python3 -m venv --clear --without-pip .venv; }
+
+pip_install() {
+  if ! has_module $python pip; then
+    has_module python3 ensurepip || apt_install python3-venv || return
+    create_venv && $python -m ensurepip >/dev/null || return
+  fi
+  $python -m pip install --disable-pip-version-check "$@"
+}
+
+# Where python3 already has PyTorch, lets .venv see its packages instead of fetching gigabytes.
+# --system-site-packages would not do: python3 may itself be a virtual environment.
+borrow_pytorch() {
+  if ! has_module $python torch && has_module python3 torch; then
+    python3 scripts/borrow_packages.py .venv
+  fi
+}
+
+install_tools() {
+  local unmet
+  unmet=$($python scripts/unmet_requirements.py --exact "$@")
+  [[ -z $unmet ]] || pip_install --force-reinstall --requirement <(echo "$unmet")
+}
+
+install_test_requirements() {
+  local unmet
+  borrow_pytorch
+  unmet=$($python scripts/unmet_requirements.py requirements/test.txt)
+  # The header parser is optional, so it is never the only reason to need the network.
+  [[ -z $unmet ]] || pip_install --requirement <(echo "$unmet") --requirement requirements/abi.txt
+}
+
+# The headers are the same in every wheel, so any Python version will do.
+fetch_cudnn_frontend() {
+  local wheel=$cudnn_frontend_folder.partial
+  say "fetching the cuDNN frontend headers"
+  rm -rf $wheel &&
+    pip_install --quiet --retries 1 --no-deps --only-binary :all: --python-version 3.12 \
+      --target $wheel $cudnn_frontend &&
+    rm -rf $cudnn_frontend_folder &&
+    mkdir $cudnn_frontend_folder &&
+    mv $wheel/include $cudnn_frontend_folder &&
+    rm -rf $wheel
+}
+
+prepare_cuda() {
+  if has_nvcc; then
+    [[ -e $cudnn_frontend_folder/include/cudnn_frontend.h ]] || fetch_cudnn_frontend ||
+      say "warning: no cuDNN frontend headers, so the trainer will have no fused attention"
+  elif has_gpu; then
+    say "warning: this machine has a GPU but no CUDA toolkit (nvcc is neither on PATH nor in"
+    say "/usr/local/cuda/bin), so the build will be CPU-only. To use the GPU, install CUDA 12 or"
+    say "later and cuDNN 9, then run 'make clean'."
+  fi
+}
+
+packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
+if [[ -n $packages ]]; then
+  mapfile -t packages <<<"$packages"
+  apt_install "${packages[@]}"
+fi
+
+for group; do
+  [[ $group == build || $group == gtest ]] || create_venv
+  case $group in
+    build) prepare_cuda ;;
+    pytest) install_test_requirements ;;
+    lint) install_tools requirements/lint.txt requirements/abi.txt ;;
+    format) install_tools requirements/lint.txt ;;
+    abi) install_tools requirements/abi.txt ;;
+  esac
+done
