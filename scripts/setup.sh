@@ -2,6 +2,8 @@
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
 #   scripts/setup.sh build|gtest|pytest|lint|format|abi ...
+#
+# shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -100,7 +102,7 @@ borrow_pytorch() {
 install_tools() {
   local unmet
   unmet=$($python scripts/unmet_requirements.py --exact "$@")
-  [[ -z $unmet ]] || pip_install --force-reinstall --requirement <(echo "$unmet")
+  [[ -z $unmet ]] || pip_install --force-reinstall $unmet
 }
 
 install_test_requirements() {
@@ -108,7 +110,7 @@ install_test_requirements() {
   borrow_pytorch
   unmet=$($python scripts/unmet_requirements.py requirements/test.txt)
   # The header parser is optional, so it is never the only reason to need the network.
-  [[ -z $unmet ]] || pip_install --requirement <(echo "$unmet") --requirement requirements/abi.txt
+  [[ -z $unmet ]] || pip_install $unmet --requirement requirements/abi.txt
 }
 
 # The headers are the same in every wheel, so any Python version will do.
@@ -136,10 +138,7 @@ prepare_cuda() {
 }
 
 packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
-if [[ -n $packages ]]; then
-  mapfile -t packages <<<"$packages"
-  apt_install "${packages[@]}"
-fi
+[[ -z $packages ]] || apt_install $packages
 
 for group; do
   [[ $group == build || $group == gtest ]] || create_venv
