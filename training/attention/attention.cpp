@@ -1,0 +1,46 @@
+#include "attention/attention.h"
+
+#include "attention/fused_attention.h"
+#include "attention/plain_attention.h"
+
+namespace trainer {
+namespace {
+
+std::unique_ptr<Attention> choose(const AttentionRequest& request,
+                                  FusedKernels (*make_kernels)(const AttentionRequest&)) {
+  if (request.backend == STEPFUSE_BACKEND_CPU) {
+    return std::make_unique<PlainAttention>(request.shape, "plain");
+  }
+  if (request.dtype == kF32) {
+    return std::make_unique<PlainAttention>(request.shape, "plain (cuDNN has no fp32 attention)");
+  }
+  try {
+    return std::make_unique<FusedAttention>(request.shape, make_kernels(request));
+  } catch (const Error& error) {
+    return std::make_unique<PlainAttention>(
+        request.shape, formatted("plain, which is slower and larger ({})", error.what()));
+  }
+}
+
+}  // namespace
+
+Tensor AttentionShape::split_heads(const Tensor& rows) const {
+  return rows.unflatten(1, {rows.shape[1] / head_dim, head_dim}).unflatten(0, {batch, seq});
+}
+
+Heads AttentionShape::unpack(const Tensor& qkv) const {
+  const Tensor all = split_heads(qkv);
+  return {.q = all.slice(2, 0, heads),
+          .k = all.slice(2, heads, kv_heads),
+          .v = all.slice(2, heads + kv_heads, kv_heads)};
+}
+
+std::unique_ptr<Attention> make_attention(const AttentionRequest& request) {
+  return choose(request, build_cudnn_kernels);
+}
+
+std::unique_ptr<Attention> make_dry_attention(const AttentionRequest& request) {
+  return choose(request, bound_cudnn_kernels);
+}
+
+}  // namespace trainer

@@ -1,0 +1,77 @@
+#include "checkpoint/pretrained.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "checkpoint/config_file.h"
+#include "common/error.h"
+#include "ops/basic.h"
+
+namespace trainer {
+
+static_assert(std::endian::native == std::endian::little, "weights are copied as they are stored");
+
+PretrainedModel::PretrainedModel(const Path& folder) {
+  const Path config_path = folder / kConfigFileName;
+  const MappedFile config_file(config_path);
+  config_ = parse_config(config_file.bytes(), config_path.string());
+  config_json_ = config_file.bytes();
+
+  for (const Path& path : weight_files_in(folder)) {
+    for (const auto& tensor : files_.emplace_back(path).tensors()) {
+      if (!tensors_.insert(tensor).second) {
+        fail("{} holds {}, and so does another file", path.string(), tensor.first);
+      }
+    }
+  }
+  if (config_.tied_embeddings) drop_tied_head(folder);
+  check_against_config(folder);
+}
+
+// A tied model may store its one table under both names.
+void PretrainedModel::drop_tied_head(const Path& folder) {
+  const auto head = tensors_.find(kHeadName);
+  const auto embedding = tensors_.find(kEmbeddingName);
+  if (head == tensors_.end() || embedding == tensors_.end()) return;
+  if (head->second.bytes != embedding->second.bytes) {
+    fail("{}: tie_word_embeddings is true, but {} differs from {}", folder.string(), kHeadName,
+         kEmbeddingName);
+  }
+  tensors_.erase(head);
+}
+
+void PretrainedModel::check_against_config(const Path& folder) const {
+  auto unclaimed = tensors_;
+  const ModelLayout layout(config_);
+  for (const Unit& unit : layout.units()) {
+    for (const Parameter& parameter : unit.parameters) {
+      const auto stored = unclaimed.extract(parameter.name);
+      if (stored.empty()) fail("{}: the tensor {} is missing", folder.string(), parameter.name);
+      if (stored.mapped().shape != parameter.shape) {
+        fail("{}: {} has shape {}, but {} implies {}", folder.string(), parameter.name,
+             shape_text(stored.mapped().shape), kConfigFileName, shape_text(parameter.shape));
+      }
+    }
+  }
+  if (!unclaimed.empty()) {
+    fail("{}: the tensor {} has no place in the model that {} describes", folder.string(),
+         unclaimed.begin()->first, kConfigFileName);
+  }
+}
+
+void PretrainedModel::write(Executor& executor, const Unit& unit, const Tensor& flat) const {
+  // Small beside a step's buffers, so that loading never sets the arena's size.
+  constexpr int64_t kChunkElements = int64_t{1} << 24;
+  for (const Parameter& parameter : unit.parameters) {
+    const StoredTensor& stored = tensors_.at(parameter.name);
+    const Tensor destination = parameter.within(flat);
+    for (int64_t first = 0; first < destination.shape[0]; first += kChunkElements) {
+      const int64_t count = std::min(kChunkElements, destination.shape[0] - first);
+      const Buffer staging = executor.arena().allocate(stored.dtype, {count});
+      executor.upload(stored.bytes.data() + byte_count(stored.dtype, {first}), staging);
+      copy(executor, staging, destination.slice(0, first, count));
+    }
+  }
+}
+
+}  // namespace trainer

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <string>
+
+#include "checkpoint/safetensors.h"
+#include "model/config.h"
+#include "model/initial_weights.h"
+
+namespace trainer {
+
+// A Hugging Face folder. Opening it checks that its tensors are exactly those that its config
+// describes, and reads none of their data onto the device.
+class PretrainedModel final : public InitialWeights {
+ public:
+  explicit PretrainedModel(const Path& folder);
+
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] const std::string& config_json() const { return config_json_; }
+
+  void write(Executor& executor, const Unit& unit, const Tensor& flat) const override;
+
+ private:
+  void drop_tied_head(const Path& folder);
+  void check_against_config(const Path& folder) const;
+
+  ModelConfig config_;
+  std::string config_json_;
+  std::list<SafetensorsFile> files_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+}  // namespace trainer

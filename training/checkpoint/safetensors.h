@@ -1,0 +1,45 @@
+// The safetensors format: an 8-byte header length, a JSON header, then the tensors' bytes.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/files.h"
+#include "common/tensor.h"
+
+namespace trainer {
+
+struct StoredTensor {
+  DType dtype = kF32;
+  Shape shape;
+  std::string_view bytes;  // at any alignment
+};
+
+// Maps a file of F32, BF16 and F16 tensors, and checks that each lies within it.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const Path& path);
+
+  [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+
+ private:
+  MappedFile file_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+// The files that hold a Hugging Face folder's weights: one, or those that its index names.
+std::vector<Path> weight_files_in(const Path& folder);
+
+inline constexpr const char* kWeightsFileName = "model.safetensors";
+
+struct NamedShape {
+  std::string name;
+  Shape shape;
+};
+
+// All that comes before the data of these tensors, which must then follow in this order.
+std::string safetensors_header(const std::vector<NamedShape>& tensors, DType dtype);
+
+}  // namespace trainer

@@ -1,0 +1,218 @@
+#include "cli/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "model/config.h"
+
+namespace trainer {
+namespace {
+
+constexpr double kMaxSeqLen = 1 << 20;
+constexpr int64_t kMaxMicroBatchTokens = 1 << 24;
+constexpr int64_t kMaxStepTokens = 1 << 26;
+constexpr double kMaxSteps = 1e9;
+constexpr double kMaxSeed = 1e18;
+constexpr double kMaxRate = 1e9;
+constexpr double kMaxBeta = 0.999999;
+
+// The flags whose defaults depend on the model.
+struct ModelDefaults {
+  int64_t seq_len;
+  int64_t batch_size;
+  double learning_rate;
+};
+
+ModelDefaults defaults_for(const std::string& model) {
+  if (model == "tiny") return {128, 8, 3e-3};
+  const bool pretrained = !model_presets().contains(model);
+  return {2048, 1, pretrained ? 2e-5 : 3e-4};
+}
+
+// Unlike CLI::Range, it refuses NaN.
+CLI::Validator within(double least, double most) {
+  return {[=](const std::string& text) {
+            const double value = std::strtod(text.c_str(), nullptr);
+            return value >= least && value <= most
+                       ? std::string()
+                       : formatted("{} is not between {} and {}", text, least, most);
+          },
+          ""};
+}
+
+// Adds flags under one heading of the help.
+class FlagGroup {
+ public:
+  FlagGroup(CLI::App& app, const std::string& heading) : app_(app) {
+    app.option_defaults()->group(heading);
+  }
+
+  CLI::Option* path(const char* flag, const char* kind, std::string& value,
+                    const std::string& help) {
+    return app_.add_option(flag, value, help)->type_name(kind)->check([](const std::string& text) {
+      return text.empty() ? "must not be empty" : "";
+    });
+  }
+
+  template <class Number>
+  CLI::Option* number(const char* flag, Number& value, double least, double most,
+                      const char* help) {
+    return app_.add_option(flag, value, help)->check(within(least, most));
+  }
+
+  // "auto" leaves the value unset.
+  template <class Value>
+  void choice(const char* flag, std::optional<Value>& value,
+              const std::vector<std::pair<std::string, Value>>& choices, const char* help) {
+    std::vector<std::string> names{"auto"};
+    for (const auto& named : choices) names.push_back(named.first);
+    const auto choose = [&value, choices](const std::string& name) {
+      for (const auto& named : choices) {
+        if (named.first == name) value = named.second;
+      }
+    };
+    app_.add_option_function<std::string>(flag, choose, help)
+        ->type_name("")
+        ->check(CLI::IsMember(names));
+  }
+
+ private:
+  CLI::App& app_;
+};
+
+void add_model_flags(CLI::App& app, Options& options) {
+  FlagGroup group(app, "Model and data");
+  group.path("--model", "NAME|DIR", options.model,
+             preset_names() + ", or a Hugging Face Qwen3 folder");
+  group.path("--data", "FILE", options.data, "Text, or llm.c tokens (default: random tokens)");
+  app.add_flag_callback(
+      "--no-shuffle", [&] { options.shuffle = false; }, "Read the data in order");
+  group.number("--seq-len", options.batch.seq_len, 1, kMaxSeqLen,
+               "Tokens in a sequence (default: 2048; tiny: 128)");
+  group.number("--batch-size", options.batch.batch_size, 1, kMaxMicroBatchTokens,
+               "Sequences in a micro-batch (default: 1; tiny: 8)");
+  group
+      .number("--grad-accum", options.batch.micro_batches, 1, kMaxStepTokens,
+              "Micro-batches in a step")
+      ->capture_default_str();
+}
+
+void add_optimizer_flags(CLI::App& app, Options& options) {
+  FlagGroup group(app, "Optimisation");
+  Schedule& schedule = options.schedule;
+  AdamWSettings& adamw = options.adamw;
+  group.number("--lr", schedule.peak, 0, kMaxRate,
+               "Peak learning rate (default: 3e-4; tiny: 3e-3; a folder: 2e-5)");
+  group.number("--warmup-steps", schedule.warmup_steps, 0, kMaxSteps,
+               "Steps of linear warm-up (default: a tenth of --steps)");
+  for (CLI::Option* option : {
+           group.number("--steps", schedule.steps, 0, kMaxSteps, "Optimizer steps"),
+           group.number("--min-lr-ratio", schedule.final_ratio, 0, 1,
+                        "The cosine decay ends at this times --lr"),
+           group.number("--weight-decay", adamw.weight_decay, 0, kMaxRate,
+                        "For matrices; norm weights get none"),
+           group.number("--beta1", adamw.beta1, 0, kMaxBeta, "Decay of AdamW's first moment"),
+           group.number("--beta2", adamw.beta2, 0, kMaxBeta, "Decay of AdamW's second moment"),
+           group.number("--adam-eps", adamw.eps, 1e-30, kMaxRate, "Added to AdamW's denominator"),
+           group.number("--max-grad-norm", adamw.max_grad_norm, 0, kMaxRate,
+                        "Clip the gradient to this norm; 0 turns clipping off"),
+           group.number("--seed", options.seed, 0, kMaxSeed,
+                        "Keys weights, data order and rounding"),
+       }) {
+    option->capture_default_str();
+  }
+}
+
+void add_device_flags(CLI::App& app, Options& options) {
+  FlagGroup group(app, "Device and memory");
+  const std::vector<std::pair<std::string, DType>> dtypes{{"fp32", kF32}, {"bf16", kBF16}};
+  group.choice("--device", options.backend,
+               {{"cpu", STEPFUSE_BACKEND_CPU}, {"cuda", STEPFUSE_BACKEND_CUDA}},
+               "auto: the GPU if there is one");
+  group.choice("--dtype", options.dtype, dtypes,
+               "Of weights and activations; auto: bf16 on a GPU, fp32 on the CPU");
+  group.choice("--optimizer-state", options.memory.state_dtype, dtypes, "auto: fp32 where it fits");
+  group.choice("--grad-accum-dtype", options.memory.accumulator_dtype, dtypes,
+               "Of gradients summed over micro-batches; auto: fp32 where it fits");
+  group.choice("--recompute", options.memory.recompute,
+               {{"none", Recompute::kNone}, {"mlp", Recompute::kMlp}, {"all", Recompute::kAll}},
+               "auto: the least that fits, block by block");
+  app.add_option_function<std::string>(
+         "--memory-budget",
+         [&](const std::string& text) {
+           try {
+             options.memory.budget_bytes = parse_byte_size(text);
+           } catch (const Error& error) {
+             throw CLI::ValidationError("--memory-budget", error.what());
+           }
+         },
+         "Plan for at most this much, as in 78GiB (default: what is free)")
+      ->type_name("SIZE");
+  app.add_flag("--deterministic", options.deterministic, "Make GPU runs repeat bit for bit");
+  app.add_flag("--poison-memory", options.poison_memory, "For debugging: keep unused memory NaN");
+}
+
+void add_output_flags(CLI::App& app, Options& options) {
+  FlagGroup group(app, "Output");
+  CLI::Option* output =
+      group.path("--output", "DIR", options.output, "Write the trained model to DIR/model");
+  app.add_flag("--overwrite", options.overwrite, "Replace a run that DIR holds")->needs(output);
+  group.path("--metrics", "FILE", options.metrics, "Write a line of JSON for each step");
+  app.add_flag("--dry-run", options.dry_run, "Print the memory plan and stop; needs no GPU");
+}
+
+void fill_dependent_defaults(const CLI::App& app, Options& options) {
+  const ModelDefaults defaults = defaults_for(options.model);
+  if (app.count("--seq-len") == 0) options.batch.seq_len = defaults.seq_len;
+  if (app.count("--batch-size") == 0) options.batch.batch_size = defaults.batch_size;
+  if (app.count("--lr") == 0) options.schedule.peak = defaults.learning_rate;
+  if (app.count("--warmup-steps") == 0) options.schedule.warmup_steps = options.schedule.steps / 10;
+}
+
+void check_together(const Options& options) {
+  if (options.model.empty()) throw UsageError("--model is required");
+  if (options.batch.micro_batch_tokens() > kMaxMicroBatchTokens) {
+    throw UsageError(
+        formatted("--batch-size times --seq-len must be at most {}", kMaxMicroBatchTokens));
+  }
+  if (options.batch.step_tokens() > kMaxStepTokens) {
+    throw UsageError(formatted("--grad-accum makes a step of {} tokens; the most is {}",
+                               options.batch.step_tokens(), kMaxStepTokens));
+  }
+  std::error_code ignored;
+  if (std::filesystem::equivalent(options.metrics, options.data, ignored)) {
+    throw UsageError("--metrics would overwrite the --data file");
+  }
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(int argc, const char* const* argv) {
+  CLI::App app("Trains a Qwen3 model on stepfuse's kernels.", "stepfuse-train");
+  app.set_version_flag("--version", formatted("stepfuse-train {}.{}.{}", STEPFUSE_VERSION_MAJOR,
+                                              STEPFUSE_VERSION_MINOR, STEPFUSE_VERSION_PATCH));
+  app.option_defaults()->take_last();
+  app.get_formatter()->column_width(38);
+
+  Options options;
+  add_model_flags(app, options);
+  add_optimizer_flags(app, options);
+  add_device_flags(app, options);
+  add_output_flags(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  fill_dependent_defaults(app, options);
+  check_together(options);
+  return options;
+}
+
+}  // namespace trainer

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "data/dataset.h"
+
+namespace trainer {
+
+struct BatchShape {
+  int64_t seq_len = 0;
+  int64_t batch_size = 0;     // sequences in a micro-batch
+  int64_t micro_batches = 1;  // in a step
+
+  [[nodiscard]] int64_t micro_batch_tokens() const { return batch_size * seq_len; }
+  [[nodiscard]] int64_t step_sequences() const { return micro_batches * batch_size; }
+  [[nodiscard]] int64_t step_tokens() const { return step_sequences() * seq_len; }
+};
+
+// One step's tokens on the host, a micro-batch after another. A dry pass leaves it empty.
+struct Batch {
+  std::span<int64_t> inputs;
+  std::span<int64_t> targets;
+  int64_t kept_targets = 0;  // those that are not ignored
+
+  // Steps count from 1.
+  void read(const Dataset& dataset, const BatchShape& shape, int64_t step);
+};
+
+}  // namespace trainer

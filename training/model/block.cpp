@@ -1,0 +1,95 @@
+#include "model/block.h"
+
+#include <utility>
+
+namespace trainer {
+
+RmsNorm Block::normalize(const Tensor& x, const Tensor& weight) const {
+  return {executor_, x, weight, norm_eps_};
+}
+
+Block::Rotated Block::rotate(const Tensor& qkv) const {
+  // Rows as wide as qkv's give q, k and v the same strides, though v is read where it already is.
+  Buffer storage = executor_.arena().allocate_like(qkv);
+  const Heads projected = attention_.shape().unpack(qkv);
+  Heads heads = attention_.shape().unpack(storage);
+  heads.v = projected.v;
+  rotary_.forward(projected, weights_, heads);
+  return {std::move(storage), heads};
+}
+
+void Block::attend(BlockActivations& kept) const {
+  const Rotated rotated = rotate(kept.qkv);
+  kept.attended = executor_.arena().allocate(kept.qkv.dtype,
+                                             {kept.qkv.shape[0], weights_.attention_out.shape[1]});
+  kept.attention_statistics =
+      attention_.forward(executor_, rotated.heads, attention_.shape().split_heads(kept.attended));
+}
+
+Buffer Block::forward(Buffer input, Recompute recompute, BlockActivations& kept) const {
+  kept.input = std::move(input);
+  kept.qkv = linear(executor_, normalize(kept.input, weights_.attention_norm).y(), weights_.qkv);
+  attend(kept);
+  if (recompute == Recompute::kAll) kept.qkv.release();
+  kept.midway = linear(executor_, kept.attended, weights_.attention_out, kept.input);
+
+  kept.gate_up = linear(executor_, normalize(kept.midway, weights_.mlp_norm).y(), weights_.gate_up);
+  const Buffer activated = swiglu(executor_, kept.gate_up);
+  if (recompute != Recompute::kNone) kept.gate_up.release();
+  Buffer output = linear(executor_, activated, weights_.down, kept.midway);
+  if (recompute == Recompute::kAll) kept.midway.release();
+  return output;
+}
+
+void Block::backward(BlockActivations kept, const Tensor& dresidual,
+                     const BlockGradients& gradients) const {
+  mlp_backward(kept, dresidual, gradients);
+  attention_backward(kept, dresidual, gradients);
+}
+
+void Block::mlp_backward(BlockActivations& kept, const Tensor& dresidual,
+                         const BlockGradients& gradients) const {
+  const auto& [dweights, accumulate] = gradients;
+  const Buffer midway = kept.midway.given()
+                            ? std::move(kept.midway)
+                            : linear(executor_, kept.attended, weights_.attention_out, kept.input);
+  const RmsNorm norm = normalize(midway, weights_.mlp_norm);
+  Buffer gate_up = kept.gate_up.given() ? std::move(kept.gate_up)
+                                        : linear(executor_, norm.y(), weights_.gate_up);
+
+  Buffer dactivated = linear_input_gradient(executor_, dresidual, weights_.down);
+  swiglu_backward(executor_, gate_up, dactivated);
+  Buffer activated = std::move(dactivated);
+  const Buffer dgate_up = std::move(gate_up);
+  linear_weight_gradient(executor_, dresidual, activated, {dweights.down, accumulate});
+  activated.release();
+
+  linear_weight_gradient(executor_, dgate_up, norm.y(), {dweights.gate_up, accumulate});
+  norm.backward(linear_input_gradient(executor_, dgate_up, weights_.gate_up), dresidual, dresidual,
+                {dweights.mlp_norm, accumulate});
+}
+
+void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
+                               const BlockGradients& gradients) const {
+  const auto& [dweights, accumulate] = gradients;
+  const AttentionShape& shape = attention_.shape();
+  const RmsNorm norm = normalize(kept.input, weights_.attention_norm);
+  if (!kept.qkv.given()) kept.qkv = linear(executor_, norm.y(), weights_.qkv);
+
+  linear_weight_gradient(executor_, dresidual, kept.attended, {dweights.attention_out, accumulate});
+  const Buffer dqkv = executor_.arena().allocate_like(kept.qkv);
+  {
+    const Buffer dattended = linear_input_gradient(executor_, dresidual, weights_.attention_out);
+    const Rotated rotated = rotate(kept.qkv);
+    attention_.backward(executor_, rotated.heads, shape.split_heads(kept.attended),
+                        kept.attention_statistics, shape.split_heads(dattended),
+                        shape.unpack(dqkv));
+  }
+  rotary_.backward(shape.unpack(kept.qkv), weights_, shape.unpack(dqkv), dweights, accumulate);
+
+  linear_weight_gradient(executor_, dqkv, norm.y(), {dweights.qkv, accumulate});
+  norm.backward(linear_input_gradient(executor_, dqkv, weights_.qkv), dresidual, dresidual,
+                {dweights.attention_norm, accumulate});
+}
+
+}  // namespace trainer

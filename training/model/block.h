@@ -1,0 +1,75 @@
+// One transformer block:
+//
+//   midway = input + attention_out(attention(rotary(qkv(norm(input)))))
+//   output = midway + down(swiglu(gate_up(norm(midway))))
+#pragma once
+
+#include "attention/attention.h"
+#include "model/layers.h"
+#include "model/layout.h"
+#include "model/rotary.h"
+
+namespace trainer {
+
+// Which GEMMs a block's backward pass runs again instead of keeping their results.
+enum class Recompute : uint8_t {
+  kNone,
+  kMlp,  // gate_up
+  kAll,  // qkv and attention_out too
+};
+
+// What a forward pass leaves for the backward pass, which rebuilds any that is not given. The
+// results of norms, RoPE and SwiGLU are never kept, and that of attention always is.
+struct BlockActivations {
+  Buffer input;
+  Buffer qkv;
+  Buffer attended;
+  Buffer attention_statistics;
+  Buffer midway;
+  Buffer gate_up;
+};
+
+struct BlockGradients {
+  BlockTensors tensors;
+  bool accumulate = false;
+};
+
+class Block {
+ public:
+  Block(Executor& executor, const Attention& attention, const Rotary& rotary, double norm_eps,
+        const BlockTensors& weights)
+      : executor_(executor),
+        attention_(attention),
+        rotary_(rotary),
+        norm_eps_(norm_eps),
+        weights_(weights) {}
+
+  // Returns the output and fills `kept`.
+  Buffer forward(Buffer input, Recompute recompute, BlockActivations& kept) const;
+  // Turns `dresidual` from the output's gradient into the input's, and releases what was kept.
+  void backward(BlockActivations kept, const Tensor& dresidual,
+                const BlockGradients& gradients) const;
+
+ private:
+  // The inputs of attention, and the buffer that holds their q and k.
+  struct Rotated {
+    Buffer storage;
+    Heads heads;
+  };
+
+  [[nodiscard]] RmsNorm normalize(const Tensor& x, const Tensor& weight) const;
+  [[nodiscard]] Rotated rotate(const Tensor& qkv) const;
+  void attend(BlockActivations& kept) const;
+  void mlp_backward(BlockActivations& kept, const Tensor& dresidual,
+                    const BlockGradients& gradients) const;
+  void attention_backward(BlockActivations& kept, const Tensor& dresidual,
+                          const BlockGradients& gradients) const;
+
+  Executor& executor_;
+  const Attention& attention_;
+  const Rotary& rotary_;
+  double norm_eps_;
+  BlockTensors weights_;
+};
+
+}  // namespace trainer

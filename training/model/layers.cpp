@@ -1,0 +1,72 @@
+#include "model/layers.h"
+
+#include "ops/basic.h"
+
+namespace trainer {
+
+Buffer linear(Executor& executor, const Tensor& x, const Tensor& weight, const Tensor& residual) {
+  Buffer y = executor.arena().allocate(x.dtype, {x.shape[0], weight.shape[0]});
+  matmul(executor, x, transposed(weight), y, residual);
+  return y;
+}
+
+Buffer linear_input_gradient(Executor& executor, const Tensor& dy, const Tensor& weight) {
+  return linear(executor, dy, transposed(weight));
+}
+
+void linear_weight_gradient(Executor& executor, const Tensor& dy, const Tensor& x,
+                            const WeightGradient& dweight) {
+  matmul(executor, transposed(dy), x, dweight.tensor,
+         dweight.accumulate ? dweight.tensor : Tensor());
+}
+
+RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps)
+    : executor_(executor),
+      x_(x),
+      weight_(weight),
+      y_(executor.arena().allocate_like(x)),
+      rstd_(executor.arena().allocate(kF32, {x.shape[0]})) {
+  auto args = default_args<stepfuse_rms_norm_forward_args>();
+  args.x = x;
+  args.weight = weight;
+  args.y = y_;
+  args.rstd = rstd_;
+  args.eps = eps;
+  args.rounding = kNormRounding;
+  executor.run(args);
+}
+
+void RmsNorm::backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx,
+                       const WeightGradient& dweight) const {
+  auto args = default_args<stepfuse_rms_norm_backward_args>();
+  args.dy = dy;
+  args.x = x_;
+  args.weight = weight_;
+  args.rstd = rstd_;
+  args.dsum = dresidual;
+  args.dx = dx;
+  args.dweight = dweight.tensor;
+  args.rounding = kNormRounding;
+  args.accumulate = dweight.accumulate;
+  executor_.run(args);
+}
+
+Buffer swiglu(Executor& executor, const Tensor& gate_up) {
+  Buffer y = executor.arena().allocate(gate_up.dtype, {gate_up.shape[0], gate_up.shape[1] / 2});
+  auto args = default_args<stepfuse_swiglu_forward_args>();
+  args.gate_up = gate_up;
+  args.y = y;
+  executor.run(args);
+  return y;
+}
+
+void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy) {
+  auto args = default_args<stepfuse_swiglu_backward_args>();
+  args.dy = dy;
+  args.gate_up = gate_up;
+  args.dgate_up = gate_up;
+  args.y = dy;
+  executor.run(args);
+}
+
+}  // namespace trainer

@@ -1,0 +1,47 @@
+// The small layers that blocks and the head are made of. Activations are [tokens, width].
+#pragma once
+
+#include "ops/executor.h"
+
+namespace trainer {
+
+// Qwen3 rounds a normalised value before it applies the weight.
+constexpr stepfuse_norm_rounding kNormRounding = STEPFUSE_NORM_ROUND_LLAMA;
+
+// Where a weight's gradient goes.
+struct WeightGradient {
+  Tensor tensor;
+  bool accumulate = false;
+};
+
+// x weight^T + residual, in one GEMM. The residual is optional.
+Buffer linear(Executor& executor, const Tensor& x, const Tensor& weight,
+              const Tensor& residual = {});
+Buffer linear_input_gradient(Executor& executor, const Tensor& dy, const Tensor& weight);
+void linear_weight_gradient(Executor& executor, const Tensor& dy, const Tensor& x,
+                            const WeightGradient& dweight);
+
+// One application of RMSNorm. It is cheap, so a backward pass makes it again rather than keep it.
+class RmsNorm {
+ public:
+  RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps);
+
+  [[nodiscard]] const Tensor& y() const { return y_; }
+
+  // dx = the gradient through the norm + dresidual. dx may be dy, or dresidual, which is optional.
+  void backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx,
+                const WeightGradient& dweight) const;
+
+ private:
+  Executor& executor_;
+  Tensor x_;
+  Tensor weight_;
+  Buffer y_;
+  Buffer rstd_;
+};
+
+Buffer swiglu(Executor& executor, const Tensor& gate_up);
+// In place: gate_up becomes its own gradient, and dy becomes the forward pass's result.
+void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy);
+
+}  // namespace trainer

@@ -1,0 +1,118 @@
+#include "model/model.h"
+
+#include <utility>
+
+namespace trainer {
+namespace {
+
+constexpr size_t kEmbeddingUnit = ModelLayout::kEmbeddingUnit;
+
+}  // namespace
+
+Model::Model(Executor& executor, const ModelConfig& config, const ModelLayout& layout,
+             const Attention& attention, UnitStore& store, ActivationPolicy policy)
+    : executor_(executor),
+      config_(config),
+      layout_(layout),
+      attention_(attention),
+      store_(store),
+      policy_(std::move(policy)),
+      rotary_(executor, config, attention.shape().seq) {}
+
+void Model::forward_backward(const MicroBatch& batch) {
+  std::vector<BlockActivations> kept(config_.layers);
+  Buffer residual = embed(batch);
+  for (size_t layer = 0; layer < kept.size(); ++layer) {
+    residual =
+        acquire_block(layer).forward(std::move(residual), policy_.recompute[layer], kept[layer]);
+    store_.release_weights(ModelLayout::block_unit(layer));
+  }
+
+  // A tied table's gradient is begun by the head and finished by the lookup.
+  WeightGradient dtable;
+  if (config_.tied_embeddings) dtable = acquire_embedding_gradient();
+  const Buffer dresidual = head_forward_backward(std::move(residual), batch, dtable);
+
+  for (size_t layer = kept.size(); layer-- > 0;) {
+    const size_t unit = ModelLayout::block_unit(layer);
+    const Block block = acquire_block(layer);
+    const GradientPlace place = store_.acquire_gradients(unit);
+    block.backward(std::move(kept[layer]), dresidual,
+                   {layout_.block(place.flat), place.accumulate});
+    store_.release_weights(unit);
+    store_.release_gradients(unit);
+  }
+
+  embed_backward(dresidual, batch.inputs,
+                 config_.tied_embeddings ? WeightGradient{dtable.tensor, /*accumulate=*/true}
+                                         : acquire_embedding_gradient());
+  store_.release_gradients(kEmbeddingUnit);
+}
+
+Buffer Model::embed(const MicroBatch& batch) {
+  const Tensor table = layout_.embedding(store_.acquire_weights(kEmbeddingUnit));
+  Buffer embedded =
+      executor_.arena().allocate(table.dtype, {batch.inputs.shape[0], config_.hidden});
+  auto args = default_args<stepfuse_embedding_forward_args>();
+  args.ids = batch.inputs;
+  args.weight = table;
+  args.y = embedded;
+  args.invalid_count = batch.invalid_count;
+  executor_.run(args);
+  store_.release_weights(kEmbeddingUnit);
+  return embedded;
+}
+
+Block Model::acquire_block(size_t layer) {
+  return {executor_, attention_, rotary_, config_.norm_eps,
+          layout_.block(store_.acquire_weights(ModelLayout::block_unit(layer)))};
+}
+
+// Returns the gradient of `residual`. The logits exist only a piece at a time, in the workspace.
+Buffer Model::head_forward_backward(Buffer residual, const MicroBatch& batch,
+                                    const WeightGradient& tied_gradient) {
+  const bool tied = config_.tied_embeddings;
+  const HeadTensors weights = layout_.head(store_.acquire_weights(layout_.head_unit()));
+  const GradientPlace place = store_.acquire_gradients(layout_.head_unit());
+  const HeadTensors dweights = layout_.head(place.flat);
+  const RmsNorm norm(executor_, residual, weights.norm, config_.norm_eps);
+  Buffer gradient = executor_.arena().allocate_like(residual);
+
+  auto args = default_args<stepfuse_linear_cross_entropy_forward_args>();
+  args.x = norm.y();
+  args.weight =
+      tied ? layout_.embedding(store_.acquire_weights(kEmbeddingUnit)) : weights.projection;
+  args.target = batch.targets;
+  args.denominator.value = static_cast<double>(batch.step_targets);
+  args.loss = batch.loss;
+  args.invalid_count = batch.invalid_count;
+  args.dx = gradient;
+  args.dweight = tied ? tied_gradient.tensor : dweights.projection;
+  args.accumulate = tied ? tied_gradient.accumulate : place.accumulate;
+  executor_.run(args, policy_.loss_workspace_share);
+  if (tied) store_.release_weights(kEmbeddingUnit);
+
+  norm.backward(gradient, /*dresidual=*/{}, gradient, {dweights.norm, place.accumulate});
+  residual.release();
+  store_.release_weights(layout_.head_unit());
+  store_.release_gradients(layout_.head_unit());
+  return gradient;
+}
+
+WeightGradient Model::acquire_embedding_gradient() {
+  const GradientPlace place = store_.acquire_gradients(kEmbeddingUnit);
+  return {layout_.embedding(place.flat), place.accumulate};
+}
+
+void Model::embed_backward(const Tensor& dresidual, const Tensor& ids,
+                           const WeightGradient& dtable) {
+  auto args = default_args<stepfuse_embedding_backward_args>();
+  args.dy = dresidual;
+  args.ids = ids;
+  args.dweight = dtable.tensor;
+  args.padding_index = config_.padding_token;
+  args.accumulate = dtable.accumulate;
+  executor_.run(args);
+}
+
+}  // namespace trainer

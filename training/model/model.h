@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "attention/attention.h"
+#include "model/block.h"
+#include "model/config.h"
+#include "model/layout.h"
+#include "model/rotary.h"
+#include "model/unit_store.h"
+
+namespace trainer {
+
+// The ways in which the model can give up speed for memory.
+struct ActivationPolicy {
+  std::vector<Recompute> recompute;  // one for each block
+  double loss_workspace_share = 1;   // as Executor::run takes it
+};
+
+struct MicroBatch {
+  Tensor inputs;             // [tokens] token ids
+  Tensor targets;            // [tokens] token ids, or -100 where there is nothing to learn
+  int64_t step_targets = 0;  // the targets that count in the whole step: the loss's denominator
+  Tensor loss;               // out, one F32: this micro-batch's part of the step's loss
+  Tensor invalid_count;      // one I32, raised by ids that are outside the vocabulary
+};
+
+// Qwen3, with an explicit forward and backward pass.
+class Model : Immovable {
+ public:
+  Model(Executor& executor, const ModelConfig& config, const ModelLayout& layout,
+        const Attention& attention, UnitStore& store, ActivationPolicy policy);
+
+  void build_tables() const { rotary_.build_tables(); }
+
+  // Hands the gradient of every unit to the store.
+  void forward_backward(const MicroBatch& batch);
+
+ private:
+  Buffer embed(const MicroBatch& batch);
+  Block acquire_block(size_t layer);
+  Buffer head_forward_backward(Buffer residual, const MicroBatch& batch,
+                               const WeightGradient& tied_gradient);
+  WeightGradient acquire_embedding_gradient();
+  void embed_backward(const Tensor& dresidual, const Tensor& ids, const WeightGradient& dtable);
+
+  Executor& executor_;
+  ModelConfig config_;
+  const ModelLayout& layout_;
+  const Attention& attention_;
+  UnitStore& store_;
+  ActivationPolicy policy_;
+  Rotary rotary_;
+};
+
+}  // namespace trainer

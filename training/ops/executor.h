@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+
+#include "device/device.h"
+#include "memory/arena.h"
+#include "ops/operators.h"
+
+namespace trainer {
+
+// Queues a step's work on one stream and gives each piece its workspace. A dry executor queues
+// nothing, so the same code that trains can be run to record its use of memory.
+class Executor : Immovable {
+ public:
+  using Work = std::function<void(const stepfuse_launch&)>;
+
+  // Dry.
+  Executor(stepfuse_backend backend, Arena& arena) : backend_(backend), arena_(arena) {}
+  Executor(stepfuse_backend backend, Arena& arena, const Device& device, Stream& stream)
+      : backend_(backend), arena_(arena), context_(device.context()), stream_(&stream) {}
+
+  [[nodiscard]] Arena& arena() const { return arena_; }
+
+  // Runs a library operator. A `workspace_share` of 1 gives it the workspace that it prefers, and 0
+  // the least that it can work with.
+  template <class Args>
+  void run(const Args& args, double workspace_share = 1) {
+    stepfuse_workspace_size size{};
+    check(Operator<Args>::kWorkspace(backend_, &args, &size));
+    const auto optional_bytes = static_cast<double>(size.preferred_bytes - size.least_bytes);
+    enqueue(Operator<Args>::kName,
+            size.least_bytes + static_cast<size_t>(workspace_share * optional_bytes),
+            [&](const stepfuse_launch& launch) { check(Operator<Args>::kRun(&launch, &args)); });
+  }
+
+  // Copies host memory into a dense tensor. Pinned memory must stay as it is until that is done.
+  void upload(const void* source, const Tensor& destination);
+
+  // Everything that the step does on the device passes through here.
+  void enqueue(const char* name, size_t workspace_bytes, const Work& work);
+
+ private:
+  stepfuse_backend backend_;
+  Arena& arena_;
+  stepfuse_context* context_ = nullptr;
+  Stream* stream_ = nullptr;
+};
+
+}  // namespace trainer

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/executor.h"
+
+namespace trainer {
+
+struct AdamWSettings {
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  double max_grad_norm = 1;  // 0 turns clipping off
+};
+
+// The stretch of a unit that this process updates.
+struct OwnedWeights {
+  Tensor weights;            // flat
+  int64_t decayed_size = 0;  // weight decay covers this many elements, from the start
+  int64_t first_index = 0;   // of the first element in the whole model
+};
+
+// AdamW with global-norm clipping. It decides everything on the device: the host never learns of a
+// norm, or of a skipped update, in time to act on it.
+class AdamW : Immovable {
+ public:
+  // F32 state gives bf16 weights a master copy. BF16 state is rounded stochastically instead.
+  AdamW(Executor& executor, const AdamWSettings& settings, const std::vector<OwnedWeights>& owned,
+        DType state_dtype, uint64_t seed);
+
+  // The most exact copy of a unit's weights. Write the starting values there, then call start().
+  [[nodiscard]] const Tensor& exact_weights(size_t unit) const;
+  void start();
+
+  // Takes one gradient for each unit. Writes their norm before clipping (one F32), and whether it
+  // was not finite, in which case nothing changes (one I32).
+  void update(const std::vector<Tensor>& gradients, double learning_rate, const Tensor& grad_norm,
+              const Tensor& skipped);
+
+ private:
+  struct State {
+    OwnedWeights owned;
+    Tensor master;  // optional
+    Tensor exp_avg;
+    Tensor exp_avg_sq;
+  };
+
+  void clip(const std::vector<Tensor>& gradients, const Tensor& grad_norm, const Tensor& skipped,
+            const Tensor& factor);
+  void update_range(stepfuse_adamw_args args, const State& state, const Tensor& gradient,
+                    int64_t begin, int64_t end);
+
+  Executor& executor_;
+  AdamWSettings settings_;
+  uint64_t seed_;
+  Tensor updates_made_;
+  std::vector<State> states_;
+};
+
+}  // namespace trainer

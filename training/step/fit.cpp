@@ -1,0 +1,152 @@
+#include "step/fit.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "memory/recording_arena.h"
+
+namespace trainer {
+namespace {
+
+// The smaller chunks of tokens that this gives the loss still keep its GEMMs busy.
+constexpr double kReducedLossWorkspaceShare = 0.25;
+
+// Runs the real step against a recording arena.
+MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choices,
+                       const Attention& attention, const InitialWeights& weights) {
+  RecordingArena arena;
+  Executor executor(settings.backend, arena);
+  TrainingStep step(executor, settings, choices, attention);
+  step.initialize(weights);
+  step.run(/*step=*/1, Batch(), /*learning_rate=*/0);
+  return arena.plan();
+}
+
+// From the fastest to the smallest. Early blocks are recomputed first, since their activations are
+// held the longest.
+std::vector<ActivationPolicy> activation_ladder(int64_t layers, std::optional<Recompute> forced) {
+  ActivationPolicy policy{.recompute = std::vector(layers, forced.value_or(Recompute::kNone))};
+  std::vector<ActivationPolicy> ladder{policy};
+  policy.loss_workspace_share = kReducedLossWorkspaceShare;
+  ladder.push_back(policy);
+  if (!forced) {
+    for (const Recompute level : {Recompute::kMlp, Recompute::kAll}) {
+      for (Recompute& block : policy.recompute) {
+        block = level;
+        ladder.push_back(policy);
+      }
+    }
+  }
+  policy.loss_workspace_share = 0;
+  ladder.push_back(policy);
+  return ladder;
+}
+
+// The best choices that fit, or failing that the smallest.
+FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
+                       const Attention& attention, const InitialWeights& weights) {
+  const auto candidates = [](std::optional<DType> forced) {
+    return forced ? std::vector{*forced} : std::vector{kF32, kBF16};
+  };
+  const bool may_sum_in_bf16 = settings.batch.micro_batches > 1 && settings.dtype == kBF16;
+  const auto fits = [&](const FittedStep& step) {
+    return step.plan.total_bytes() <= limits.budget_bytes;
+  };
+  const auto ladder = activation_ladder(settings.model.layers, limits.recompute);
+
+  FittedStep smallest;
+  for (const DType state : candidates(limits.state_dtype)) {
+    for (const DType accumulator : candidates(may_sum_in_bf16 ? limits.accumulator_dtype : kF32)) {
+      const auto plan_with = [&](const ActivationPolicy& activations) {
+        const MemoryChoices choices{state, accumulator, activations};
+        return FittedStep{choices, record_plan(settings, choices, attention, weights)};
+      };
+      // Packing is not quite monotonic, so the search below could pass over the first rung.
+      if (FittedStep fastest = plan_with(ladder.front()); fits(fastest)) return fastest;
+      smallest = plan_with(ladder.back());
+      if (!fits(smallest)) continue;
+      return plan_with(*std::partition_point(
+          ladder.begin() + 1, ladder.end() - 1,
+          [&](const ActivationPolicy& rung) { return !fits(plan_with(rung)); }));
+    }
+  }
+  return smallest;
+}
+
+// Gives up one thing after another, the least painful first, until the run fits.
+class Adviser {
+ public:
+  Adviser(const StepSettings& settings, const MemoryLimits& limits, const InitialWeights& weights)
+      : settings_(settings), limits_(limits), weights_(weights), needed_bytes_(measure()) {}
+
+  std::string advise() {
+    if (limits_.recompute) attempt("--recompute", "auto", [&] { limits_.recompute.reset(); });
+    attempt("--optimizer-state", "bf16", [&] { limits_.state_dtype = kBF16; });
+    attempt("--dtype", "bf16", [&] { settings_.dtype = kBF16; });
+    attempt("--grad-accum-dtype", "bf16", [&] { limits_.accumulator_dtype = kBF16; });
+    halve("--batch-size", &BatchShape::batch_size);
+    attempt("--grad-accum", "1", [&] { settings_.batch.micro_batches = 1; });
+    halve("--seq-len", &BatchShape::seq_len);
+
+    if (!fits()) {
+      return formatted("No flag helps enough: this model takes {} even for the smallest step.",
+                       byte_size_text(needed_bytes_));
+    }
+    std::string flags;
+    for (const auto& [flag, value] : changes_) flags += formatted(" {} {}", flag, value);
+    // Without changes, only the real attention's workspace, above its bound, stands in the way.
+    return changes_.empty() ? "Lower --batch-size or --seq-len."
+                            : formatted("It would fit with{}", flags);
+  }
+
+ private:
+  [[nodiscard]] bool fits() const { return needed_bytes_ <= limits_.budget_bytes; }
+
+  [[nodiscard]] size_t measure() const {
+    const auto attention = make_dry_attention(settings_.attention_request());
+    return closest_fit(settings_, limits_, *attention, weights_).plan.total_bytes();
+  }
+
+  // Keeps a change only if it is needed and saves memory.
+  void attempt(const std::string& flag, const std::string& value,
+               const std::function<void()>& change) {
+    if (fits()) return;
+    const auto before = std::pair(settings_, limits_);
+    change();
+    if (const size_t bytes = measure(); bytes < needed_bytes_) {
+      needed_bytes_ = bytes;
+      changes_[flag] = value;
+    } else {
+      std::tie(settings_, limits_) = before;
+    }
+  }
+
+  void halve(const std::string& flag, int64_t BatchShape::*field) {
+    for (int64_t size = settings_.batch.*field / 2; size >= 1; size /= 2) {
+      attempt(flag, std::to_string(size), [&] { settings_.batch.*field = size; });
+    }
+  }
+
+  StepSettings settings_;
+  MemoryLimits limits_;
+  const InitialWeights& weights_;
+  size_t needed_bytes_;
+  std::map<std::string, std::string> changes_;
+};
+
+}  // namespace
+
+FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
+                    const Attention& attention, const InitialWeights& weights) {
+  FittedStep step = closest_fit(settings, limits, attention, weights);
+  if (step.plan.total_bytes() > limits.budget_bytes) {
+    fail("the run does not fit: it needs {} of memory, and has {}. {}",
+         byte_size_text(step.plan.total_bytes()), byte_size_text(limits.budget_bytes),
+         Adviser(settings, limits, weights).advise());
+  }
+  return step;
+}
+
+}  // namespace trainer

@@ -1,0 +1,30 @@
+// Finds the most exact, and then the fastest, way to run a step within a memory budget.
+#pragma once
+
+#include <limits>
+#include <optional>
+
+#include "memory/plan.h"
+#include "step/step.h"
+
+namespace trainer {
+
+// Whatever is not given is for fit_step to choose.
+struct MemoryLimits {
+  size_t budget_bytes = std::numeric_limits<size_t>::max();
+  std::optional<DType> state_dtype{};
+  std::optional<DType> accumulator_dtype{};
+  std::optional<Recompute> recompute{};
+};
+
+struct FittedStep {
+  MemoryChoices choices;
+  MemoryPlan plan;
+};
+
+// Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute. If
+// nothing fits, throws an Error that says what would.
+FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
+                    const Attention& attention, const InitialWeights& weights);
+
+}  // namespace trainer
