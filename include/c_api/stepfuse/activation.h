@@ -41,8 +41,7 @@ typedef struct stepfuse_swiglu_backward_args {
   stepfuse_tensor dgate;    /* optional out, like dy; may be gate or dy */
   stepfuse_tensor dup;      /* optional out, like dy; may be up or dy */
   stepfuse_tensor dgate_up; /* optional out [..., 2 * width] T; may be gate_up */
-  stepfuse_tensor
-      y; /* optional out, like dy; may be dy: the forward result, so it need not be kept */
+  stepfuse_tensor y;        /* optional out, like dy; may be dy: the forward result, rebuilt */
   double gate_multiplier;
   double down_multiplier;
 } stepfuse_swiglu_backward_args;

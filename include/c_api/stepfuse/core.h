@@ -143,7 +143,7 @@ typedef struct stepfuse_launch {
 
 stepfuse_status stepfuse_launch_init(stepfuse_launch* launch, size_t size);
 
-/* Any size from least_bytes up works; more than preferred_bytes gains nothing. Both depend on the
+/* Any size from least_bytes up works; more than preferred_bytes gains little. Both depend on the
  * shapes, dtypes and options, and on which tensors are given, never on the data pointers. */
 typedef struct stepfuse_workspace_size {
   uint64_t least_bytes;

@@ -1,0 +1,29 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*/*.cpp)
+add_library(stepfuse SHARED ${sources})
+add_library(stepfuse::stepfuse ALIAS stepfuse)
+
+target_include_directories(stepfuse
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/c_api>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(stepfuse PRIVATE STEPFUSE_WITH_CUDA=$<BOOL:${STEPFUSE_CUDA}>)
+target_compile_options(stepfuse PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-semantic-interposition>")
+target_link_libraries(stepfuse PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
+target_link_options(stepfuse PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+set_target_properties(stepfuse PROPERTIES
+  VERSION ${STEPFUSE_ABI_MAJOR}.${STEPFUSE_VERSION}
+  SOVERSION ${STEPFUSE_ABI_MAJOR}
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+if(STEPFUSE_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu ops/*/*.cu)
+  target_sources(stepfuse PRIVATE ${cuda_sources})
+  # cuBLASLt is opened when a CUDA context is made, so the library loads without it.
+  target_link_libraries(stepfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()

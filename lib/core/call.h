@@ -1,0 +1,41 @@
+// Where an operator runs. Each operator overloads run() on the two kinds of call, so code that is
+// only a sequence of steps is written once, as a template on the call.
+#pragma once
+
+#include <stepfuse.h>
+
+#include <memory>
+
+#include "core/workspace.h"
+
+struct CUstream_st;
+
+namespace stepfuse {
+
+enum class Backend : stepfuse_backend {
+  kCpu = STEPFUSE_BACKEND_CPU,
+  kCuda = STEPFUSE_BACKEND_CUDA,
+};
+
+namespace cuda {
+class Device;
+}
+
+struct CpuCall {
+  static constexpr Backend kBackend = Backend::kCpu;
+  Workspace workspace;
+};
+
+struct CudaCall {
+  static constexpr Backend kBackend = Backend::kCuda;
+  const cuda::Device& device;
+  CUstream_st* stream;
+  Workspace workspace;
+};
+
+}  // namespace stepfuse
+
+struct stepfuse_context {
+  stepfuse::Backend backend;
+  std::shared_ptr<const stepfuse::cuda::Device> device;  // null on the CPU
+};

@@ -1,0 +1,45 @@
+// A running logsumexp, for softmax and the losses.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <span>
+
+#include "core/arithmetic.h"
+
+namespace stepfuse {
+
+// Stands for max + log(sum). Starting from the lowest finite float, not -inf, lets any stretch of
+// -inf add 0 rather than NaN.
+struct LogSumExp {
+  float max = std::numeric_limits<float>::lowest();
+  float sum = 0;
+
+  STEPFUSE_HOST_DEVICE float value() const { return max + logf(sum); }
+
+  // Restates the sum against a maximum that is at least `candidate`.
+  STEPFUSE_HOST_DEVICE void raise_max(float candidate) {
+    const float raised = fmaxf(max, candidate);
+    sum *= fast_exp(max - raised);
+    max = raised;
+  }
+
+  STEPFUSE_HOST_DEVICE static LogSumExp merge(LogSumExp a, LogSumExp b) {
+    const bool a_leads = a.max >= b.max;
+    const LogSumExp high = a_leads ? a : b;
+    const LogSumExp low = a_leads ? b : a;
+    return {high.max, high.sum + low.sum * fast_exp(low.max - high.max)};
+  }
+
+  // Of a whole row on the host, summed in double.
+  static LogSumExp of(std::span<const float> values) {
+    LogSumExp result;
+    for (const float value : values) result.max = value > result.max ? value : result.max;
+    double total = 0;
+    for (const float value : values) total += std::exp(value - result.max);
+    result.sum = static_cast<float>(total);
+    return result;
+  }
+};
+
+}  // namespace stepfuse

@@ -1,0 +1,55 @@
+#include <algorithm>
+
+#include "cpu/floats.h"
+#include "cpu/loops.h"
+#include "ops/common/token_loss.h"
+
+namespace stepfuse {
+namespace {
+
+RowStats measure(const cpu::Floats& z, const cpu::Floats& class_weight, int target) {
+  double weighted_sum = 0;
+  for (size_t j = 0; j < z.size(); ++j) weighted_sum += class_weight[j] * z[j];
+  return {LogSumExp::of(z), target >= 0 ? z[target] : 0, static_cast<float>(weighted_sum),
+          static_cast<int32_t>(std::max_element(z.begin(), z.end()) - z.begin())};
+}
+
+}  // namespace
+
+void run(CpuCall /*call*/, const CountTokens& step) {
+  const TokenLoss& loss = step.loss;
+  loss.write_counts(cpu::sum<TokenLoss::kCounts>(
+      loss.count_items(), [&](int64_t item) { return loss.count_terms(item); }));
+}
+
+void run(CpuCall /*call*/, const LossTile& tile) {
+  const TokenLoss& loss = tile.loss;
+  const int64_t width = tile.columns.count;
+  const auto bias = cpu::load(loss.bias.from(tile.columns.first), width, 0);
+  const auto class_weight = cpu::load(loss.class_weight.from(tile.columns.first), width, 1);
+
+  cpu::for_each_row(tile.rows.count, width, [&](int64_t row) {
+    const TokenLoss::Label label = loss.label_of_row(tile.rows.first + row);
+    if (!label.kept) return cpu::store(tile.dlogits[row], cpu::Floats(width, 0));
+
+    auto z = cpu::load(tile.logits[row], width);
+    for (int64_t j = 0; j < width; ++j) z[j] = loss.capped(z[j] + bias[j]);
+    const int target = tile.target_column(label);
+    if (tile.measure) tile.record(row, measure(z, class_weight, target));
+    if (!tile.dlogits) return;
+
+    const RowGradient dz = loss.gradient(label, loss.known_lse(tile.rows.first + row, label));
+    cpu::store(tile.dlogits[row], width, [&](int64_t j) {
+      return loss.cap_slope(z[j]) * (dz.probability * std::exp(z[j] - dz.max) -
+                                     dz.uniform * class_weight[j] - (j == target ? dz.target : 0));
+    });
+  });
+}
+
+void run(CpuCall /*call*/, const FinishLoss& step) {
+  const TokenLoss& loss = step.loss;
+  loss.write_totals(cpu::sum<TokenLoss::kTerms>(
+      loss.tokens, [&](int64_t token) { return loss.finish_token(token); }));
+}
+
+}  // namespace stepfuse

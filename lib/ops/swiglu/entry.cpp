@@ -1,0 +1,94 @@
+#include "core/entry.h"
+
+#include "ops/swiglu/op.h"
+
+namespace stepfuse {
+namespace {
+
+template <class Args>
+Args with_unit_multipliers() {
+  Args args{};
+  args.gate_multiplier = args.down_multiplier = 1;
+  return args;
+}
+
+// The inputs, in either form.
+struct Inputs {
+  Tensor gate;
+  Tensor up;
+  Tensor gate_up;
+
+  // Checks that a tensor has their dtype and leading shape, and `width` columns.
+  Tensor matching(const Tensor& tensor, int64_t width) const {
+    const Tensor& given = gate_up ? gate_up : gate;
+    return tensor.of({given.dtype()}).shaped_as_rows_of(given, width);
+  }
+};
+
+template <class Args>
+Inputs parse_inputs(const Args& args, Arguments& check, SwiGlu& op) {
+  const Inputs in{check.input("gate", args.gate), check.input("up", args.up),
+                  check.input("gate_up", args.gate_up)};
+  if (in.gate_up.floating().ranked(1)) {
+    in.gate.absent_because("gate_up is");
+    in.up.absent_because("gate_up is");
+    if (in.gate_up.width() % 2 != 0) {
+      invalid("gate_up has shape ", in.gate_up.shape(), ", expected an even width");
+    }
+    op.rows = in.gate_up.row_count();
+    op.width = in.gate_up.width() / 2;
+    op.gate = in.gate_up.rows();
+    op.up = op.gate.from(0, op.width);
+  } else {
+    op.gate = in.gate.required().floating().rows();
+    op.up = in.up.required().like(in.gate).rows();
+    op.rows = in.gate.row_count();
+    op.width = in.gate.width();
+  }
+  op.gate_multiplier = real("gate_multiplier", args.gate_multiplier);
+  op.down_multiplier = real("down_multiplier", args.down_multiplier);
+  return in;
+}
+
+}  // namespace
+
+stepfuse_swiglu_forward_args SwiGluForward::defaults() {
+  return with_unit_multipliers<stepfuse_swiglu_forward_args>();
+}
+
+SwiGluForward SwiGluForward::parse(const stepfuse_swiglu_forward_args& args, Arguments& check) {
+  SwiGluForward op;
+  const Inputs in = parse_inputs(args, check, op);
+  op.y = in.matching(check.output("y", args.y, {in.gate, in.up}).required(), op.width).rows();
+  return op;
+}
+
+stepfuse_swiglu_backward_args SwiGluBackward::defaults() {
+  return with_unit_multipliers<stepfuse_swiglu_backward_args>();
+}
+
+SwiGluBackward SwiGluBackward::parse(const stepfuse_swiglu_backward_args& args, Arguments& check) {
+  SwiGluBackward op;
+  const Inputs in = parse_inputs(args, check, op);
+  const Tensor dy = in.matching(check.input("dy", args.dy).required(), op.width);
+  const Tensor dgate = check.output("dgate", args.dgate, {in.gate, dy}).like(dy);
+  const Tensor dup = check.output("dup", args.dup, {in.up, dy}).like(dy);
+  const Tensor dgate_up = check.output("dgate_up", args.dgate_up, {in.gate_up});
+  op.dy = dy.rows();
+  op.y = check.output("y", args.y, {dy}).like(dy).rows();
+  if (in.matching(dgate_up, 2 * op.width)) {
+    dgate.absent_because("dgate_up is");
+    dup.absent_because("dgate_up is");
+    op.dgate = dgate_up.rows();
+    op.dup = op.dgate.from(0, op.width);
+  } else {
+    op.dgate = dgate.rows();
+    op.dup = dup.rows();
+  }
+  return op;
+}
+
+}  // namespace stepfuse
+
+STEPFUSE_DEFINE_OPERATOR(stepfuse_swiglu_forward, SwiGluForward)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_swiglu_backward, SwiGluBackward)
