@@ -4,26 +4,56 @@
 #include <cblas.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "cpu/floats.h"
+#include "cpu/loops.h"
 
 namespace stepfuse {
 namespace {
 
-// Bounds the host memory that widened tiles take, to 16 MiB each.
-constexpr int64_t kTile = 2048;
+constexpr int64_t kDepthTile = 1024;
 
 struct Range {
   int64_t first;
   int64_t count;
+
+  static Range tile(int64_t index, int64_t tile, int64_t size) {
+    return {index * tile, std::min(tile, size - index * tile)};
+  }
 };
 
-template <class Body>
-void for_each_tile(int64_t size, const Body& body) {
-  for (int64_t first = 0; first < size; first += kTile) {
-    body(Range{first, std::min(kTile, size - first)});
-  }
+// Large tiles repeat less packing; small ones give every thread some. The thread count has no say,
+// so that results do not depend on it.
+int64_t output_tile(const Gemm& gemm) {
+  int64_t tile = 512;
+  while (tile > 128 && gemm.batches * ceil_div(gemm.m, tile) * ceil_div(gemm.n, tile) < 32)
+    tile /= 2;
+  return tile;
 }
+
+// Tiles run on OpenMP's threads. An OpenBLAS with a pool of its own would have the two pools spin
+// against each other, so it is held to one thread for as long as any product runs.
+class SerialBlas {
+ public:
+  SerialBlas() {
+    const std::scoped_lock lock(mutex_);
+    if (users_++ > 0 || openblas_get_parallel() != OPENBLAS_THREAD) return;
+    threads_ = openblas_get_num_threads();
+    openblas_set_num_threads(1);
+  }
+  ~SerialBlas() {
+    const std::scoped_lock lock(mutex_);
+    if (--users_ == 0 && threads_ > 0) openblas_set_num_threads(threads_);
+  }
+  SerialBlas(const SerialBlas&) = delete;
+  SerialBlas& operator=(const SerialBlas&) = delete;
+
+ private:
+  inline static std::mutex mutex_;
+  inline static int users_ = 0;
+  inline static int threads_ = 0;
+};
 
 // A tile of an operand as BLAS takes it: in place if it is F32, and otherwise a widened copy.
 class Operand {
@@ -64,7 +94,8 @@ void multiply_tile(const Gemm& gemm, int64_t batch, Range rows, Range columns) {
     for (int64_t row = 0; row < rows.count; ++row) cpu::load(addend[row], sums_row(row));
   }
   float beta = addend ? gemm.beta : 0;
-  for_each_tile(gemm.k, [&](Range depth) {
+  for (int64_t i = 0; i < ceil_div(gemm.k, kDepthTile); ++i) {
+    const Range depth = Range::tile(i, kDepthTile, gemm.k);
     const Operand a(gemm.a.from_batch(batch), rows, depth);
     const Operand b(gemm.b.from_batch(batch), depth, columns);
     cblas_sgemm(CblasRowMajor, a.transpose(), b.transpose(), static_cast<int>(rows.count),
@@ -72,7 +103,7 @@ void multiply_tile(const Gemm& gemm, int64_t batch, Range rows, Range columns) {
                 a.data(), a.stride(), b.data(), b.stride(), beta, sums.pointer<float>(0),
                 static_cast<int>(sums.stride));
     beta = 1;
-  });
+  }
   if (!in_place) {
     for (int64_t row = 0; row < rows.count; ++row) cpu::store(out[row], sums_row(row));
   }
@@ -81,11 +112,15 @@ void multiply_tile(const Gemm& gemm, int64_t batch, Range rows, Range columns) {
 }  // namespace
 
 void run(CpuCall /*call*/, const Gemm& gemm) {
-  for (int64_t batch = 0; batch < gemm.batches; ++batch) {
-    for_each_tile(gemm.m, [&](Range rows) {
-      for_each_tile(gemm.n, [&](Range columns) { multiply_tile(gemm, batch, rows, columns); });
-    });
-  }
+  const SerialBlas serial;
+  const int64_t tile = output_tile(gemm);
+  const int64_t down = ceil_div(gemm.m, tile);
+  const int64_t across = ceil_div(gemm.n, tile);
+  const int64_t tile_work = std::min(tile, gemm.m) * std::min(tile, gemm.n) * ceil_div(gemm.k, 32);
+  cpu::for_each_row(gemm.batches * down * across, tile_work, [&](int64_t i) {
+    multiply_tile(gemm, i / across / down, Range::tile(i / across % down, tile, gemm.m),
+                  Range::tile(i % across, tile, gemm.n));
+  });
 }
 
 }  // namespace stepfuse

@@ -6,7 +6,7 @@ namespace stepfuse::cpu {
 namespace {
 
 // Below this many elements, waking the other threads costs more than it saves.
-constexpr int64_t kLeastParallelWork = 16384;
+constexpr int64_t kLeastParallelWork = 65536;
 constexpr int64_t kMaxPartialSums = 64;
 
 // An exception must not leave an OpenMP region, so one is carried out of it.
