@@ -13,16 +13,15 @@ void enqueue(Executor& executor, const char* name, const FusedKernel& kernel,
 
 FusedKernels bound_cudnn_kernels(const AttentionRequest& request) {
   constexpr size_t kBookkeepingBytes = size_t{1} << 20U;
-  constexpr size_t kScoreWorkspaceLimit = size_t{256} << 20U;
   constexpr int64_t kTile = 128;
   const AttentionShape& shape = request.shape;
   const int64_t seq = (shape.seq + kTile - 1) / kTile * kTile;
 
   // The backward pass sums dq, and each query head's dk and dv, in at most fp32.
   const size_t sums = 3 * byte_count(kF32, {shape.batch, shape.heads, seq, shape.head_dim});
-  // It stores the scores' gradient when that is small, and always when it must be deterministic.
-  size_t scores = byte_count(kBF16, {shape.batch, shape.heads, seq, seq});
-  if (!request.deterministic && scores > kScoreWorkspaceLimit) scores = 0;
+  // It stores the scores' gradient when it must be deterministic.
+  const size_t scores =
+      request.deterministic ? byte_count(kBF16, {shape.batch, shape.heads, seq, seq}) : 0;
 
   const size_t backward_bytes = kBookkeepingBytes + sums + scores;
   return {.description =

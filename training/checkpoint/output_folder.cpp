@@ -54,7 +54,8 @@ void replace_folder(const Path& finished, const Path& destination) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(Path folder, bool overwrite) : folder_(std::move(folder)) {
+OutputFolder::OutputFolder(Path folder, bool overwrite)
+    : folder_(std::move(folder)), overwrite_(overwrite) {
   if (!overwrite && exists(model_path())) {
     fail("{} already holds a run; choose another --output, or pass --overwrite to replace {}",
          folder_.string(), model_path().string());
@@ -75,6 +76,10 @@ void OutputFolder::export_model(const std::string& config_json, const ModelLayou
     std::error_code ignored;
     fs::remove_all(partial, ignored);
     throw;
+  }
+  if (!overwrite_ && exists(model_path())) {
+    fail("another run has written {} meanwhile; this run's model is in {}", model_path().string(),
+         partial.string());
   }
   replace_folder(partial, model_path());
 }

@@ -26,6 +26,7 @@ class OutputFolder {
 
  private:
   Path folder_;
+  bool overwrite_;
 };
 
 }  // namespace trainer

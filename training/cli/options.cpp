@@ -27,7 +27,7 @@ struct ModelDefaults {
 };
 
 ModelDefaults defaults_for(const std::string& model) {
-  if (model == "tiny") return {128, 8, 3e-3};
+  if (model == "tiny") return {128, 8, 1e-3};
   const bool pretrained = !model_presets().contains(model);
   return {2048, 1, pretrained ? 2e-5 : 3e-4};
 }
@@ -105,7 +105,7 @@ void add_optimizer_flags(CLI::App& app, Options& options) {
   Schedule& schedule = options.schedule;
   AdamWSettings& adamw = options.adamw;
   group.number("--lr", schedule.peak, 0, kMaxRate,
-               "Peak learning rate (default: 3e-4; tiny: 3e-3; a folder: 2e-5)");
+               "Peak learning rate (default: 3e-4; tiny: 1e-3; a folder: 2e-5)");
   group.number("--warmup-steps", schedule.warmup_steps, 0, kMaxSteps,
                "Steps of linear warm-up (default: a tenth of --steps)");
   for (CLI::Option* option : {
