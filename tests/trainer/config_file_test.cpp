@@ -1,0 +1,77 @@
+#include "checkpoint/config_file.h"
+
+#include "helpers.h"
+
+namespace trainer {
+namespace {
+
+// A key in `members` overrides the same key before it.
+std::string config_with(const std::string& members) {
+  return R"({"model_type": "qwen3", "vocab_size": 100, "hidden_size": 32, "intermediate_size": 48,
+             "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, )" +
+         members + "}";
+}
+
+ModelConfig parse_with(const std::string& members) {
+  return parse_config(config_with(members), "config.json");
+}
+
+TEST(ConfigFile, ReadsRopeThetaFromEitherVersion) {
+  EXPECT_EQ(parse_with(R"("rope_theta": 500000, "rope_scaling": null)").rope_theta, 5e5);
+  EXPECT_EQ(
+      parse_with(R"("rope_parameters": {"rope_type": "default", "rope_theta": 2e4})").rope_theta,
+      2e4);
+}
+
+TEST(ConfigFile, HasTheDefaultsOfTransformers) {
+  const ModelConfig config = parse_with(R"("attention_dropout": 0.0, "pad_token_id": null)");
+  EXPECT_EQ(config.head_dim, 128);
+  EXPECT_EQ(config.rope_theta, 10000);
+  EXPECT_EQ(config.norm_eps, 1e-6);
+  EXPECT_EQ(config.padding_token, -1);
+  EXPECT_FALSE(config.tied_embeddings);
+}
+
+TEST(ConfigFile, AcceptsAByteOrderMarkAndCrlf) {
+  const std::string text = "\xef\xbb\xbf" + config_with("\r\n\"head_dim\": 16\r\n");
+  EXPECT_EQ(parse_config(text, "config.json").head_dim, 16);
+}
+
+TEST(ConfigFile, NamesEachFault) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {R"("model_type": "llama")", R"(model_type is "llama")"},
+      {R"("model_type": null)", "model_type is missing"},
+      {R"("vocab_size": null)", "vocab_size is missing"},
+      {R"("hidden_size": "32")", R"(hidden_size is "32")"},
+      {R"("hidden_size": 0)", "hidden_size is 0"},
+      {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers is 1844"},
+      {R"("head_dim": 15)", "must be even"},
+      {R"("num_key_value_heads": 3)", "a divisor of num_attention_heads"},
+      {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
+      {R"("pad_token_id": 100)", "pad_token_id is 100"},
+      {R"("tie_word_embeddings": "yes")", "true or false"},
+      {R"("attention_bias": true)", "attention_bias is true, which is not supported"},
+      {R"("attention_dropout": 0.1)", "attention_dropout"},
+      {R"("hidden_act": "gelu")", "hidden_act"},
+      {R"("use_sliding_window": true)", "use_sliding_window"},
+      {R"("layer_types": ["full_attention", "sliding_attention"])", "layer_types"},
+      {R"("quantization_config": {})", "quantization_config"},
+      {R"("rope_scaling": {"type": "yarn"})", R"(rope_scaling.type is "yarn")"},
+      {R"("rope_parameters": {"rope_type": "linear"})", "rope_parameters.rope_type"},
+      {R"("rope_parameters": 3)", "must be an object"},
+      {"", "not valid JSON"}};
+  for (const auto& fault : cases) {
+    EXPECT_THAT([&] { parse_with(fault.first); }, fails_with(fault.second));
+  }
+}
+
+TEST(ConfigFile, WritingKeepsOtherKeysAndUpdatesTheDtype) {
+  const std::string original = config_with(R"("eos_token_id": 7, "torch_dtype": "float16")");
+  const std::string text = config_text(parse_config(original, "config.json"), kBF16, original);
+  EXPECT_THAT(text, testing::HasSubstr(R"("eos_token_id": 7)"));
+  EXPECT_THAT(text, testing::HasSubstr(R"("torch_dtype": "bfloat16")"));
+  EXPECT_EQ(parse_config(text, "config.json").kv_heads, 2);
+}
+
+}  // namespace
+}  // namespace trainer

@@ -1,0 +1,48 @@
+from collections.abc import Callable
+from functools import cache
+
+import pytest
+
+from reference_model import Problem
+from trainer_cli import Run, invoke, train
+
+
+@cache
+def why_no_gpu() -> str | None:
+    """Any other failure on a GPU is for the tests to report."""
+    message = invoke(model="tiny", device="cuda", dtype="fp32", steps=0).stderr
+    return message.strip() if "no usable GPU" in message else None
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request: pytest.FixtureRequest) -> str:
+    if request.param == "cuda" and (reason := why_no_gpu()):
+        pytest.skip(reason)
+    return str(request.param)
+
+
+@pytest.fixture(scope="session")
+def untied(tmp_path_factory: pytest.TempPathFactory) -> Problem:
+    return Problem(tmp_path_factory.mktemp("untied"), tied=False)
+
+
+@pytest.fixture(scope="session")
+def tied(tmp_path_factory: pytest.TempPathFactory) -> Problem:
+    return Problem(tmp_path_factory.mktemp("tied"), tied=True)
+
+
+@pytest.fixture(params=["untied", "tied"])
+def problem(request: pytest.FixtureRequest) -> Problem:
+    chosen: Problem = request.getfixturevalue(request.param)
+    return chosen
+
+
+@pytest.fixture(scope="session")
+def solve(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Run]:
+    """Trains a problem with some of its flags changed. Tests that ask for one run share it."""
+
+    @cache
+    def run(problem: Problem, **changes: object) -> Run:
+        return train(tmp_path_factory.mktemp("run"), **(problem.flags | changes))
+
+    return run

@@ -1,0 +1,129 @@
+"""A small random Qwen3, trained by transformers and PyTorch as the outside reference."""
+
+import copy
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from trainer_cli import Tensors, Trajectory
+
+VOCAB = 264
+PAD_TOKEN = 5
+SEQ_LEN = 128
+SEQUENCES_A_STEP = 4
+STEPS = 6
+LEARNING_RATES = [5e-4, 1e-3, 1e-3, 7.75e-4, 3.25e-4, 1e-4]
+BETAS = (0.9, 0.95)
+WEIGHT_DECAY = 0.5  # large enough that a wrong set of decayed weights shows in six steps
+MAX_GRAD_NORM = 0.5  # small enough that clipping acts
+
+
+def write_token_file(path: Path, tokens: Sequence[int]) -> Path:
+    header = struct.pack("<3i", 20240801, 7, len(tokens)).ljust(1024, b"\0")
+    path.write_bytes(header + struct.pack(f"<{len(tokens)}I", *tokens))
+    return path
+
+
+def random_model(tied: bool) -> Qwen3ForCausalLM:
+    """Its head size is not hidden / heads, and no norm weight is 1."""
+    torch.manual_seed(0)
+    config = Qwen3Config(
+        vocab_size=VOCAB,
+        hidden_size=96,
+        intermediate_size=160,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        tie_word_embeddings=tied,
+        rms_norm_eps=1e-5,
+        rope_parameters={"rope_type": "default", "rope_theta": 5e4},
+        pad_token_id=PAD_TOKEN,
+    )
+    model = Qwen3ForCausalLM(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(0, 0.05)
+    return model
+
+
+def weights_of(model: torch.nn.Module) -> Tensors:
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+@dataclass
+class Reference(Trajectory):
+    first_gradients: Tensors
+
+
+class Problem:
+    """A model and its data on disk, with the flags that train it as `reference` does."""
+
+    def __init__(self, folder: Path, tied: bool) -> None:
+        self.model = random_model(tied)
+        self.model.save_pretrained(folder / "model")
+        # Skewed towards low ids, so that there is something to learn.
+        self.tokens = (torch.rand(STEPS * SEQUENCES_A_STEP * SEQ_LEN + 1) ** 3 * VOCAB).long()
+        self.flags: dict[str, object] = {
+            "model": folder / "model",
+            "data": write_token_file(folder / "tokens.bin", self.tokens.tolist()),
+            "no_shuffle": True,
+            "dtype": "fp32",
+            "seq_len": SEQ_LEN,
+            "batch_size": SEQUENCES_A_STEP,
+            "steps": STEPS,
+            "lr": max(LEARNING_RATES),
+            "warmup_steps": 2,
+            "min_lr_ratio": 0.1,
+            "beta1": BETAS[0],
+            "beta2": BETAS[1],
+            "weight_decay": WEIGHT_DECAY,
+            "max_grad_norm": MAX_GRAD_NORM,
+        }
+        self.reference = self.train_in_pytorch(torch.float32)
+
+    def loss(self, model: Qwen3ForCausalLM, step: int) -> torch.Tensor:
+        inputs = self.tokens[:-1].view(STEPS, SEQUENCES_A_STEP, SEQ_LEN)[step]
+        targets = self.tokens[1:].view(STEPS, -1)[step]
+        logits = model(inputs, use_cache=False).logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits.float(), targets)
+
+    def train_in_pytorch(self, dtype: torch.dtype) -> Reference:
+        """Computes in `dtype`, with fp32 master weights."""
+        master = copy.deepcopy(self.model)
+        working = copy.deepcopy(self.model)
+        for parameter in working.parameters():
+            parameter.data = parameter.data.to(dtype)
+        groups = [
+            {"params": [p for p in master.parameters() if p.dim() == rank], "weight_decay": decay}
+            for rank, decay in ((2, WEIGHT_DECAY), (1, 0.0))
+        ]
+        optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=1e-8)
+
+        result = Reference([], [], weights_of(master), {})
+        for step, learning_rate in enumerate(LEARNING_RATES):
+            working.load_state_dict(master.state_dict())
+            loss = self.loss(working, step)
+            gradients = torch.autograd.grad(loss, list(working.parameters()))
+            if step == 0:
+                result.first_gradients = dict(zip(result.weights, gradients, strict=True))
+            for parameter, gradient in zip(master.parameters(), gradients, strict=True):
+                parameter.grad = gradient.to(torch.float32, copy=True)
+            norm = torch.nn.utils.clip_grad_norm_(master.parameters(), MAX_GRAD_NORM)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
+            result.losses.append(loss.item())
+            result.grad_norms.append(norm.item())
+        return result

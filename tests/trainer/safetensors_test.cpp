@@ -1,0 +1,53 @@
+#include "checkpoint/safetensors.h"
+
+#include "helpers.h"
+
+namespace trainer {
+namespace {
+
+std::string file_with(const std::string& header, size_t data_bytes) {
+  return little_endian_bytes(header.size(), 8) + header + std::string(data_bytes, 'x');
+}
+
+std::string file_with_tensor(const char* dtype, const char* shape, const char* offsets) {
+  return file_with(formatted(R"({{"w": {{"dtype": "{}", "shape": {}, "data_offsets": {}}}}})",
+                             dtype, shape, offsets),
+                   8);
+}
+
+TEST(Safetensors, ReadsWhatItWrites) {
+  const std::string header = safetensors_header({{"z", {1, 2}}, {"a", {3}}}, kBF16);
+  EXPECT_EQ(header.size() % 8, 0);
+  const SafetensorsFile file(TemporaryFile(header + "0123456789").path());
+
+  ASSERT_EQ(file.tensors().size(), 2);
+  EXPECT_EQ(file.tensors().at("z").dtype, kBF16);
+  EXPECT_EQ(file.tensors().at("z").shape, (Shape{1, 2}));
+  EXPECT_EQ(file.tensors().at("z").bytes, "0123");
+  EXPECT_EQ(file.tensors().at("a").bytes, "456789");
+}
+
+TEST(Safetensors, NamesEachFault) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"", "truncated"},
+      {little_endian_bytes(~uint64_t{0}, 8) + "{}", "claims a header of"},
+      {"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"},
+      {file_with("{", 0), "not valid JSON"},
+      {file_with("[]", 0), "must be a JSON object"},
+      {file_with(std::string(1000, '['), 0), "nested"},
+      {file_with(R"({"w": 3})", 0), "tensor w has dtype null"},
+      {file_with_tensor("I8", "[8]", "[0, 8]"), R"(dtype "I8")"},
+      {file_with_tensor("F32", "[-2]", "[0, 8]"), "not a list of sizes"},
+      {file_with_tensor("F32", "[3]", "[0, 8]"), "do not match"},
+      {file_with_tensor("F32", "[2]", "[8, 0]"), "do not match"},
+      {file_with_tensor("F32", "[2]", "[8]"), "do not match"},
+      {file_with_tensor("F32", "[4611686018427387906]", "[0, 8]"), "do not match"},
+      {file_with_tensor("F32", "[2]", "[4, 12]"), "the file is truncated"}};
+  for (const auto& fault : cases) {
+    const TemporaryFile file(fault.first);
+    EXPECT_THAT([&] { SafetensorsFile{file.path()}; }, fails_with(fault.second));
+  }
+}
+
+}  // namespace
+}  // namespace trainer

@@ -1,0 +1,80 @@
+#include "helpers.h"
+#include "optimizer/schedule.h"
+#include "step/fit.h"
+
+namespace trainer {
+namespace {
+
+using testing::Each;
+
+constexpr size_t kGiB = size_t{1} << 30U;
+
+TEST(Presets, HaveThePublishedParameterCounts) {
+  const auto count = [](const char* name) {
+    return ModelLayout(model_presets().at(name)).parameter_count();
+  };
+  EXPECT_EQ(count("qwen3-0.6b"), 596'049'920);
+  EXPECT_EQ(count("qwen3-1.7b"), 1'720'574'976);
+  EXPECT_EQ(count("qwen3-4b"), 4'022'468'096);
+  EXPECT_EQ(count("qwen3-8b"), 8'190'735'360);
+}
+
+TEST(Schedule, WarmsUpThenFollowsACosine) {
+  const Schedule schedule{.steps = 9, .warmup_steps = 4, .peak = 2, .final_ratio = 0.1};
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(1), 0.5);
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(4), 2);
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(5), 2);
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(7), 1.1);
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(9), 0.2);
+  EXPECT_DOUBLE_EQ((Schedule{.steps = 1, .peak = 2, .final_ratio = 0.1}).learning_rate(1), 2);
+}
+
+// Plans for a GPU, which need not be there.
+FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1) {
+  const StepSettings settings{.model = model_presets().at("qwen3-8b"),
+                              .batch = {seq_len, 1, micro_batches},
+                              .backend = STEPFUSE_BACKEND_CUDA,
+                              .dtype = kBF16,
+                              .adamw = {}};
+  return fit_step(settings, {.budget_bytes = budget_bytes},
+                  *make_dry_attention(settings.attention_request()), RandomWeights(0));
+}
+
+TEST(Fit, Qwen3With8BParametersMeetsItsMemoryTargetsAtFullSpeed) {
+  for (const auto& [seq_len, budget] : {std::pair(4096, 62 * kGiB), std::pair(8192, 74 * kGiB)}) {
+    const FittedStep step = fit_qwen3_8b(seq_len, budget);
+    EXPECT_LE(step.plan.total_bytes(), budget);
+    EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
+    EXPECT_EQ(step.choices.activations.loss_workspace_share, 1);
+  }
+}
+
+TEST(Fit, TakesFp32WhereItFits) {
+  EXPECT_EQ(fit_qwen3_8b(4096, 138 * kGiB).choices.state_dtype, kF32);
+  EXPECT_EQ(fit_qwen3_8b(4096, 78 * kGiB).choices.state_dtype, kBF16);
+  EXPECT_EQ(fit_qwen3_8b(4096, 100 * kGiB, 4).choices.accumulator_dtype, kF32);
+  EXPECT_EQ(fit_qwen3_8b(4096, 76 * kGiB, 4).choices.accumulator_dtype, kBF16);
+}
+
+TEST(Fit, RecomputesNoMoreBlocksThanItMust) {
+  constexpr size_t kBudget = 78 * kGiB;
+  constexpr size_t kGateUpBytes = size_t{12288} * 2 * 12288 * 2;
+  const FittedStep step = fit_qwen3_8b(12288, kBudget);
+  const std::vector<Recompute>& blocks = step.choices.activations.recompute;
+  EXPECT_EQ(blocks.front(), Recompute::kMlp);
+  EXPECT_EQ(blocks.back(), Recompute::kNone);
+  EXPECT_LE(step.plan.total_bytes(), kBudget);
+  EXPECT_GT(step.plan.total_bytes() + kGateUpBytes, kBudget);
+}
+
+TEST(Fit, ALongSequenceFitsAn80GBCard) {
+  EXPECT_LE(fit_qwen3_8b(32768, 78 * kGiB).plan.total_bytes(), 78 * kGiB);
+}
+
+TEST(Fit, SaysWhatWouldFit) {
+  EXPECT_THAT([] { fit_qwen3_8b(65536, 78 * kGiB); }, fails_with("would fit with --seq-len 32768"));
+  EXPECT_THAT([] { fit_qwen3_8b(2, 40 * kGiB); }, fails_with("No flag helps"));
+}
+
+}  // namespace
+}  // namespace trainer

@@ -1,0 +1,125 @@
+"""Presets, reports, memory budgets and bad input."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from reference_model import write_token_file
+from trainer_cli import REPOSITORY, invoke, planned_bytes, refusal, succeed, summary_row, train
+
+TINY = {"model": "tiny", "device": "cpu", "seq_len": 32, "batch_size": 4, "steps": 2}
+
+
+def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path: Path, device: str) -> None:
+    text = b"".join(path.read_bytes() for path in sorted(REPOSITORY.glob("include/**/*.h")))
+    (tmp_path / "text").write_bytes(text)
+    run = train(tmp_path / "run", model="tiny", data=tmp_path / "text", device=device, steps=60)
+
+    entropy = -sum(n / len(text) * math.log(n / len(text)) for n in Counter(text).values())
+    assert run.losses[0] == pytest.approx(math.log(256), rel=0.02)
+    assert sum(run.losses[-10:]) / 10 < 0.9 * entropy
+    assert re.search(r"^step 60/60 +loss [\d.]+ .* tokens/s +0s left$", run.log, re.MULTILINE)
+
+    assert [step["step"] for step in run.metrics] == list(range(1, 61))
+    for step in run.metrics:
+        assert step["tokens_per_s"] == pytest.approx(1024 * 1000 / step["step_ms"])
+        assert f"({step['peak_bytes']} bytes)" in summary_row(run.log, "memory")
+        assert step["device_bytes"] > step["peak_bytes"]
+
+
+def test_random_tokens_are_announced_and_follow_the_seed(tmp_path: Path) -> None:
+    first, again, other = (
+        train(tmp_path / str(index), seed=seed, **TINY) for index, seed in enumerate([1, 1, 2])
+    )
+    assert "random tokens" in summary_row(first.log, "data")
+    assert first.losses == again.losses != other.losses
+
+
+def test_a_dry_run_predicts_the_peak_and_writes_nothing(tmp_path: Path) -> None:
+    planned = planned_bytes(output=tmp_path / "run", metrics=tmp_path / "metrics", **TINY)
+    assert not list(tmp_path.iterdir())
+    assert train(tmp_path / "run", **TINY).metrics[0]["peak_bytes"] == planned
+
+
+def test_a_dry_run_plans_for_a_gpu_that_need_not_be_there() -> None:
+    flags = {"model": "qwen3-8b", "device": "cuda", "seq_len": 4096, "optimizer_state": "bf16"}
+    state_and_gradients = 8 * 8_190_735_360
+    assert state_and_gradients < planned_bytes(memory_budget="200GiB", **flags) < 63 * 2**30
+
+
+def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss(tmp_path: Path) -> None:
+    flags = TINY | {"seq_len": 128, "optimizer_state": "fp32"}
+    budget = (
+        planned_bytes(recompute="none", **flags) + planned_bytes(recompute="mlp", **flags)
+    ) // 2
+    run = train(tmp_path / "tight", memory_budget=f"{budget}B", poison_memory=True, **flags)
+    assert re.search(r"mlp: [123], none: [123]", summary_row(run.log, "recompute"))
+    assert run.metrics[0]["peak_bytes"] <= budget
+    assert run.losses == pytest.approx(train(tmp_path / "roomy", **flags).losses, rel=1e-5)
+
+
+@pytest.mark.parametrize("budget", ["40MiB", "12MiB", "8MiB"])
+def test_the_advice_of_a_run_that_does_not_fit_works(budget: str) -> None:
+    flags = TINY | {"seq_len": 256, "batch_size": 16, "steps": 1, "memory_budget": budget}
+    flags |= {"recompute": "none", "optimizer_state": "fp32"}
+    advice = refusal(**flags).partition("It would fit with")[2]
+    changes = {
+        flag.replace("-", "_"): value for flag, value in re.findall(r"--(\S+) (\S+)", advice)
+    }
+    assert changes
+    succeed(**flags | changes)
+
+
+def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str) -> None:
+    data = write_token_file(tmp_path / "tokens.bin", [1] * 150 + [70_000] + [1] * 150)
+    flags = TINY | {"device": device, "dtype": "fp32", "steps": 5}
+    message = refusal(data=data, no_shuffle=True, output=tmp_path / "run", **flags)
+    assert "step 2: the data holds token 70000, beyond the model's vocabulary of 256" in message
+    assert not (tmp_path / "run/model").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "--model is required"),
+        ("--model tiny --frobnicate", "--frobnicate"),
+        ("--model qwen3-9b", "neither a folder nor a preset (qwen3-0.6b"),
+        ("--model tiny --seq-len 0", "--seq-len: 0 is not between 1 and"),
+        ("--model tiny --steps 2.5", "--steps"),
+        ("--model tiny --lr nan", "--lr: nan is not between"),
+        ("--model tiny --dtype fp8", "--dtype: fp8 not in"),
+        ("--model tiny --memory-budget 80", "--memory-budget: '80' is not a size"),
+        ("--model tiny --seq-len 100000 --batch-size 100000", "must be at most"),
+        ("--model tiny --dtype fp32 --grad-accum-dtype bf16 --device cpu", "needs --dtype bf16"),
+        ("--model tiny --memory-budget 1MiB --device cpu", "No flag helps"),
+    ],
+)
+def test_bad_flags_are_named(words: str, message: str) -> None:
+    assert message in refusal(*words.split())
+
+
+def test_bad_paths_are_named(tmp_path: Path) -> None:
+    short = tmp_path / "short.txt"
+    short.write_text("too short")
+    assert "absent: No such file" in refusal(data=tmp_path / "absent", **TINY)
+    assert "not a regular file" in refusal(data=tmp_path, **TINY)
+    assert "it has 9 tokens" in refusal(data=short, **TINY)
+    assert "would overwrite the --data file" in refusal(data=short, metrics=short, **TINY)
+    assert "cannot create the folder" in refusal(output=short, **TINY)
+    assert "cannot write" in refusal(metrics=tmp_path, **TINY)
+
+
+def test_the_cpu_never_stands_in_for_a_gpu_silently(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "no usable GPU" in refusal(**TINY | {"device": "cuda"})
+    assert "no usable GPU" in summary_row(succeed(**TINY | {"device": "auto"}), "device")
+
+
+def test_the_manual_has_every_flag() -> None:
+    manual = (REPOSITORY / "docs/training.md").read_text()
+    flags = set(re.findall(r"--[a-z][a-z0-9-]+", invoke("--help").stdout))
+    assert "--model" in flags
+    assert {flag for flag in flags if f"`{flag}" not in manual} == set()

@@ -1,0 +1,158 @@
+"""Hugging Face folders, in and out."""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from reference_model import Problem, weights_of
+from trainer_cli import Run, Tensors, refusal, succeed, train
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+def altered_copy(problem: Problem, folder: Path, **config_changes: object) -> Path:
+    shutil.copytree(str(problem.flags["model"]), folder)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | config_changes))
+    return folder
+
+
+def add_tensors(folder: Path, tensors: Tensors) -> None:
+    path = folder / "model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(stored | tensors, path)
+
+
+def test_transformers_loads_the_export(
+    solve: Callable[..., Run], problem: Problem, device: str
+) -> None:
+    run = solve(problem, device=device)
+    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
+    assert not any(report.values())
+    assert weights_of(model).keys() == run.weights.keys() == weights_of(problem.model).keys()
+    resumed = solve(problem, device=device, model=run.model_folder, steps=1)
+    assert problem.loss(model, 0).item() == pytest.approx(resumed.losses[0], rel=1e-5)
+
+
+def test_a_preset_exports_the_model_that_it_trained(tmp_path: Path) -> None:
+    text = bytes(range(33, 98))
+    (tmp_path / "text").write_bytes(text)
+    flags = {"model": "tiny", "device": "cpu", "data": tmp_path / "text", "seq_len": 64}
+    run = train(tmp_path / "run", steps=1, lr=0, **flags)
+
+    model = AutoModelForCausalLM.from_pretrained(run.model_folder)
+    tokens = torch.tensor([list(text)])
+    assert model(tokens, labels=tokens).loss.item() == pytest.approx(run.losses[0], rel=1e-5)
+    for name, weight in run.weights.items():
+        if weight.dim() == 1:
+            assert weight.eq(1).all(), name
+        else:
+            assert weight.std().item() == pytest.approx(0.02, rel=0.05), name
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_model_in_many_files_loads_exactly(
+    untied: Problem, tmp_path: Path, stored: torch.dtype
+) -> None:
+    model = copy.deepcopy(untied.model).to(stored)
+    model.save_pretrained(tmp_path / "model", max_shard_size="200KB")
+    shards = sorted((tmp_path / "model").glob("*.safetensors"))
+    assert len(shards) > 2
+
+    flags = {"model": tmp_path / "model", "device": "cpu", "seq_len": 8, "steps": 0}
+    run = train(tmp_path / "run", **flags)
+    for name, weight in weights_of(model).items():
+        assert torch.equal(run.weights[name], weight.float()), name
+
+    shards[1].unlink()
+    assert f"{shards[1]}: No such file" in refusal(**flags)
+
+
+def test_a_tied_model_may_store_its_head_too(tied: Problem, tmp_path: Path) -> None:
+    folder = altered_copy(tied, tmp_path / "model")
+    table = weights_of(tied.model)[EMBEDDING]
+    flags = tied.flags | {"model": folder, "device": "cpu", "steps": 1}
+
+    add_tensors(folder, {HEAD: table.clone()})
+    run = train(tmp_path / "run", **flags)
+    assert run.grad_norms[0] == pytest.approx(tied.reference.grad_norms[0], rel=1e-5)
+    assert HEAD not in run.weights
+
+    add_tensors(folder, {HEAD: table + 1})
+    assert f"{HEAD} differs from {EMBEDDING}" in refusal(**flags)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_size": 128}, "has shape [264, 96], but config.json implies [264, 128]"),
+        ({"num_hidden_layers": 3}, "model.layers.2.self_attn.q_proj.weight is missing"),
+        ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight has no place"),
+        ({"tie_word_embeddings": False}, f"{HEAD} is missing"),
+        ({"vocab_size": 2**40}, "vocab_size is 1099511627776"),
+        ({"attention_bias": True}, "attention_bias is true, which is not supported"),
+    ],
+)
+def test_a_mismatched_config_is_refused(
+    tied: Problem, tmp_path: Path, change: dict[str, object], message: str
+) -> None:
+    assert message in refusal(model=altered_copy(tied, tmp_path / "model", **change))
+
+
+def test_missing_and_truncated_files_are_named(tied: Problem, tmp_path: Path) -> None:
+    folder = altered_copy(tied, tmp_path / "model")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert "the file is truncated" in refusal(model=folder)
+    weights.unlink()
+    assert "holds neither model.safetensors nor" in refusal(model=folder)
+    (folder / "config.json").unlink()
+    assert "config.json: No such file" in refusal(model=folder)
+
+
+def test_a_run_is_replaced_only_on_request(tmp_path: Path) -> None:
+    flags = {"model": "tiny", "device": "cpu", "steps": 0, "output": tmp_path}
+    weights = tmp_path / "model/model.safetensors"
+    succeed(**flags)
+    first = weights.read_bytes()
+
+    assert "already holds a run" in refusal(seed=1, **flags)
+    assert weights.read_bytes() == first
+
+    (tmp_path / "model.partial").mkdir()
+    (tmp_path / "model.partial/debris").touch()
+    succeed(seed=1, overwrite=True, **flags)
+    assert weights.read_bytes() != first
+    left = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*"))
+    assert left == ["model", "model/config.json", "model/model.safetensors"]
+
+
+def test_a_gradient_that_is_not_finite_skips_its_update(
+    untied: Problem, tmp_path: Path, device: str
+) -> None:
+    """Only the first of two batches looks up the row of NaN."""
+    folder = altered_copy(untied, tmp_path / "model")
+    table = weights_of(untied.model)[EMBEDDING].clone()
+    table[ord("!")] = torch.nan
+    add_tensors(folder, {EMBEDDING: table})
+    (tmp_path / "both").write_text("!!!!abcde")
+    (tmp_path / "second").write_text("abcde")
+    flags = untied.flags | {"model": folder, "device": device, "seq_len": 4, "batch_size": 1}
+    flags |= {"warmup_steps": 0, "min_lr_ratio": 1}
+
+    run = train(tmp_path / "a", **flags | {"data": tmp_path / "both", "steps": 2})
+    assert "step 1: the gradient is not finite, so the update was skipped" in run.log
+    assert [step["skipped"] for step in run.metrics] == [True, False]
+    assert run.metrics[0]["loss"] is None
+
+    unskipped = train(tmp_path / "b", **flags | {"data": tmp_path / "second", "steps": 1})
+    torch.testing.assert_close(run.weights, unskipped.weights, rtol=0, atol=0, equal_nan=True)
+    assert "nothing was trained" in refusal(**flags | {"data": tmp_path / "both", "steps": 1})

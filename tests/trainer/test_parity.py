@@ -1,0 +1,130 @@
+"""The trainer against transformers, and against itself where a flag must change nothing."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+
+from reference_model import LEARNING_RATES, MAX_GRAD_NORM, Problem, relative_error, weights_of
+from trainer_cli import Run, Tensors, Trajectory, summary_row
+
+Solve = Callable[..., Run]
+
+# Half the gap between neighbouring bf16 values, relative to them, at its widest.
+BF16_ROUNDING = 2.0**-8
+
+
+def assert_matches(actual: Trajectory, expected: Trajectory) -> None:
+    """The agreement of two correct fp32 runs."""
+    assert actual.losses == pytest.approx(expected.losses, rel=1e-5)
+    assert actual.grad_norms == pytest.approx(expected.grad_norms, rel=1e-5)
+    assert actual.weights.keys() == expected.weights.keys()
+    for name, weight in expected.weights.items():
+        assert relative_error(actual.weights[name], weight) <= 1e-4, name
+
+
+def assert_identical(actual: Trajectory, expected: Trajectory) -> None:
+    assert actual.losses == expected.losses
+    assert actual.grad_norms == expected.grad_norms
+    for name, weight in expected.weights.items():
+        assert torch.equal(actual.weights[name], weight), name
+
+
+def first_gradients(solve: Solve, problem: Problem, **flags: object) -> Tensors:
+    """Reads gradients from the weights after one step.
+
+    That step moves a weight by lr g / (|g| + eps). With eps far above |g|, it is -g lr / eps, and
+    with lr / eps large too, the starting weight's rounding is lost in it.
+    """
+    eps, gain = 2.0**10, 2.0**19
+    one_step = {"steps": 1, "warmup_steps": 0, "weight_decay": 0, "max_grad_norm": 0}
+    run = solve(problem, lr=gain * eps, adam_eps=eps, **one_step, **flags)
+    ratios = {
+        name: (start.double() - run.weights[name].double()) / (gain * eps)
+        for name, start in weights_of(problem.model).items()
+    }
+    return {name: eps * ratio / (1 - ratio.abs()) for name, ratio in ratios.items()}
+
+
+def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) -> None:
+    run = solve(problem, device=device)
+    assert [step["lr"] for step in run.metrics] == pytest.approx(LEARNING_RATES)
+    assert max(run.grad_norms) > MAX_GRAD_NORM
+    assert_matches(run, problem.reference)
+
+
+def test_every_fp32_gradient_matches(solve: Solve, problem: Problem, device: str) -> None:
+    gradients = first_gradients(solve, problem, device=device)
+    for name, expected in problem.reference.first_gradients.items():
+        assert relative_error(gradients[name], expected) <= 1e-5, name
+
+
+def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: str) -> None:
+    run = solve(problem, device=device, batch_size=1, grad_accum=4, poison_memory=True)
+    assert_matches(run, problem.reference)
+
+
+@pytest.fixture(scope="module")
+def pytorch_bf16_gradients(tied: Problem) -> Tensors:
+    return tied.train_in_pytorch(torch.bfloat16).first_gradients
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param({}, id="one-batch"),
+        pytest.param({"batch_size": 2, "grad_accum": 2, "grad_accum_dtype": "fp32"}, id="fp32-sum"),
+        pytest.param({"batch_size": 1, "grad_accum": 4, "grad_accum_dtype": "bf16"}, id="bf16-sum"),
+    ],
+)
+def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
+    solve: Solve,
+    tied: Problem,
+    pytorch_bf16_gradients: Tensors,
+    device: str,
+    flags: dict[str, object],
+) -> None:
+    gradients = first_gradients(
+        solve, tied, device=device, dtype="bf16", poison_memory=True, **flags
+    )
+    for name, exact in tied.reference.first_gradients.items():
+        noise = relative_error(pytorch_bf16_gradients[name], exact)
+        assert relative_error(gradients[name], exact) <= 2 * noise, name
+
+
+@pytest.mark.parametrize("state", ["fp32", "bf16"])
+def test_bf16_follows_fp32(solve: Solve, untied: Problem, device: str, state: str) -> None:
+    run = solve(untied, device=device, dtype="bf16", optimizer_state=state)
+    expected = untied.reference
+    assert f"optimizer state {state}" in summary_row(run.log, "precision")
+    # A loss averages many roundings, and falls by far more than this.
+    assert run.losses == pytest.approx(expected.losses, rel=BF16_ROUNDING / 4)
+    assert expected.losses[-1] < expected.losses[0] * (1 - 10 * BF16_ROUNDING)
+    assert run.grad_norms == pytest.approx(expected.grad_norms, rel=4 * BF16_ROUNDING)
+
+
+def test_bf16_on_a_gpu_uses_cudnn(solve: Solve, untied: Problem, device: str) -> None:
+    run = solve(untied, device=device, dtype="bf16", optimizer_state="fp32")
+    attention = summary_row(run.log, "attention")
+    if "this build has no cuDNN" in attention:
+        pytest.skip(attention)
+    assert attention.startswith("cuDNN" if device == "cuda" else "plain")
+
+
+def test_bf16_takes_a_length_that_fills_no_tile(solve: Solve, untied: Problem, device: str) -> None:
+    flags = {"seq_len": 77, "batch_size": 3, "steps": 2, "poison_memory": True}
+    exact = solve(untied, device="cpu", **flags)
+    run = solve(untied, device=device, dtype="bf16", **flags)
+    assert run.losses == pytest.approx(exact.losses, rel=BF16_ROUNDING / 4)
+    assert run.grad_norms == pytest.approx(exact.grad_norms, rel=4 * BF16_ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recompute"), [("fp32", "none"), ("fp32", "mlp"), ("fp32", "all"), ("bf16", "all")]
+)
+def test_recompute_and_poisoned_memory_change_no_bit(
+    solve: Solve, tied: Problem, device: str, dtype: str, recompute: str
+) -> None:
+    flags = {"device": device, "dtype": dtype, "deterministic": True}
+    run = solve(tied, **flags, recompute=recompute, poison_memory=True)
+    assert_identical(run, solve(tied, **flags))

@@ -1,0 +1,80 @@
+"""Runs stepfuse-train as a user would, and reads what it writes."""
+
+import json
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train"))
+
+Tensors = dict[str, torch.Tensor]
+
+
+def invoke(*words: str, **flags: object) -> subprocess.CompletedProcess[str]:
+    """seq_len=8 becomes `--seq-len 8`, and dry_run=True becomes `--dry-run`."""
+    command = [str(BINARY), *words]
+    for name, value in flags.items():
+        command.append("--" + name.replace("_", "-"))
+        if value is not True:
+            command.append(str(value))
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def succeed(**flags: object) -> str:
+    result = invoke(**flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def refusal(*words: str, **flags: object) -> str:
+    """The message of a run that must fail, and not by crashing."""
+    result = invoke(*words, **flags)
+    assert result.returncode in (1, 2), result.stdout + result.stderr
+    assert result.stderr.startswith("stepfuse-train: ")
+    return result.stderr
+
+
+def summary_row(log: str, label: str) -> str:
+    match = re.search(rf"^{label} +(.*)$", log, re.MULTILINE)
+    assert match, log
+    return match[1]
+
+
+def planned_bytes(**flags: object) -> int:
+    memory = summary_row(succeed(dry_run=True, **flags), "memory")
+    return int(re.findall(r"\((\d+) bytes\)", memory)[0])
+
+
+@dataclass
+class Trajectory:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: Tensors
+
+
+@dataclass
+class Run(Trajectory):
+    log: str
+    metrics: list[dict[str, Any]]
+    model_folder: Path
+
+
+def train(output: Path, **flags: object) -> Run:
+    metrics_path = output / "metrics.jsonl"
+    log = succeed(output=output, metrics=metrics_path, **flags)
+    metrics = [json.loads(line) for line in metrics_path.read_text().splitlines()]
+    return Run(
+        losses=[step["loss"] for step in metrics],
+        grad_norms=[step["grad_norm"] for step in metrics],
+        weights=load_file(output / "model/model.safetensors"),
+        log=log,
+        metrics=metrics,
+        model_folder=output / "model",
+    )
