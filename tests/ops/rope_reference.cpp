@@ -60,8 +60,8 @@ Refs Rotate(const Rig& rig, const Rotation& rotation, const Tensor& heads, Refs 
   for (int64_t head = 0; head < std::ssize(values) / head_dim; ++head) {
     const int64_t token = head / heads.shape[heads.rank - 2];
     // Tables and positions without a batch repeat, which the remainders below bring about.
-    const double position =
-        positions.empty() ? token % Seq(heads) : positions[token % positions.size()];
+    const int64_t position =
+        positions.empty() ? token % Seq(heads) : std::llround(positions[token % positions.size()]);
     const bool is_in_table = position >= 0 && position < table_rows;
     const int64_t row = token / Seq(heads) * table_rows + (is_in_table ? position : 0);
     for (int64_t pair = 0; pair < pairs; ++pair) {

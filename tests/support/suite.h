@@ -76,20 +76,19 @@ Shape DrawShape(Random& random, int64_t max_width);
   INSTANTIATE_TEST_SUITE_P(prefix, fixture, testing::ValuesIn(parameters), \
                            testing::PrintToStringParamName())
 
-// Declares the fixture `name`, whose tests run on cpu and cuda.
-#define TEST_ON_BACKENDS(name)         \
-  class name : public OperatorTest {}; \
-  INSTANTIATE_ON(, name, Backends(false))
+#define DECLARE_FIXTURE(name, with_portable)                                    \
+  class name : public OperatorTest {}; /* NOLINT(bugprone-macro-parentheses) */ \
+  INSTANTIATE_ON(, name, Backends(with_portable))
 
-// The same, and the shared tests run `exercise` at widths up to `max_width`.
+// Declares the fixture `name` on cpu and cuda, and puts `exercise` through the shared tests at
+// widths up to `max_width`.
 #define TEST_OPERATOR(name, exercise, max_width) \
-  TEST_ON_BACKENDS(name);                        \
+  DECLARE_FIXTURE(name, false);                  \
   INSTANTIATE_ON(name, Contract, Subjects(false, exercise, max_width))
 
 // For an operator whose kernel depends on the row width: any width, and cuda_portable too.
 #define TEST_ROW_OPERATOR(name, exercise)                          \
-  class name : public OperatorTest {};                             \
-  INSTANTIATE_ON(, name, Backends(true));                          \
+  DECLARE_FIXTURE(name, true);                                     \
   INSTANTIATE_ON(name, Contract, Subjects(false, exercise, 8192)); \
   INSTANTIATE_ON(name, RowContract, Subjects(true, exercise, INT64_MAX))
 
