@@ -57,9 +57,14 @@ if(STEPFUSE_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit 12.0 REQUIRED)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-  # CMake 3.25.1 ignores CMAKE_CUDA_STANDARD 20, so the flag is passed by hand.
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # which does not know nvcc's flag for C++20
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--extended-lambda>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda>")
   message(STATUS "Back ends: CPU, and CUDA for architectures ${CMAKE_CUDA_ARCHITECTURES}")
 else()
   message(STATUS "Back ends: CPU only")

@@ -40,7 +40,6 @@ missing_packages() {
       has_program "${CXX:-c++}" || echo g++
       has_program cmake || echo cmake
       has_program ninja || echo ninja-build
-      has_program pkg-config || echo pkg-config
       # The OpenMP variant shares our thread pool; the pthread one competes with it.
       has_openblas || echo libopenblas-openmp-dev
       has_header CLI/CLI.hpp || echo libcli11-dev

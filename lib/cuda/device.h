@@ -1,0 +1,48 @@
+// A GPU as a context holds it. Free of CUDA's headers, for the entry points' sake.
+#pragma once
+
+#include <memory>
+
+namespace stepfuse::cuda {
+
+class GemmLibrary;
+
+struct DeviceLimits {
+  int multiprocessors = 0;
+  int max_shared_bytes = 0;    // for one block
+  int max_cluster_blocks = 1;  // 1 where there are no clusters, or portable kernels were asked for
+};
+
+class Device {
+ public:
+  // Throws, with the reason, if the GPU cannot be used.
+  Device(int number, bool portable_kernels);
+  ~Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+
+  int number() const { return number_; }
+  const DeviceLimits& limits() const { return limits_; }
+  GemmLibrary& gemm_library() const { return *gemm_library_; }
+
+ private:
+  int number_;
+  DeviceLimits limits_;
+  std::unique_ptr<GemmLibrary> gemm_library_;
+};
+
+// Makes a device current, then gives the thread back the driver context that it had, or none.
+// Going back with cudaSetDevice would start a context on a GPU that the caller never used.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int number);
+  ~CurrentDevice();
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+
+ private:
+  void* previous_context_ = nullptr;
+  bool switched_ = false;
+};
+
+}  // namespace stepfuse::cuda

@@ -1,0 +1,82 @@
+// Every kernel is launched from here, on the call's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/call.h"
+#include "cuda/device.h"
+#include "cuda/status.h"
+
+namespace stepfuse::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+inline constexpr int64_t kMaxGridBlocks = 0x7fffffff;
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  int cluster_blocks = 1;
+};
+
+class LaunchConfig {
+ public:
+  LaunchConfig(const LaunchShape& shape, cudaStream_t stream) {
+    cluster_.id = cudaLaunchAttributeClusterDimension;
+    cluster_.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+    config_ = {shape.grid, shape.block, shape.shared_bytes,
+               stream,     &cluster_,   shape.cluster_blocks > 1 ? 1U : 0U};
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+
+  const cudaLaunchConfig_t* get() const { return &config_; }
+
+ private:
+  cudaLaunchAttribute cluster_{};
+  cudaLaunchConfig_t config_{};
+};
+
+template <class... Parameters, class... Values>
+void launch(const CudaCall& call, void (*kernel)(Parameters...), const LaunchShape& shape,
+            const Values&... values) {
+  check(cudaLaunchKernelEx(LaunchConfig(shape, call.stream).get(), kernel, values...),
+        "launching a kernel");
+}
+
+// How many blocks, or clusters, of this shape the device runs at once.
+template <class... Parameters>
+int64_t resident_count(const CudaCall& call, void (*kernel)(Parameters...),
+                       const LaunchShape& shape) {
+  int count = 0;
+  if (shape.cluster_blocks > 1) {
+    check(cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(shape, call.stream).get()),
+          "sizing a grid");
+  } else {
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, shape.block.x,
+                                                        shape.shared_bytes),
+          "sizing a grid");
+    count *= call.device.limits().multiprocessors;
+  }
+  return std::max(count, 1);
+}
+
+template <class Body>
+__global__ void index_kernel(int64_t count, const __grid_constant__ Body body) {
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) body(i);
+}
+
+// Calls body(i) for i in [0, count), a thread each.
+template <class Body>
+void for_each_index(const CudaCall& call, int64_t count, const Body& body) {
+  constexpr int kThreads = 256;
+  if (count == 0) return;
+  const auto blocks = static_cast<unsigned>(std::min(ceil_div(count, kThreads), kMaxGridBlocks));
+  launch(call, index_kernel<Body>, {blocks, kThreads}, count, body);
+}
+
+}  // namespace stepfuse::cuda

@@ -1,0 +1,50 @@
+// How the row engine lays threads over rows. Host arithmetic only, so it is testable without a GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device.h"
+
+namespace stepfuse::cuda {
+
+inline constexpr int kMaxRowThreads = 1024;
+inline constexpr int kMaxClusterBlocks = 16;
+// Set aside in each block for reductions.
+inline constexpr int kRowStaticSharedBytes = 2048;
+
+enum class RowPattern {
+  kMap,        // one pass, and a row's parts are independent
+  kReduce,     // one pass, then a reduction over the row
+  kMultiPass,  // reductions between passes, so the row should stay on chip
+};
+
+struct RowProblem {
+  RowPattern pattern = RowPattern::kMap;
+  int64_t rows = 0;
+  int64_t width = 0;
+  int element_bytes = 0;
+  bool aligned = false;
+  int inputs = 0;       // tensors read a row at a time
+  int column_sums = 0;  // fp32 sums over the rows
+};
+
+struct RowPlan {
+  int block_threads = 0;
+  // The threads of a block that share a row: a power of two up to 32, or all of them.
+  int team_threads = 0;
+  // The blocks that share a row. They form a cluster unless the pattern is kMap.
+  int row_blocks = 1;
+  // Packets of the row for each thread.
+  int slots = 0;
+  // Whether the row is kept in shared memory. If not, each pass reads it again.
+  bool staged = false;
+  // Shared memory a slot, in packets: one for each input, then the column sums.
+  int slot_packets = 0;
+
+  constexpr int rows_per_block() const { return block_threads / team_threads; }
+  constexpr int shared_bytes() const { return block_threads * slots * slot_packets * 16; }
+};
+
+RowPlan plan_rows(const RowProblem& problem, const DeviceLimits& device);
+
+}  // namespace stepfuse::cuda

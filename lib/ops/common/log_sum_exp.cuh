@@ -1,0 +1,26 @@
+// Feeding a row engine's slots to a running logsumexp.
+#pragma once
+
+#include "cuda/row_engine.cuh"
+#include "ops/common/log_sum_exp.h"
+
+namespace stepfuse::cuda {
+
+// One rescaling a slot, rather than one an element, keeps this at about one exp an element.
+template <class Slot>
+__device__ __forceinline__ void add_slot(LogSumExp& lse, const Slot& slot,
+                                         const typename Slot::Lanes& z) {
+  float largest = z[0];
+  slot.each([&](int i) { largest = fmaxf(largest, z[i]); });
+  lse.raise_max(largest);
+  float sum = 0;
+  slot.each([&](int i) { sum += fast_exp(z[i] - lse.max); });
+  lse.sum += sum;
+}
+
+template <class Row>
+__device__ __forceinline__ LogSumExp reduce_row(Row& row, LogSumExp part) {
+  return row.reduce(part, [](LogSumExp a, LogSumExp b) { return LogSumExp::merge(a, b); });
+}
+
+}  // namespace stepfuse::cuda

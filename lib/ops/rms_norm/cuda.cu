@@ -1,0 +1,103 @@
+#include "cuda/row_engine.cuh"
+#include "ops/rms_norm/op.h"
+
+namespace stepfuse {
+namespace {
+
+template <class Slot>
+__device__ __forceinline__ auto times_gain(const Slot& slot, const RmsGain& gain,
+                                           const typename Slot::Lanes& values) {
+  if (!gain.weight) return values;
+  const auto weight = slot.parameter(gain.weight);
+  return slot.map([&](int i) { return values[i] * (weight[i] + gain.offset); });
+}
+
+struct Forward {
+  static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  RmsNormForward op;
+
+  auto inputs() const { return std::array{op.x, op.residual}; }
+  bool aligned() const { return cuda::all_aligned(op.y, op.sum, op.gain.weight); }
+
+  template <class Slot>
+  __device__ __forceinline__ auto summed(const Slot& slot) const {
+    const auto x = slot.input(0);
+    if (!op.residual) return x;
+    const auto residual = slot.input(1);
+    return slot.rounded(slot.map([&](int i) { return x[i] + residual[i]; }));
+  }
+
+  template <class Row>
+  __device__ void operator()(Row& row) const {
+    float squares = 0;
+    row.for_each([&](const auto& slot) {
+      const auto s = summed(slot);
+      slot.each([&](int i) { squares += s[i] * s[i]; });
+    });
+    const float rstd = rsqrtf(row.mean(squares) + op.eps);
+    if (row.leader() && op.rstd) op.rstd.at<float>(row.index()) = rstd;
+
+    row.finish([&](const auto& slot) {
+      const auto s = summed(slot);
+      auto h = slot.map([&](int i) { return s[i] * rstd; });
+      if (op.gain.llama_rounding) h = slot.rounded(h);
+      slot.store(op.y, times_gain(slot, op.gain, h));
+      if (op.sum) slot.store(op.sum, s);
+    });
+  }
+};
+
+struct Backward {
+  static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  enum Input { kDy, kX, kDsum };
+  RmsNormBackward op;
+
+  auto inputs() const { return std::array{op.dy, op.x, op.dx ? op.dsum : Rows{}}; }
+  auto column_sums() const { return std::array{op.dweight}; }
+  bool aligned() const { return cuda::all_aligned(op.dx, op.gain.weight); }
+
+  template <class Row>
+  __device__ void operator()(Row& row) const {
+    const float rstd = op.rstd.at<float>(row.index());
+    float mean = 0;
+    if (op.dx) {
+      row.for_each([&](const auto& slot) {
+        const auto m = times_gain(slot, op.gain, slot.input(kDy));
+        const auto x = slot.input(kX);
+        slot.each([&](int i) { mean += m[i] * x[i]; });
+      });
+      mean = row.mean(mean) * rstd;
+    }
+
+    row.finish([&](const auto& slot) {
+      const auto dy = slot.input(kDy);
+      auto h = slot.input(kX);
+      h = slot.map([&](int i) { return h[i] * rstd; });
+      if (op.dx) {
+        auto dx = times_gain(slot, op.gain, dy);
+        dx = slot.map([&](int i) { return rstd * (dx[i] - h[i] * mean); });
+        if (op.dsum) {
+          const auto dsum = slot.input(kDsum);
+          dx = slot.map([&](int i) { return dx[i] + dsum[i]; });
+        }
+        slot.store(op.dx, dx);
+      }
+      if (op.dweight) {
+        if (op.gain.llama_rounding) h = slot.rounded(h);
+        slot.add_to_column_sum(0, slot.map([&](int i) { return dy[i] * h[i]; }));
+      }
+    });
+  }
+};
+
+}  // namespace
+
+void run(CudaCall call, const RmsNormForward& op) {
+  cuda::run_rows(call, op.rows, op.width, Forward{op});
+}
+
+void run(CudaCall call, const RmsNormBackward& op) {
+  if (op.dx || op.dweight) cuda::run_rows(call, op.rows, op.width, Backward{op});
+}
+
+}  // namespace stepfuse
