@@ -4,6 +4,7 @@
 
 #include "stepfuse/activation.h"
 #include "stepfuse/core.h"
+#include "stepfuse/divergence.h"
 #include "stepfuse/elementwise.h"
 #include "stepfuse/embedding.h"
 #include "stepfuse/loss.h"

@@ -1,5 +1,5 @@
 // The functions of stepfuse/core.h.
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <algorithm>
 #include <array>

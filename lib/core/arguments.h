@@ -1,7 +1,7 @@
 // Validation of an argument struct's fields.
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <array>
 #include <initializer_list>

@@ -35,8 +35,9 @@ STEPFUSE_HOST_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// On the GPU these are the special-function unit's forms: division and square root are within
-// 2 ulp, and exp within 4e-6 (relative) of any result above 1e-30. Denormal results flush to 0.
+// On the GPU these are the special-function unit's forms: reciprocal and square root are within
+// 2 ulp, log within 3 ulp or 4e-7, and exp within 4e-6 (relative) of any result above 1e-30.
+// Denormal results of exp and reciprocal flush to 0.
 
 STEPFUSE_HOST_DEVICE float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
@@ -45,6 +46,14 @@ STEPFUSE_HOST_DEVICE float fast_exp(float x) {
   return result;
 #else
   return std::exp(x);
+#endif
+}
+
+STEPFUSE_HOST_DEVICE float fast_log(float x) {
+#ifdef __CUDA_ARCH__
+  return __logf(x);
+#else
+  return std::log(x);
 #endif
 }
 

@@ -2,7 +2,7 @@
 // only a sequence of steps is written once, as a template on the call.
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <memory>
 

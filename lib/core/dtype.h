@@ -1,7 +1,7 @@
 // Storage types, and conversion of single elements to and from float.
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <cstdint>
 

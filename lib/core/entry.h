@@ -7,7 +7,7 @@
 // beside run(CpuCall, const Op&) and run(CudaCall, const Op&).
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <cstddef>
 

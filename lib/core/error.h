@@ -1,7 +1,7 @@
 // Failures travel as exceptions inside the library and become statuses at the ABI (entry.h).
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <sstream>
 #include <stdexcept>

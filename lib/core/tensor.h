@@ -1,7 +1,7 @@
 // One tensor argument while it is being validated.
 #pragma once
 
-#include <stepfuse.h>
+#include <stepfuse/core.h>
 
 #include <cstdint>
 #include <initializer_list>

@@ -24,15 +24,16 @@ struct Add {
   }
 };
 
-// Over each aligned group of `lanes` lanes, a power of two. The whole warp must call.
+// Over each aligned group of `lanes` lanes, a power of two. The lanes in `callers` must call.
 template <class Value, class Combine>
-__device__ __forceinline__ Value reduce_lanes(Value value, int lanes, const Combine& combine) {
+__device__ __forceinline__ Value reduce_lanes(Value value, int lanes, const Combine& combine,
+                                              unsigned callers = kWholeWarp) {
   constexpr int kWords = sizeof(Value) / 4;
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     if (distance >= lanes) break;
     auto words = bit_cast<std::array<uint32_t, kWords>>(value);
-    unrolled<kWords>([&](int i) { words[i] = __shfl_xor_sync(kWholeWarp, words[i], distance); });
+    unrolled<kWords>([&](int i) { words[i] = __shfl_xor_sync(callers, words[i], distance); });
     value = combine(value, bit_cast<Value>(words));
   }
   return value;

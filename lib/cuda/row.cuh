@@ -18,11 +18,12 @@ template <size_t kInputs>
 struct RowJob {
   int64_t rows;
   int width;
+  bool aligned;
   RowPlan plan;
   int rows_per_block;
   int64_t row_step;  // rows that the whole grid covers at once
   std::array<Rows, kInputs> inputs;
-  int input_count;  // those given, which come first
+  int input_count;  // up to the last that is given
   int column_sums;  // 0 if none is wanted
   float* partials;  // [row_step / rows_per_block, column_sums, width]
 };
@@ -170,7 +171,7 @@ class Row {
     return min(segment_start() + job_.plan.slots * slot_step(), job_.width);
   }
   __device__ int end_column() const { return live() ? segment_end() : 0; }
-  __device__ bool given(int input) const { return input == 0 || input < job_.input_count; }
+  __device__ bool given(int input) const { return input == 0 || job_.inputs[input]; }
 
   __device__ SlotColumns<T, kAligned> columns(int first) const {
     return {first, job_.plan.team_threads, job_.width};

@@ -2,9 +2,10 @@
 // part of a warp, a block or a cluster, as row_plan.h decides. A kernel is a struct with
 //
 //   static constexpr RowPattern kPattern;
-//   auto inputs() const;        an array of Rows of one dtype; any that are absent come last
+//   auto inputs() const;        an array of Rows of one dtype; all but the first are optional
 //   bool aligned() const;       whether everything else that its slots load or store is aligned
 //   auto column_sums() const;   optional: an array of one or two ParameterGradient
+//   int least_team() const;     optional: lanes of a warp that must share a row
 //   template <class Row> __device__ void operator()(Row& row) const;      see row.cuh
 #pragma once
 
@@ -56,76 +57,71 @@ void lift_limits(const Device& device) {
   }
 }
 
-// Returns how many rows of partial sums it wrote.
-template <class T, bool kAligned, bool kStaged, class Kernel, size_t kInputs>
-int64_t launch_rows(CudaCall& call, const Kernel& kernel, RowJob<kInputs>& job) {
-  constexpr auto kKernel = row_kernel<Kernel, T, kInputs, kAligned, kStaged>;
-  lift_limits<kKernel>(call.device);
-  const RowPlan& plan = job.plan;
-  LaunchShape shape{plan.row_blocks, plan.block_threads, static_cast<size_t>(plan.shared_bytes()),
-                    Kernel::kPattern == RowPattern::kMap ? 1 : plan.row_blocks};
-  int64_t groups = ceil_div(job.rows, job.rows_per_block);
-  if (job.column_sums > 0) {
-    // Blocks stay for the whole kernel, so that there are few partial sums to write and add.
-    const int64_t floats = int64_t{job.column_sums} * job.width;
-    const auto room = static_cast<int64_t>(call.workspace.left() / sizeof(float)) / floats;
-    groups = std::min({groups, room, resident_count(call, kKernel, shape), kMaxPartialRows,
-                       int64_t{knob("K_GROUPS", 100000)}});
-    job.partials = call.workspace.take<float>(groups * floats);
-  }
-  if (groups * plan.row_blocks > kMaxGridBlocks) {
-    unsupported(job.rows, " rows of ", job.width, " are more than one launch can cover");
-  }
-  job.row_step = groups * job.rows_per_block;
-  shape.grid.x = groups * plan.row_blocks;
-  launch(call, kKernel, shape, kernel, job);
-  return groups;
-}
-
 template <class Kernel>
-auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& kernel,
-             bool& aligned) {
+auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& kernel) {
   const auto inputs = kernel.inputs();
   RowJob<inputs.size()> job{.rows = rows, .width = static_cast<int>(width), .inputs = inputs};
   const int element_bytes = size_of(inputs[0].dtype);
-  aligned = kernel.aligned() && width * element_bytes % sizeof(Packet) == 0;
-  for (const Rows& input : inputs) {
-    aligned = aligned && is_aligned(input);
-    job.input_count += input ? 1 : 0;
+  job.aligned = kernel.aligned() && width * element_bytes % sizeof(Packet) == 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    job.aligned = job.aligned && is_aligned(inputs[i]);
+    if (inputs[i]) job.input_count = i + 1;
   }
   if constexpr (SumsColumns<Kernel>) {
     static_assert(Kernel::kPattern == RowPattern::kMultiPass);
     const auto sums = kernel.column_sums();
     if (width > 0 && (sums.front() || sums.back())) job.column_sums = sums.size();
   }
-  job.plan = plan_rows(
-      {Kernel::kPattern, rows, width, element_bytes, aligned, job.input_count, job.column_sums},
-      call.device.limits());
+  RowProblem problem{Kernel::kPattern, rows,           width, element_bytes, job.aligned,
+                     job.input_count,  job.column_sums};
+  if constexpr (requires { kernel.least_team(); }) problem.least_team = kernel.least_team();
+  job.plan = plan_rows(problem, call.device.limits());
   job.rows_per_block = job.plan.rows_per_block();
   return job;
 }
 
-template <class Kernel>
-void run_rows(CudaCall call, int64_t rows, int64_t width, const Kernel& kernel) {
-  bool aligned = false;
-  auto job = row_job(call, rows, width, kernel, aligned);
-  int64_t partial_rows = 0;
-  if (rows > 0) {
-    dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
-      dispatch_bool(aligned, [&]<bool kAligned>(std::bool_constant<kAligned>) {
-        constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
-        partial_rows = job.plan.staged ? launch_rows<T, kAligned, kMayStage>(call, kernel, job)
-                                       : launch_rows<T, kAligned, false>(call, kernel, job);
-      });
-    });
+template <class T, bool kAligned, bool kStaged, class Kernel, size_t kInputs>
+void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
+  constexpr auto kKernel = row_kernel<Kernel, T, kInputs, kAligned, kStaged>;
+  lift_limits<kKernel>(call.device);
+  const RowPlan& plan = job.plan;
+  LaunchShape shape{plan.row_blocks, plan.block_threads, static_cast<size_t>(plan.shared_bytes()),
+                    Kernel::kPattern == RowPattern::kMap ? 1 : plan.row_blocks};
+  int64_t groups = ceil_div(job.rows, job.rows_per_block);
+  const int64_t partial_floats = int64_t{job.column_sums} * job.width;
+  if (partial_floats > 0) {
+    // Blocks stay for the whole kernel, so that there are few partial sums to write and add.
+    const auto room = static_cast<int64_t>(call.workspace.left() / sizeof(float)) / partial_floats;
+    groups = std::min({groups, room, resident_count(call, kKernel, shape), kMaxPartialRows,
+                       int64_t{knob("K_GROUPS", 100000)}});
+    job.partials = call.workspace.take<float>(groups * partial_floats);
   }
+  if (groups * plan.row_blocks > kMaxGridBlocks) {
+    unsupported(job.rows, " rows of ", job.width, " are more than one launch can cover");
+  }
+  job.row_step = groups * job.rows_per_block;
+  shape.grid.x = groups * plan.row_blocks;
+  if (groups > 0) launch(call, kKernel, shape, kernel, job);
+
   if constexpr (SumsColumns<Kernel>) {
     const auto sums = kernel.column_sums();
-    const Rows partials{job.partials, DType::kF32, job.column_sums * width};
+    const Rows partials{job.partials, DType::kF32, partial_floats};
     const ParameterGradient second = sums.size() == 2 ? sums.back() : ParameterGradient{};
-    finish_column_sums(call, width, {partials, partial_rows, sums.front()},
-                       {partials.from(0, width), partial_rows, second});
+    finish_column_sums(call, job.width, {partials, groups, sums.front()},
+                       {partials.from(0, job.width), groups, second});
   }
+}
+
+template <class Kernel>
+void run_rows(const CudaCall& call, int64_t rows, int64_t width, const Kernel& kernel) {
+  const auto job = row_job(call, rows, width, kernel);
+  dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
+    dispatch_bool(job.aligned, [&]<bool kAligned>(std::bool_constant<kAligned>) {
+      constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
+      if (job.plan.staged) return launch_rows<T, kAligned, kMayStage>(call, kernel, job);
+      launch_rows<T, kAligned, false>(call, kernel, job);
+    });
+  });
 }
 
 }  // namespace stepfuse::cuda

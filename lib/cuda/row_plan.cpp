@@ -69,7 +69,8 @@ class Planner {
     const int64_t team =
         std::clamp<int64_t>(power_of_two_from(ceil_div(packets_, wanted_slots())),
                             std::min(power_of_two_from(packets_), least_team), kWarp);
-    return with_threads(knob("K_BLOCK", problem_.column_sums > 0 ? 256 : 128), team, 1, staged);
+    return with_threads(knob("K_BLOCK", problem_.column_sums > 0 ? 256 : 128),
+                        std::max<int64_t>(team, problem_.least_team), 1, staged);
   }
 
   RowPlan wide(int64_t row_blocks, int most_threads, bool staged) const {

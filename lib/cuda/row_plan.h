@@ -26,6 +26,7 @@ struct RowProblem {
   bool aligned = false;
   int inputs = 0;       // tensors read a row at a time
   int column_sums = 0;  // fp32 sums over the rows
+  int least_team = 1;
 };
 
 struct RowPlan {

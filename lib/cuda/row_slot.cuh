@@ -28,6 +28,15 @@ struct SlotColumns {
     });
   }
 
+  // Over the lanes that have a column. Adding slot by slot keeps a thread's serial sum short.
+  __device__ __forceinline__ float sum(const Floats<kCount>& values) const {
+    float total = values[0];
+    each([&](int lane) {
+      if (lane > 0) total += values[lane];
+    });
+    return total;
+  }
+
   // Lanes beyond the row are 0.
   __device__ __forceinline__ Packet load(const T* row) const {
     if constexpr (kAligned) {

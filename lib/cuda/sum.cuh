@@ -58,4 +58,44 @@ void sum(const CudaCall& call, int64_t count, double* partials, const Terms& ter
          int64_t{shape.grid.x}, PartialSums<kTerms>{sums}, finish, sums);
 }
 
+template <class Sums, class Terms, class Finish>
+__global__ void __launch_bounds__(kSumThreads)
+    sum_each_kernel(int64_t count, const __grid_constant__ Terms terms,
+                    const __grid_constant__ Finish finish) {
+  __shared__ Sums parts[kSumThreads / kWarp];
+  Sums sums{};
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x)
+    sums = Add{}(sums, terms(blockIdx.x, i));
+  sums = reduce_block(sums, parts, Add{});
+  if (threadIdx.x == 0) finish(blockIdx.x, sums);
+}
+
+template <class Sums, class Terms, class Finish>
+struct SerialSum {
+  int64_t count;
+  Terms terms;
+  Finish finish;
+
+  __device__ void operator()(int64_t item) const {
+    Sums sums{};
+    for (int64_t i = 0; i < count; ++i) sums = Add{}(sums, terms(item, i));
+    finish(item, sums);
+  }
+};
+
+// For each of fewer than 2^31 items, calls finish(item, sums) with the sums over i in [0, count) of
+// terms(item, i). An item gets a thread if it has few terms, and otherwise a block.
+template <class Sums, class Terms, class Finish>
+void sum_each(const CudaCall& call, int64_t items, int64_t count, const Terms& terms,
+              const Finish& finish) {
+  constexpr int64_t kSerialTerms = 16;
+  if (count <= kSerialTerms || items == 0) {
+    return for_each_index(call, items, SerialSum<Sums, Terms, Finish>{count, terms, finish});
+  }
+  const auto threads = std::min<int64_t>(round_up(ceil_div(count, 4), kWarp), kSumThreads);
+  launch(call, sum_each_kernel<Sums, Terms, Finish>,
+         {static_cast<unsigned>(items), static_cast<unsigned>(threads)}, count, terms, finish);
+}
+
 }  // namespace stepfuse::cuda

@@ -13,7 +13,7 @@
  *
  * A token whose target is ignore_index has token_loss 0, lse 0, prediction -1 and zero gradient.
  * Any other target outside [0, vocab) is invalid: it makes that token's loss and gradient NaN and
- * adds 1 to invalid_count, with no stray access.
+ * adds 1 to invalid_count, with no stray access. The other outputs of such a call mean nothing.
  *
  * Per-token tensors have the input's leading shape [...], at any one constant stride. A call takes
  * fewer than 2^31 tokens. Every output is optional. */
@@ -30,7 +30,8 @@ typedef int64_t stepfuse_reduction;
 enum {
   STEPFUSE_REDUCTION_MEAN = 0,
   STEPFUSE_REDUCTION_SUM = 1,
-  STEPFUSE_REDUCTION_NONE = 2 /* no total: cross-entropy's result is token_loss */
+  STEPFUSE_REDUCTION_NONE = 2,     /* no total: cross-entropy's result is token_loss */
+  STEPFUSE_REDUCTION_BATCHMEAN = 3 /* divergences only */
 };
 
 /* Cross-entropy of logits. Given dlogits, it also writes the gradient of dloss * loss (with NONE,
@@ -119,7 +120,7 @@ typedef struct stepfuse_linear_cross_entropy_forward_args {
   stepfuse_reduction reduction;
   stepfuse_scalar denominator;
   /* An upper bound on the tokens that are not ignored: they are packed on the device and no GEMM
-   * work goes to the rest. Kept tokens beyond the bound are invalid. Default -1, no bound. */
+   * work goes to the rest. If more are kept, the last of them are invalid. Default -1, no bound. */
   int64_t max_kept_tokens;
   stepfuse_tensor loss;
   stepfuse_tensor z_loss;

@@ -63,6 +63,59 @@ stepfuse_status stepfuse_rms_norm_backward_workspace(stepfuse_backend backend,
 stepfuse_status stepfuse_rms_norm_backward(const stepfuse_launch* launch,
                                            const stepfuse_rms_norm_backward_args* args);
 
+/* Group norm. The channels fall into `groups` equal runs, and over one sample's run, at all
+ * positions:
+ *
+ *   rstd = 1 / sqrt(mean((x - mean)^2) + eps)      h = (x - mean) * rstd      y = h * weight + bias
+ *
+ * x is [batch, channels, ...], of rank 2 or more. Its strides say the layout: within a sample it is
+ * dense, with either the positions (channels first) or the channels (channels last) innermost. Any
+ * batch stride works. The tensors that are like x share its layout. There are fewer than 2^31
+ * positions, and fewer than 2^31 channels in the whole batch. */
+typedef struct stepfuse_group_norm_forward_args {
+  uint64_t struct_size;
+  stepfuse_tensor x;      /* [batch, channels, ...] float */
+  stepfuse_tensor weight; /* optional [channels] parameter */
+  stepfuse_tensor bias;   /* optional [channels] parameter */
+  stepfuse_tensor y;      /* out, like x; may be x */
+  stepfuse_tensor mean;   /* optional out [batch, groups] F32, for the backward pass */
+  stepfuse_tensor rstd;   /* optional out [batch, groups] F32, for the backward pass */
+  int64_t groups;         /* divides channels; default 1 */
+  double eps;             /* default 1e-5 */
+} stepfuse_group_norm_forward_args;
+
+stepfuse_status stepfuse_group_norm_forward_init(stepfuse_group_norm_forward_args* args,
+                                                 size_t size);
+stepfuse_status stepfuse_group_norm_forward_workspace(stepfuse_backend backend,
+                                                      const stepfuse_group_norm_forward_args* args,
+                                                      stepfuse_workspace_size* size);
+stepfuse_status stepfuse_group_norm_forward(const stepfuse_launch* launch,
+                                            const stepfuse_group_norm_forward_args* args);
+
+/*   m = dy * weight      dx = rstd * (m - mean(m) - h * mean(m * h))
+ *   dweight = sum(dy * h) and dbias = sum(dy), over the batch and the positions */
+typedef struct stepfuse_group_norm_backward_args {
+  uint64_t struct_size;
+  stepfuse_tensor dy; /* like x */
+  stepfuse_tensor x;
+  stepfuse_tensor weight;
+  stepfuse_tensor mean;    /* [batch, groups] F32 */
+  stepfuse_tensor rstd;    /* [batch, groups] F32 */
+  stepfuse_tensor dx;      /* optional out, like x; may be dy */
+  stepfuse_tensor dweight; /* optional out [channels] parameter; needs weight */
+  stepfuse_tensor dbias;   /* optional out [channels] parameter */
+  int64_t groups;
+  stepfuse_flag accumulate; /* add to dweight and dbias */
+} stepfuse_group_norm_backward_args;
+
+stepfuse_status stepfuse_group_norm_backward_init(stepfuse_group_norm_backward_args* args,
+                                                  size_t size);
+stepfuse_status stepfuse_group_norm_backward_workspace(
+    stepfuse_backend backend, const stepfuse_group_norm_backward_args* args,
+    stepfuse_workspace_size* size);
+stepfuse_status stepfuse_group_norm_backward(const stepfuse_launch* launch,
+                                             const stepfuse_group_norm_backward_args* args);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/adamw/op.h"
 
 namespace stepfuse {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/optimizer.h>
+
 #include <cmath>
 
 #include "core/arguments.h"

@@ -13,9 +13,7 @@ __device__ __forceinline__ void add_slot(LogSumExp& lse, const Slot& slot,
   float largest = z[0];
   slot.each([&](int i) { largest = fmaxf(largest, z[i]); });
   lse.raise_max(largest);
-  float sum = 0;
-  slot.each([&](int i) { sum += fast_exp(z[i] - lse.max); });
-  lse.sum += sum;
+  lse.sum += slot.sum(slot.map([&](int i) { return fast_exp(z[i] - lse.max); }));
 }
 
 template <class Row>

@@ -1,6 +1,8 @@
 // RMS normalisation of one row: what RMSNorm and the per-head norm share.
 #pragma once
 
+#include <stepfuse/norm.h>
+
 #include <span>
 
 #include "core/arguments.h"

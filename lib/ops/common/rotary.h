@@ -1,6 +1,8 @@
 // Attention heads and their rotation: what RoPE and the fused per-head norm share.
 #pragma once
 
+#include <stepfuse/rope.h>
+
 #include <cstdint>
 
 #include "core/arguments.h"

@@ -80,7 +80,7 @@ struct TileKernel {
         cuda::add_slot(stats.lse, slot, z);
         if (loss.label_smoothing > 0) {
           const auto w = class_weights(slot);
-          slot.each([&](int i) { stats.weighted_sum += w[i] * z[i]; });
+          stats.weighted_sum += slot.sum(slot.map([&](int i) { return w[i] * z[i]; }));
         }
       });
     }

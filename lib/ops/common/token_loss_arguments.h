@@ -1,6 +1,8 @@
 // Validation of the fields that the four cross-entropy argument structs have in common.
 #pragma once
 
+#include <stepfuse/loss.h>
+
 #include "core/arguments.h"
 #include "core/error.h"
 #include "ops/common/token_loss.h"

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/copy/op.h"
 
 namespace stepfuse {

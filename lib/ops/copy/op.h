@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/elementwise.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 #include "core/layout.h"

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/common/token_loss_arguments.h"
 #include "ops/cross_entropy/op.h"
 

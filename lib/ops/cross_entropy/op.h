@@ -2,6 +2,8 @@
 // back-end code of its own.
 #pragma once
 
+#include <stepfuse/loss.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 #include "ops/common/token_loss.h"

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/embedding/op.h"
 
 namespace stepfuse {

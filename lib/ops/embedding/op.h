@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/embedding.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 #include "ops/common/move_rows.h"

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/fill/op.h"
 
 namespace stepfuse {

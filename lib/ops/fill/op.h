@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/elementwise.h>
+
 #include <cmath>
 #include <numbers>
 

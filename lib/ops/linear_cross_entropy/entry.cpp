@@ -1,7 +1,6 @@
-#include "core/entry.h"
-
 #include <algorithm>
 
+#include "core/entry.h"
 #include "ops/common/token_loss_arguments.h"
 #include "ops/linear_cross_entropy/op.h"
 #include "ops/linear_cross_entropy/steps.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/loss.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 #include "ops/common/chunk_plan.h"

@@ -1,8 +1,7 @@
-#include "core/entry.h"
-
 #include <algorithm>
 #include <array>
 
+#include "core/entry.h"
 #include "ops/matmul/op.h"
 
 namespace stepfuse {

@@ -1,6 +1,8 @@
 // Matmul is a loop over the back end's batched GEMM, so it has no back-end code of its own.
 #pragma once
 
+#include <stepfuse/matmul.h>
+
 #include "core/arguments.h"
 #include "core/gemm.h"
 #include "core/layout.h"

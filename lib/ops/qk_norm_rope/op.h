@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/rope.h>
+
 #include <array>
 
 #include "core/arguments.h"

@@ -32,7 +32,7 @@ struct Forward {
     float squares = 0;
     row.for_each([&](const auto& slot) {
       const auto s = summed(slot);
-      slot.each([&](int i) { squares += s[i] * s[i]; });
+      squares += slot.sum(slot.map([&](int i) { return s[i] * s[i]; }));
     });
     const float rstd = rsqrtf(row.mean(squares) + op.eps);
     if (row.leader() && op.rstd) op.rstd.at<float>(row.index()) = rstd;
@@ -64,7 +64,7 @@ struct Backward {
       row.for_each([&](const auto& slot) {
         const auto m = times_gain(slot, op.gain, slot.input(kDy));
         const auto x = slot.input(kX);
-        slot.each([&](int i) { mean += m[i] * x[i]; });
+        mean += slot.sum(slot.map([&](int i) { return m[i] * x[i]; }));
       });
       mean = row.mean(mean) * rstd;
     }

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "cuda/scratch.h"
 #include "ops/rms_norm/op.h"
 

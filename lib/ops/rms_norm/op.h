@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/norm.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 #include "ops/common/rms.h"

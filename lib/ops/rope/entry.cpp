@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/rope/op.h"
 
 namespace stepfuse {

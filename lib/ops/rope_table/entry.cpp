@@ -1,7 +1,6 @@
-#include "core/entry.h"
-
 #include <algorithm>
 
+#include "core/entry.h"
 #include "ops/rope_table/op.h"
 
 namespace stepfuse {

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/scale_add/op.h"
 
 namespace stepfuse {

@@ -61,8 +61,7 @@ struct Backward {
         const auto y = slot.input(kY);
         terms = slot.map([&](int i) { return terms[i] * y[i]; });
       }
-      terms = masked(slot, terms, visible, 0);
-      slot.each([&](int i) { sum += terms[i]; });
+      sum += slot.sum(masked(slot, terms, visible, 0));
     });
     sum = row.sum(sum);
 

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/softmax/op.h"
 
 namespace stepfuse {

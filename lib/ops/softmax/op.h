@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/softmax.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 

@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "cuda/scratch.h"
 #include "ops/sum_squares/op.h"
 

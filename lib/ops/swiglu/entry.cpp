@@ -1,5 +1,4 @@
 #include "core/entry.h"
-
 #include "ops/swiglu/op.h"
 
 namespace stepfuse {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepfuse/activation.h>
+
 #include "core/arguments.h"
 #include "core/call.h"
 

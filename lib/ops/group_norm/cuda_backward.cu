@@ -1,0 +1,184 @@
+#include "cuda/sum.cuh"
+#include "ops/group_norm/channel_tiles.cuh"
+#include "ops/group_norm/on_chip.cuh"
+
+namespace stepfuse {
+namespace {
+
+using Pair = std::array<float, 2>;  // of a quantity, and of it times h
+using Totals = std::array<double, 2>;
+
+enum Input { kDy, kX };
+
+// What one channel of one sample needs for dx.
+struct Channel {
+  float mean;
+  float rstd;
+  float weight;
+  Pair means;  // the group's, of m
+
+  __device__ float normalized(float x) const { return (x - mean) * rstd; }
+  __device__ float dx(float dy, float x) const {
+    return rstd * (dy * weight - means[0] - normalized(x) * means[1]);
+  }
+};
+
+__device__ Channel saved_statistics(const GroupNormBackward& op, int64_t group) {
+  return {op.mean.at<float>(group), op.rstd.at<float>(group), 1, {}};
+}
+
+struct OnChip {
+  static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr bool kAlignedOnly = true;
+  GroupNormBackward op;
+  cuda::ColumnChannels channels;
+  int lanes;
+  Pair* part_sums;  // of dy, one for each `lanes` packets of the tensor
+  Rows out;
+
+  auto inputs() const {
+    return std::array{cuda::group_rows(op.shape, op.dy), cuda::group_rows(op.shape, op.x)};
+  }
+  bool aligned() const { return cuda::is_aligned(out); }
+  int least_team() const { return lanes; }
+
+  template <class Row>
+  __device__ void operator()(Row& row) const {
+    Channel channel = saved_statistics(op, row.index());
+    const int first_channel = channels.first_of(row.index());
+    const auto weight_of = [&](const auto& slot) {
+      return op.weight.get_or(first_channel + channels.within(slot.first), 1);
+    };
+    Pair sums{};
+    row.for_each([&](const auto& slot) {
+      const float weight = weight_of(slot);
+      const auto dy = slot.input(kDy);
+      const auto x = slot.input(kX);
+      const Pair own{
+          slot.sum(dy),
+          channel.rstd * slot.sum(slot.map([&](int i) { return dy[i] * (x[i] - channel.mean); }))};
+      sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
+      if (op.wants_parameters()) {
+        write_part((row.index() * row.width() + slot.first) / slot.kCount, own);
+      }
+    });
+    sums = row.sum(sums);
+    const float inverse_size = fast_reciprocal(static_cast<float>(row.width()));
+    channel.means = {sums[0] * inverse_size, sums[1] * inverse_size};
+
+    row.finish([&](const auto& slot) {
+      channel.weight = weight_of(slot);
+      const auto dy = slot.input(kDy);
+      const auto x = slot.input(kX);
+      slot.store(out, slot.map([&](int i) { return channel.dx(dy[i], x[i]); }));
+    });
+  }
+
+ private:
+  // The lanes of a part have a slot together or not at all, but the rest of their warp may differ.
+  __device__ __forceinline__ void write_part(uint64_t packet, Pair own) const {
+    if (lanes == cuda::kWarp) {
+      own = cuda::reduce_lanes(own, cuda::kWarp, cuda::Add{});
+    } else {
+      const unsigned part_lanes = ((1U << lanes) - 1) << (threadIdx.x & (cuda::kWarp - lanes));
+      own = cuda::reduce_lanes(own, lanes, cuda::Add{}, part_lanes);
+    }
+    if ((threadIdx.x & (lanes - 1)) == 0) part_sums[packet >> (__ffs(lanes) - 1)] = own;
+  }
+};
+
+struct SumPass {
+  GroupNormBackward op;
+
+  struct State {
+    Channel channel;
+    Pair totals;
+    __device__ Pair sums() const { return totals; }
+  };
+
+  constexpr auto inputs() const { return std::array{op.dy, op.x}; }
+  __device__ State channel(int64_t sample, int index) const {
+    return {saved_statistics(op, op.shape.group_of(sample, index)), {}};
+  }
+  __device__ void add(State& state, cuda::Floats<2> values) const {
+    state.totals[0] += values[kDy];
+    state.totals[1] += values[kDy] * state.channel.normalized(values[kX]);
+  }
+};
+
+struct DxPass {
+  GroupNormBackward op;
+  const Pair* group_means;
+
+  constexpr auto inputs() const { return std::array{op.dy, op.x}; }
+  __device__ Channel channel(int64_t sample, int index) const {
+    const int64_t group = op.shape.group_of(sample, index);
+    Channel state = saved_statistics(op, group);
+    state.weight = op.weight.get_or(index, 1);
+    state.means = group_means[group];
+    return state;
+  }
+  __device__ float map(const Channel& state, cuda::Floats<2> values) const {
+    return state.dx(values[kDy], values[kX]);
+  }
+};
+
+// From sums [batch, channels, parts].
+struct PartSums {
+  GroupNormBackward op;
+  const Pair* sums;
+  int64_t parts;
+
+  void write_group_means(const CudaCall& call, Pair* means) const {
+    const GroupShape& shape = op.shape;
+    cuda::sum_each<Totals>(
+        call, shape.batch * shape.groups, shape.group_channels * parts,
+        [*this] __device__(int64_t group, int64_t i) {
+          const int64_t first_channel = group * op.shape.group_channels;
+          const double weight = op.weight.get_or(first_channel % op.shape.channels + i / parts, 1);
+          const Pair part = sums[first_channel * parts + i];
+          return Totals{weight * part[0], weight * part[1]};
+        },
+        [means, size = shape.group_size()] __device__(int64_t group, const Totals& totals) {
+          means[group] = {static_cast<float>(totals[0] / size),
+                          static_cast<float>(totals[1] / size)};
+        });
+  }
+
+  void write_parameter_gradients(const CudaCall& call) const {
+    if (!op.wants_parameters()) return;
+    cuda::sum_each<Totals>(
+        call, op.shape.channels, op.shape.batch * parts,
+        [*this] __device__(int64_t channel, int64_t i) {
+          const Pair part = sums[(i / parts * op.shape.channels + channel) * parts + i % parts];
+          return Totals{part[0], part[1]};
+        },
+        [*this] __device__(int64_t channel, const Totals& totals) {
+          if (op.dbias) op.dbias.write(channel, static_cast<float>(totals[0]));
+          if (op.dweight) op.dweight.write(channel, static_cast<float>(totals[1]));
+        });
+  }
+};
+
+}  // namespace
+
+void run(CudaCall call, const GroupNormBackward& op) {
+  if (!op.dx && !op.wants_parameters()) return;
+  const GroupShape& shape = op.shape;
+  const GroupNormBackward::CudaScratch scratch = op.take_scratch(call.workspace);
+  const OnChip on_chip{op, cuda::ColumnChannels(shape), op.channel_lanes(), scratch.sums,
+                       cuda::group_rows(shape, op.dx)};
+  if (on_chip.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
+    return PartSums{op, scratch.sums, op.on_chip_parts()}.write_parameter_gradients(call);
+  }
+
+  const cuda::ChannelTiles tiles(shape, {op.dy, op.x, op.dx});
+  const PartSums part_sums{op, scratch.sums, tiles.parts};
+  cuda::run_tiles(call, tiles, SumPass{op}, scratch.sums);
+  part_sums.write_parameter_gradients(call);
+  if (!op.dx) return;
+  part_sums.write_group_means(call, scratch.means);
+  cuda::run_tiles(call, tiles, DxPass{op, scratch.means}, op.dx);
+}
+
+}  // namespace stepfuse

@@ -1,0 +1,151 @@
+#include <algorithm>
+
+#include "core/entry.h"
+#include "ops/group_norm/op.h"
+
+namespace stepfuse {
+namespace {
+
+bool has_dense_samples(const Tensor& tensor, bool channels_last) {
+  int64_t expected = 1;
+  const auto next_is = [&](int dim) {
+    const bool matches = tensor.size(dim) == 1 || tensor.stride(dim) == expected;
+    expected *= tensor.size(dim);
+    return matches;
+  };
+  bool dense = !channels_last || next_is(1);
+  for (int dim = tensor.rank() - 1; dim >= (channels_last ? 2 : 1); --dim) {
+    dense = dense && next_is(dim);
+  }
+  return dense || tensor.count() == 0;
+}
+
+GroupShape parse_shape(const Tensor& x, int64_t groups) {
+  GroupShape shape;
+  shape.batch = x.required().floating().ranked(2).size(0);
+  shape.channels = x.size(1);
+  shape.positions = Shape{x.shape().sizes.subspan(2)}.count();
+  shape.groups = integer("groups", groups, 1);
+  if (shape.channels == 0 || shape.channels % groups != 0) {
+    invalid("groups is ", groups, ", expected a divisor of x's ", shape.channels, " channels");
+  }
+  shape.group_channels = shape.channels / groups;
+  check_below_2_31(x, shape.positions, "positions");
+  check_below_2_31(x, std::max<int64_t>(shape.batch, 1) * shape.channels, "channels in the batch");
+  shape.channels_last = !has_dense_samples(x, false);
+  if (!has_dense_samples(x, shape.channels_last)) {
+    unsupported("x has shape ", x.shape(), " and strides ", x.strides(),
+                ", expected dense samples with channels first or last");
+  }
+  return shape;
+}
+
+Rows samples(const Tensor& tensor, const Tensor& x, const GroupShape& shape) {
+  if (!tensor.like(x)) return {};
+  if (!has_dense_samples(tensor, shape.channels_last)) {
+    unsupported(tensor.name(), " has shape ", tensor.shape(), " and strides ", tensor.strides(),
+                ", expected dense samples with channels ", shape.channels_last ? "last" : "first",
+                ", as x has");
+  }
+  return {tensor.data(), tensor.dtype(),
+          shape.batch > 1 ? tensor.stride(0) : shape.channels * shape.positions};
+}
+
+Values per_channel(const Tensor& tensor, const Tensor& x) {
+  return tensor.parameter_of(x).shaped({x.size(1)}).dense();
+}
+
+Values per_group(const Tensor& tensor, const GroupShape& shape) {
+  return tensor.f32().shaped({shape.batch, shape.groups}).values();
+}
+
+template <class Op>
+WorkspaceSize scratch_size(const Op& op, Backend backend) {
+  Workspace counter;
+  if (backend == Backend::kCuda) op.take_scratch(counter);
+  return WorkspaceSize::exactly(counter.used());
+}
+
+}  // namespace
+
+stepfuse_group_norm_forward_args GroupNormForward::defaults() {
+  stepfuse_group_norm_forward_args args{};
+  args.groups = 1;
+  args.eps = 1e-5;
+  return args;
+}
+
+GroupNormForward GroupNormForward::parse(const stepfuse_group_norm_forward_args& args,
+                                         Arguments& check) {
+  const Tensor x = check.input("x", args.x);
+  GroupNormForward op;
+  op.shape = parse_shape(x, args.groups);
+  op.x = samples(x, x, op.shape);
+  op.weight = per_channel(check.input("weight", args.weight), x);
+  op.bias = per_channel(check.input("bias", args.bias), x);
+  op.eps = real("eps", args.eps, 0);
+  op.y = samples(check.output("y", args.y, {x}).required(), x, op.shape);
+  op.mean = per_group(check.output("mean", args.mean), op.shape);
+  op.rstd = per_group(check.output("rstd", args.rstd), op.shape);
+  return op;
+}
+
+GroupNormForward::CudaScratch GroupNormForward::take_scratch(Workspace& workspace) const {
+  return {workspace.take<std::array<double, 2>>(shape.batch * shape.channels * shape.most_parts()),
+          workspace.take<std::array<float, 2>>(shape.batch * shape.groups)};
+}
+
+WorkspaceSize GroupNormForward::workspace(Backend backend) const {
+  return scratch_size(*this, backend);
+}
+
+stepfuse_group_norm_backward_args GroupNormBackward::defaults() {
+  stepfuse_group_norm_backward_args args{};
+  args.groups = 1;
+  return args;
+}
+
+GroupNormBackward GroupNormBackward::parse(const stepfuse_group_norm_backward_args& args,
+                                           Arguments& check) {
+  const Tensor x = check.input("x", args.x);
+  const Tensor dy = check.input("dy", args.dy).required();
+  const Tensor weight = check.input("weight", args.weight);
+  GroupNormBackward op;
+  op.shape = parse_shape(x, args.groups);
+  op.x = samples(x, x, op.shape);
+  op.dy = samples(dy, x, op.shape);
+  op.weight = per_channel(weight, x);
+  op.mean = per_group(check.input("mean", args.mean).required(), op.shape);
+  op.rstd = per_group(check.input("rstd", args.rstd).required(), op.shape);
+  op.dx = samples(check.output("dx", args.dx, {dy}), x, op.shape);
+  op.dweight =
+      parameter_gradient(check.output("dweight", args.dweight), weight, x, args.accumulate);
+  op.dbias = {per_channel(check.output("dbias", args.dbias), x), op.dweight.accumulate};
+  return op;
+}
+
+int GroupNormBackward::channel_lanes() const {
+  const int64_t bytes = shape.positions * size_of(x.dtype);
+  const int64_t lanes = std::min<int64_t>((bytes & -bytes) / 16, 32);
+  return !shape.channels_last && lanes >= 4 ? static_cast<int>(lanes) : 0;
+}
+
+int64_t GroupNormBackward::on_chip_parts() const {
+  return channel_lanes() > 0 ? shape.positions * size_of(x.dtype) / 16 / channel_lanes() : 0;
+}
+
+GroupNormBackward::CudaScratch GroupNormBackward::take_scratch(Workspace& workspace) const {
+  if (!dx && !wants_parameters()) return {};
+  const int64_t parts = std::max(shape.most_parts(), wants_parameters() ? on_chip_parts() : 0);
+  return {workspace.take<std::array<float, 2>>(shape.batch * shape.channels * parts),
+          workspace.take<std::array<float, 2>>(shape.batch * shape.groups)};
+}
+
+WorkspaceSize GroupNormBackward::workspace(Backend backend) const {
+  return scratch_size(*this, backend);
+}
+
+}  // namespace stepfuse
+
+STEPFUSE_DEFINE_OPERATOR(stepfuse_group_norm_forward, GroupNormForward)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_group_norm_backward, GroupNormBackward)

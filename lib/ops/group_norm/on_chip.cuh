@@ -1,0 +1,56 @@
+// Channels first, a group is a row, and if it fits on chip the row engine reads it only once.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/row_engine.cuh"
+#include "ops/group_norm/op.h"
+
+namespace stepfuse::cuda {
+
+// A tensor with one group a row. Not given, if its samples have gaps between them.
+inline Rows group_rows(const GroupShape& shape, const Rows& samples) {
+  if (samples.stride != shape.channels * shape.positions) return {};
+  return {samples.data, samples.dtype, shape.group_size()};
+}
+
+// Runs the kernel over the groups, unless they do not fit or would leave the GPU mostly idle.
+template <class Kernel>
+bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& kernel) {
+  // Below this size a group takes less time than further launches would.
+  constexpr int64_t kSmallGroup = 65536;
+  const auto inputs = kernel.inputs();
+  if (shape.channels_last || shape.empty() || shape.group_size() > Tensor::kMaxWidth) return false;
+  if (!inputs.front() || !inputs.back() || !kernel.out) return false;
+  const int64_t rows = shape.batch * shape.groups;
+  const auto job = row_job(call, rows, shape.group_size(), kernel);
+  const bool fills_gpu = rows * job.plan.row_blocks >= call.device.limits().multiprocessors;
+  if (!job.plan.staged || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
+  if (Kernel::kAlignedOnly && !job.aligned) return false;
+  dispatch_float(inputs[0].dtype, [&]<class T>(T) {
+    if (job.aligned) return launch_rows<T, true, true>(call, kernel, job);
+    launch_rows<T, Kernel::kAlignedOnly, true>(call, kernel, job);
+  });
+  return true;
+}
+
+// Finds the channel of a row's column without an integer division.
+struct ColumnChannels {
+  unsigned groups;
+  int group_channels;
+  uint64_t reciprocal;  // ceil(2^48 / positions), exact for the 2^24 columns that any chip can hold
+
+  explicit ColumnChannels(const GroupShape& shape)
+      : groups(shape.groups),
+        group_channels(shape.group_channels),
+        reciprocal(ceil_div(uint64_t{1} << 48, std::max<int64_t>(shape.positions, 1))) {}
+
+  __device__ int first_of(int64_t row) const {
+    return static_cast<unsigned>(row) % groups * group_channels;
+  }
+  __device__ int within(int column) const {
+    return static_cast<int>(__umul64hi(reciprocal, static_cast<uint64_t>(column) << 16));
+  }
+};
+
+}  // namespace stepfuse::cuda
