@@ -204,11 +204,13 @@ TEST_P(CrossEntropy, RefusesBadArguments) {
   EXPECT_INVALID(rig, kForward, args, label_smoothing, 1.5);
   EXPECT_INVALID(rig, kForward, args, label_smoothing, kNan);
   EXPECT_INVALID(rig, kForward, args, softcap, -1);
-  EXPECT_INVALID(rig, kForward, args, reduction, 3);
+  EXPECT_INVALID(rig, kForward, args, reduction, STEPFUSE_REDUCTION_BATCHMEAN);
+  EXPECT_INVALID(rig, kForward, args, reduction, 4);
   EXPECT_INVALID(rig, kForward, args, loss, WithDtype(args.loss, kBF16));
   EXPECT_INVALID(rig, kForward, args, lse, args.token_loss);
   const BackwardArgs backward = Backward(rig, args);
   EXPECT_INVALID(rig, kBackward, backward, lse, kAbsent);
+  EXPECT_INVALID(rig, kBackward, backward, reduction, STEPFUSE_REDUCTION_BATCHMEAN);
   EXPECT_INVALID(rig, kBackward, backward, dtoken_loss, rig.Bell(kF32, {3}));
 
   args = Plain(rig, kBF16, 8, {0}, {0, 1, 2}, STEPFUSE_REDUCTION_NONE);

@@ -286,6 +286,7 @@ TEST_P(LinearCrossEntropy, RefusesBadArguments) {
   EXPECT_INVALID(rig, kForward, args, dx, args.x);
   EXPECT_INVALID(rig, kForward, args, dweight, args.weight);
   EXPECT_INVALID(rig, kForward, args, max_kept_tokens, -2);
+  EXPECT_INVALID(rig, kForward, args, reduction, STEPFUSE_REDUCTION_BATCHMEAN);
   EXPECT_UNSUPPORTED(rig, kForward, args, x, FirstRowRepeated(args.x));
   EXPECT_UNSUPPORTED(rig, kForward, args, weight, Transposed(args.weight));
 }

@@ -112,7 +112,6 @@ void ProbeMalformedViews(Rig& rig, const Call& call) {
   using Spoil = void (*)(Tensor&);
   static constexpr Spoil kSpoils[] = {
       [](Tensor& view) { view.data = nullptr; },
-      [](Tensor& view) { view = Moved(view, 1); },
       [](Tensor& view) { view.dtype = 99; },
       [](Tensor& view) { view.rank = -1; },
       [](Tensor& view) { view.rank = STEPFUSE_MAX_RANK + 1; },
@@ -125,7 +124,12 @@ void ProbeMalformedViews(Rig& rig, const Call& call) {
       spoil(view);
       rig.ExpectRefused(call.WithTensor(field, view), STEPFUSE_INVALID_ARGUMENT, field.name);
     }
-    if (const Tensor view = call.TensorOf(field); view.rank > 0) {
+    const Tensor view = call.TensorOf(field);
+    if (SizeOf(view.dtype) > 1) {
+      rig.ExpectRefused(call.WithTensor(field, Moved(view, 1)), STEPFUSE_INVALID_ARGUMENT,
+                        field.name);
+    }
+    if (view.rank > 0) {
       rig.ExpectRefused(call.WithTensor(field, WithStride(view, 0, -1)), STEPFUSE_UNSUPPORTED,
                         field.name);
     }
@@ -139,7 +143,7 @@ void ProbeMismatches(Rig& rig, const Call& call) {
   for (const Field& field : fields) {
     const Tensor view = call.TensorOf(field);
     const std::string name = field.name;
-    if (field.kind != Field::Kind::kScalar) {
+    if (field.kind != Field::Kind::kScalar && view.dtype != kU8) {
       ExpectRefusedByAnyName(rig, call.WithTensor(field, WithDtype(view, kU8)), name + " as U8");
     }
     if (view.rank == 0) {
