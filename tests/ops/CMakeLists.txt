@@ -3,6 +3,8 @@ add_executable(stepfuse-tests
   cross_entropy_test.cpp
   elementwise_test.cpp
   embedding_test.cpp
+  group_norm_test.cpp
+  kl_div_test.cpp
   linear_cross_entropy_test.cpp
   linear_loss_reference.cpp
   loss_reference.cpp
@@ -19,6 +21,12 @@ add_executable(stepfuse-tests
 target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main)
 set_source_files_properties(linear_loss_reference.cpp loss_reference.cpp norm_reference.cpp
   PROPERTIES COMPILE_OPTIONS -O2)
+
+# The library does not export the row planner, so its test builds it again.
+set(row_plan_sources row_plan_test.cpp ${PROJECT_SOURCE_DIR}/lib/cuda/row_plan.cpp)
+target_sources(stepfuse-tests PRIVATE ${row_plan_sources})
+set_source_files_properties(${row_plan_sources}
+  PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/lib)
 
 # One process for each back end: one for each test would spend its time making CUDA contexts.
 add_test(NAME ops.cpu COMMAND stepfuse-tests --gtest_brief=1 --gtest_filter=-*/cuda*)

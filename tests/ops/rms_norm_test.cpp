@@ -1,4 +1,5 @@
 #include "ops/norm_reference.h"
+#include "ops/wide_batch.h"
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -173,6 +174,16 @@ TEST_P(RmsNorm, RepeatsALargeWeightGradientBitForBit) {
   args.weight = rig.Bell(kBF16, {4096});
   args.dweight = rig.Output(kF32, {4096});
   rig.Check(kBackward(args));
+}
+
+TEST_P(RmsNorm, TakesALargeBatchOfWideRows) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
+  for (const Dtype dtype : {kF32, kBF16}) {
+    for (const int64_t width : WideBatchWidths(dtype)) {
+      Rig rig = MakeRig({.batch_rows = kWideBatchRows});
+      rig.Check(kBackward(DrawBackward(rig, dtype, {kTailRows, width})));
+    }
+  }
 }
 
 TEST_P(RmsNorm, ReachesTheLastRowsOfALargeTensor) {
