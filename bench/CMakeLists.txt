@@ -1,0 +1,21 @@
+find_package(benchmark REQUIRED)
+
+add_executable(stepfuse-bench
+  calls_layers.cpp
+  calls_losses.cpp
+  calls_updates.cpp
+  cases.cpp
+  machine.cpp
+  main.cpp
+  scene.cpp
+  timing.cpp
+  verify.cpp)
+target_link_libraries(stepfuse-bench PRIVATE stepfuse benchmark::benchmark)
+target_compile_definitions(stepfuse-bench PRIVATE STEPFUSE_WITH_CUDA=$<BOOL:${STEPFUSE_CUDA}>)
+# Nothing here is timed but the library, so a quick build matters more.
+target_compile_options(stepfuse-bench PRIVATE -O1)
+
+if(STEPFUSE_CUDA)
+  target_sources(stepfuse-bench PRIVATE cuda_machine.cpp)
+  target_link_libraries(stepfuse-bench PRIVATE CUDA::cudart_static)
+endif()

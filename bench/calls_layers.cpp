@@ -1,0 +1,242 @@
+// Calls of the operators that make up a model's layers. A backward pass is a function of what the
+// forward pass saved, so plausible random values stand in for that.
+#include <utility>
+
+#include "calls.h"
+
+namespace bench {
+namespace {
+
+constexpr int64_t kRows = Scene::kRows;
+constexpr stepfuse_dtype kF32 = STEPFUSE_DTYPE_F32;
+constexpr int64_t kQueryHeads = 32;
+constexpr int64_t kKeyHeads = 8;
+constexpr int64_t kHeadDim = 128;
+constexpr int64_t kVocab = 151936;
+
+Builder rms_norm_with(Pass pass, stepfuse_dtype dtype, int64_t width, bool adds) {
+  return [=](Scene& scene) {
+    const auto with_inputs = [&](auto args) {
+      args.x = scene.input(dtype, {kRows, width});
+      args.weight = scene.input(dtype, {width}, normal(1, 0.1));
+      args.rounding = STEPFUSE_NORM_ROUND_LLAMA;
+      return args;
+    };
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(rms_norm_forward);
+      auto args = with_inputs(op.defaults());
+      args.y = scene.output(dtype, {kRows, width});
+      args.rstd = scene.output(kF32, {kRows});
+      if (adds) args.residual = scene.input(dtype, {kRows, width});
+      if (adds) args.sum = scene.output(dtype, {kRows, width});
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(rms_norm_backward);
+    auto args = with_inputs(op.defaults());
+    args.dy = scene.input(dtype, {kRows, width});
+    args.rstd = scene.input(kF32, {kRows}, uniform(0.9, 1.1));
+    if (adds) args.dsum = scene.input(dtype, {kRows, width});
+    args.dx = scene.output(dtype, {kRows, width});
+    args.dweight = scene.output(dtype, {width});
+    return scene.bind(op, args);
+  };
+}
+
+Builder softmax_with(Pass pass, stepfuse_dtype dtype, int64_t width, bool log) {
+  return [=](Scene& scene) {
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(softmax_forward);
+      auto args = op.defaults();
+      args.x = scene.input(dtype, {kRows, width});
+      args.y = scene.output(dtype, {kRows, width});
+      args.log = log ? 1 : 0;
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(softmax_backward);
+    auto args = op.defaults();
+    args.y = scene.input(dtype, {kRows, width}, log ? normal(-9, 1) : uniform(0, 2.0 / width));
+    args.dy = scene.input(dtype, {kRows, width});
+    args.dx = scene.output(dtype, {kRows, width});
+    args.log = log ? 1 : 0;
+    return scene.bind(op, args);
+  };
+}
+
+// Makes the q and k tensors of one kind, and the tables.
+struct HeadTensors {
+  Scene& scene;
+  stepfuse_dtype dtype;
+  int64_t seq;
+
+  void inputs(stepfuse_tensor& q, stepfuse_tensor& k) const {
+    q = scene.input(dtype, {kRows, seq, kQueryHeads, kHeadDim});
+    k = scene.input(dtype, {kRows, seq, kKeyHeads, kHeadDim});
+  }
+
+  void outputs(stepfuse_tensor& q, stepfuse_tensor& k) const {
+    q = scene.output(dtype, {kRows, seq, kQueryHeads, kHeadDim});
+    k = scene.output(dtype, {kRows, seq, kKeyHeads, kHeadDim});
+  }
+
+  template <class Args>
+  Args with_tables(Args args) const {
+    args.cos = scene.input(kF32, {seq, kHeadDim / 2}, uniform(-1, 1));
+    args.sin = scene.input(kF32, {seq, kHeadDim / 2}, uniform(-1, 1));
+    return args;
+  }
+
+  template <class Args>
+  Args with_norm_inputs(Args args) const {
+    inputs(args.q, args.k);
+    args.q_weight = scene.input(dtype, {kHeadDim}, normal(1, 0.1));
+    args.k_weight = scene.input(dtype, {kHeadDim}, normal(1, 0.1));
+    args.rounding = STEPFUSE_NORM_ROUND_LLAMA;
+    return with_tables(args);
+  }
+};
+
+}  // namespace
+
+Builder rms_norm(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return rms_norm_with(pass, dtype, width, false);
+}
+
+Builder add_rms_norm(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return rms_norm_with(pass, dtype, width, true);
+}
+
+Builder softmax(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return softmax_with(pass, dtype, width, false);
+}
+
+Builder log_softmax(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return softmax_with(pass, dtype, width, true);
+}
+
+Builder swiglu(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return [=](Scene& scene) {
+    const stepfuse_tensor gate = scene.input(dtype, {kRows, width});
+    const stepfuse_tensor up = scene.input(dtype, {kRows, width});
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(swiglu_forward);
+      auto args = op.defaults();
+      args.gate = gate;
+      args.up = up;
+      args.y = scene.output(dtype, {kRows, width});
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(swiglu_backward);
+    auto args = op.defaults();
+    args.gate = gate;
+    args.up = up;
+    args.dy = scene.input(dtype, {kRows, width});
+    args.dgate = scene.output(dtype, {kRows, width});
+    args.dup = scene.output(dtype, {kRows, width});
+    return scene.bind(op, args);
+  };
+}
+
+Builder group_norm(Pass pass, stepfuse_dtype dtype, GroupShape shape) {
+  return [=](Scene& scene) {
+    const Scene::Sizes sizes{kRows, shape.channels, shape.positions};
+    const auto laid_out = [&](stepfuse_tensor view) {
+      if (shape.channels_last) view.strides[1] = std::exchange(view.strides[2], shape.channels);
+      return view;
+    };
+    const auto with_inputs = [&](auto args) {
+      args.x = laid_out(scene.input(dtype, sizes));
+      args.weight = scene.input(dtype, {shape.channels}, normal(1, 0.1));
+      args.groups = shape.groups;
+      return args;
+    };
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(group_norm_forward);
+      auto args = with_inputs(op.defaults());
+      args.bias = scene.input(dtype, {shape.channels});
+      args.y = laid_out(scene.output(dtype, sizes));
+      args.mean = scene.output(kF32, {kRows, shape.groups});
+      args.rstd = scene.output(kF32, {kRows, shape.groups});
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(group_norm_backward);
+    auto args = with_inputs(op.defaults());
+    args.dy = laid_out(scene.input(dtype, sizes));
+    args.mean = scene.input(kF32, {kRows, shape.groups}, normal(0, 0.1));
+    args.rstd = scene.input(kF32, {kRows, shape.groups}, uniform(0.9, 1.1));
+    args.dx = laid_out(scene.output(dtype, sizes));
+    args.dweight = scene.output(dtype, {shape.channels});
+    args.dbias = scene.output(dtype, {shape.channels});
+    return scene.bind(op, args);
+  };
+}
+
+Builder rope(Pass pass, stepfuse_dtype dtype, int64_t seq) {
+  return [=](Scene& scene) {
+    const HeadTensors make{scene, dtype, seq};
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(rope_forward);
+      auto args = make.with_tables(op.defaults());
+      make.inputs(args.q, args.k);
+      make.outputs(args.q_out, args.k_out);
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(rope_backward);
+    auto args = make.with_tables(op.defaults());
+    make.inputs(args.dq_out, args.dk_out);
+    make.outputs(args.dq, args.dk);
+    return scene.bind(op, args);
+  };
+}
+
+Builder qk_norm_rope(Pass pass, stepfuse_dtype dtype, int64_t seq) {
+  return [=](Scene& scene) {
+    const HeadTensors make{scene, dtype, seq};
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(qk_norm_rope_forward);
+      auto args = make.with_norm_inputs(op.defaults());
+      make.outputs(args.q_out, args.k_out);
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(qk_norm_rope_backward);
+    auto args = make.with_norm_inputs(op.defaults());
+    make.inputs(args.dq_out, args.dk_out);
+    make.outputs(args.dq, args.dk);
+    args.dq_weight = scene.output(dtype, {kHeadDim});
+    args.dk_weight = scene.output(dtype, {kHeadDim});
+    return scene.bind(op, args);
+  };
+}
+
+Builder rope_table(int64_t pairs) {
+  return [=](Scene& scene) {
+    const auto op = BENCH_OPERATOR(rope_table);
+    auto args = op.defaults();
+    args.positions = scene.input(STEPFUSE_DTYPE_I64, {kRows}, uniform(0, 131072));
+    args.cos = scene.output(kF32, {kRows, pairs});
+    args.sin = scene.output(kF32, {kRows, pairs});
+    return scene.bind(op, args);
+  };
+}
+
+Builder embedding(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return [=](Scene& scene) {
+    const stepfuse_tensor ids = scene.input(STEPFUSE_DTYPE_I64, {kRows}, uniform(0, kVocab));
+    if (pass == Pass::kForward) {
+      const auto op = BENCH_OPERATOR(embedding_forward);
+      auto args = op.defaults();
+      args.ids = ids;
+      args.weight = scene.input(dtype, {kVocab, width});
+      args.y = scene.output(dtype, {kRows, width});
+      scene.set_traffic(2.0 * scene.rows() * width * stepfuse_dtype_size(dtype));
+      return scene.bind(op, args);
+    }
+    const auto op = BENCH_OPERATOR(embedding_backward);
+    auto args = op.defaults();
+    args.ids = ids;
+    args.dy = scene.input(dtype, {kRows, width});
+    args.dweight = scene.output(dtype, {kVocab, width});
+    return scene.bind(op, args);
+  };
+}
+
+}  // namespace bench

@@ -1,0 +1,78 @@
+#include "scene.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+namespace bench {
+
+Scene::Tensor& Scene::add(stepfuse_dtype dtype, Sizes sizes, bool written) {
+  std::vector<int64_t> shape(sizes);
+  const bool by_row = !shape.empty() && shape[0] == kRows;
+  if (by_row) shape[0] = rows_;
+  size_t bytes = stepfuse_dtype_size(dtype);
+  for (const int64_t size : shape) bytes *= size;
+  Tensor tensor{{}, machine_.allocate(bytes), bytes, by_row, written};
+  check(stepfuse_tensor_init(&tensor.view, tensor.memory.get(), dtype,
+                             static_cast<int32_t>(shape.size()), shape.data()));
+  traffic_bytes_ += static_cast<double>(bytes);
+  return tensors_.emplace_back(tensor);
+}
+
+void Scene::initialize(const Tensor& tensor, Data data) {
+  if (source_ != nullptr) {
+    const Tensor& whole = source_->tensors_.at(tensors_.size() - 1);
+    const char* tail = static_cast<const char*>(whole.view.data) + whole.bytes - tensor.bytes;
+    source_->machine_.transfer(tensor.view.data, tail, tensor.bytes);
+  } else if (tensor.view.dtype == STEPFUSE_DTYPE_I64) {
+    std::mt19937_64 random(tensors_.size());
+    std::vector<int64_t> values(tensor.bytes / sizeof(int64_t));
+    for (int64_t& value : values)
+      value = std::lround(data.shift) + random() % std::lround(data.scale);
+    machine_.transfer(tensor.view.data, values.data(), tensor.bytes);
+  } else {
+    auto args = BENCH_OPERATOR(fill).defaults();
+    args.out = tensor.view;
+    args.distribution = data.distribution;
+    args.shift = data.shift;
+    args.scale = data.scale;
+    args.seed = tensors_.size();
+    const stepfuse_launch launch = machine_.launch();
+    check(stepfuse_fill(&launch, &args));
+  }
+}
+
+stepfuse_tensor Scene::input(stepfuse_dtype dtype, Sizes sizes, Data data) {
+  const Tensor& tensor = add(dtype, sizes, false);
+  initialize(tensor, data);
+  return tensor.view;
+}
+
+stepfuse_tensor Scene::output(stepfuse_dtype dtype, Sizes sizes) {
+  const Tensor& tensor = add(dtype, sizes, true);
+  // Reused memory could hold an earlier case's right answer.
+  auto args = BENCH_OPERATOR(fill).defaults();
+  args.out = tensor.view;
+  args.shift = std::nan("");
+  const stepfuse_launch launch = machine_.launch();
+  check(stepfuse_fill(&launch, &args));
+  return tensor.view;
+}
+
+stepfuse_tensor Scene::updated(stepfuse_dtype dtype, Sizes sizes, Data data) {
+  const Tensor& tensor = add(dtype, sizes, true);
+  initialize(tensor, data);
+  traffic_bytes_ += static_cast<double>(tensor.bytes);
+  return tensor.view;
+}
+
+stepfuse_launch Scene::launch_with(uint64_t workspace_bytes) {
+  stepfuse_launch launch = machine_.launch();
+  if (workspace_bytes == 0) return launch;
+  launch.workspace = workspaces_.emplace_back(machine_.allocate(workspace_bytes)).get();
+  launch.workspace_bytes = workspace_bytes;
+  workspace_bytes_ = std::max(workspace_bytes_, workspace_bytes);
+  return launch;
+}
+
+}  // namespace bench
