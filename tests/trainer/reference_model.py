@@ -4,12 +4,16 @@ import copy
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from trainer_cli import Tensors, Trajectory
+
+# A thread a core makes a model this small slower, above all with several test workers.
+torch.set_num_threads(1)
 
 VOCAB = 264
 PAD_TOKEN = 5
@@ -91,7 +95,10 @@ class Problem:
             "weight_decay": WEIGHT_DECAY,
             "max_grad_norm": MAX_GRAD_NORM,
         }
-        self.reference = self.train_in_pytorch(torch.float32)
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self.train_in_pytorch(torch.float32)
 
     def loss(self, model: Qwen3ForCausalLM, step: int) -> torch.Tensor:
         inputs = self.tokens[:-1].view(STEPS, SEQUENCES_A_STEP, SEQ_LEN)[step]
@@ -99,7 +106,7 @@ class Problem:
         logits = model(inputs, use_cache=False).logits.flatten(0, 1)
         return torch.nn.functional.cross_entropy(logits.float(), targets)
 
-    def train_in_pytorch(self, dtype: torch.dtype) -> Reference:
+    def train_in_pytorch(self, dtype: torch.dtype, steps: int = STEPS) -> Reference:
         """Computes in `dtype`, with fp32 master weights."""
         master = copy.deepcopy(self.model)
         working = copy.deepcopy(self.model)
@@ -112,7 +119,7 @@ class Problem:
         optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=1e-8)
 
         result = Reference([], [], weights_of(master), {})
-        for step, learning_rate in enumerate(LEARNING_RATES):
+        for step, learning_rate in enumerate(LEARNING_RATES[:steps]):
             working.load_state_dict(master.state_dict())
             loss = self.loss(working, step)
             gradients = torch.autograd.grad(loss, list(working.parameters()))

@@ -66,7 +66,7 @@ def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: 
 
 @pytest.fixture(scope="module")
 def pytorch_bf16_gradients(tied: Problem) -> Tensors:
-    return tied.train_in_pytorch(torch.bfloat16).first_gradients
+    return tied.train_in_pytorch(torch.bfloat16, steps=1).first_gradients
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ from safetensors.torch import load_file
 REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train"))
 
+# The models are tiny, so more threads only spin, and starve tests that run side by side.
+THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -24,7 +27,9 @@ def invoke(*words: str, **flags: object) -> subprocess.CompletedProcess[str]:
         command.append("--" + name.replace("_", "-"))
         if value is not True:
             command.append(str(value))
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    return subprocess.run(
+        command, env=os.environ | THREADS, capture_output=True, text=True, timeout=300, check=False
+    )
 
 
 def succeed(**flags: object) -> str:
