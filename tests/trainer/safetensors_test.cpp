@@ -42,7 +42,13 @@ TEST(Safetensors, NamesEachFault) {
       {file_with_tensor("F32", "[2]", "[8, 0]"), "do not match"},
       {file_with_tensor("F32", "[2]", "[8]"), "do not match"},
       {file_with_tensor("F32", "[4611686018427387906]", "[0, 8]"), "do not match"},
-      {file_with_tensor("F32", "[2]", "[4, 12]"), "the file is truncated"}};
+      {file_with_tensor("F32", "[2]", "[4, 12]"), "the file is truncated"},
+      {file_with_tensor("F32", "[1]", "[0, 4]"), "is too long"},
+      {file_with_tensor("F32", "[1]", "[4, 8]"), "tensor w starts at byte 4"},
+      {file_with(R"({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]},
+                     "b": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}})",
+                 8),
+       "tensor b starts at byte 4 of the data, but those before it end at 8"}};
   for (const auto& fault : cases) {
     const TemporaryFile file(fault.first);
     EXPECT_THAT([&] { SafetensorsFile{file.path()}; }, fails_with(fault.second));

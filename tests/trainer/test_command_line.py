@@ -88,7 +88,8 @@ def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str
         ("--model tiny --frobnicate", "--frobnicate"),
         ("--model qwen3-9b", "neither a folder nor a preset (qwen3-0.6b"),
         ("--model tiny --seq-len 0", "--seq-len: 0 is not between 1 and"),
-        ("--model tiny --steps 2.5", "--steps"),
+        ("--model tiny --steps 2.5", "--steps: 2.5 is not a whole number"),
+        ("--model tiny --steps 1,000", "--steps: '1,000' is not a number"),
         ("--model tiny --lr nan", "--lr: nan is not between"),
         ("--model tiny --dtype fp8", "--dtype: fp8 not in"),
         ("--model tiny --memory-budget 80", "--memory-budget: '80' is not a size"),
@@ -99,6 +100,28 @@ def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str
 )
 def test_bad_flags_are_named(words: str, message: str) -> None:
     assert message in refusal(*words.split())
+
+
+@pytest.mark.parametrize("flag", ["--lr", "--steps"])
+def test_an_empty_number_is_not_zero(flag: str) -> None:
+    result = invoke(flag, "", model="tiny", dry_run=True)
+    assert result.returncode == 2
+    assert f"{flag}: '' is not a number" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("steps", "warmup_steps", "schedule"),
+    [
+        ("010", 2, "10 steps: 2 of warm-up to 0.001, then cosine to 0.0001"),
+        ("1e3", 2, "1000 steps: 2 of warm-up to 0.001, then cosine to 0.0001"),
+        ("3", 100, "3 steps, all of them warm-up, to 3e-05"),
+    ],
+)
+def test_the_summary_gives_the_schedule_that_will_run(
+    steps: str, warmup_steps: int, schedule: str
+) -> None:
+    log = succeed(**TINY | {"steps": steps}, warmup_steps=warmup_steps, dry_run=True)
+    assert summary_row(log, "schedule") == schedule
 
 
 def test_bad_paths_are_named(tmp_path: Path) -> None:
@@ -122,4 +145,4 @@ def test_the_manual_has_every_flag() -> None:
     manual = (REPOSITORY / "docs/training.md").read_text()
     flags = set(re.findall(r"--[a-z][a-z0-9-]+", invoke("--help").stdout))
     assert "--model" in flags
-    assert {flag for flag in flags if f"`{flag}" not in manual} == set()
+    assert {flag for flag in flags if not re.search(f"`{flag}[` ]", manual)} == set()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModelForCausalLM
 
 from reference_model import Problem, weights_of
@@ -90,6 +90,22 @@ def test_a_tied_model_may_store_its_head_too(tied: Problem, tmp_path: Path) -> N
     assert f"{HEAD} differs from {EMBEDDING}" in refusal(**flags)
 
 
+def test_a_tied_model_may_store_only_its_head(tied: Problem, tmp_path: Path) -> None:
+    folder = altered_copy(tied, tmp_path / "model")
+    save_model(tied.model, str(folder / "model.safetensors"))
+    assert EMBEDDING not in load_file(folder / "model.safetensors")
+    run = train(tmp_path / "run", model=folder, device="cpu", seq_len=8, steps=0)
+    torch.testing.assert_close(run.weights, weights_of(tied.model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_metrics_never_overwrite_the_model(tied: Problem, tmp_path: Path, name: str) -> None:
+    folder = altered_copy(tied, tmp_path / "model")
+    flags = {"model": folder, "device": "cpu", "seq_len": 8, "steps": 0}
+    assert f"would overwrite the model's {name}" in refusal(metrics=folder / name, **flags)
+    succeed(**flags)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -107,10 +123,13 @@ def test_a_mismatched_config_is_refused(
     assert message in refusal(model=altered_copy(tied, tmp_path / "model", **change))
 
 
-def test_missing_and_truncated_files_are_named(tied: Problem, tmp_path: Path) -> None:
+def test_missing_and_damaged_files_are_named(tied: Problem, tmp_path: Path) -> None:
     folder = altered_copy(tied, tmp_path / "model")
     weights = folder / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1])
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-1000] + b"\r" + whole[-1000:])
+    assert "is too long" in refusal(model=folder)
+    weights.write_bytes(whole[:-1])
     assert "the file is truncated" in refusal(model=folder)
     weights.unlink()
     assert "holds neither model.safetensors nor" in refusal(model=folder)

@@ -28,16 +28,15 @@ PretrainedModel::PretrainedModel(const Path& folder) {
   check_against_config(folder);
 }
 
-// A tied model may store its one table under both names.
+// A tied model may store its one table under either name, or under both.
 void PretrainedModel::drop_tied_head(const Path& folder) {
-  const auto head = tensors_.find(kHeadName);
-  const auto embedding = tensors_.find(kEmbeddingName);
-  if (head == tensors_.end() || embedding == tensors_.end()) return;
-  if (head->second.bytes != embedding->second.bytes) {
+  const auto head = tensors_.extract(kHeadName);
+  if (head.empty()) return;
+  const auto embedding = tensors_.try_emplace(kEmbeddingName, head.mapped());
+  if (!embedding.second && embedding.first->second.bytes != head.mapped().bytes) {
     fail("{}: tie_word_embeddings is true, but {} differs from {}", folder.string(), kHeadName,
          kEmbeddingName);
   }
-  tensors_.erase(head);
 }
 
 void PretrainedModel::check_against_config(const Path& folder) const {

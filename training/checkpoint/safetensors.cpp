@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 #include <set>
+#include <tuple>
 
 #include "checkpoint/json.h"
 #include "common/error.h"
@@ -67,6 +68,30 @@ StoredTensor read_entry(const Json& entry, std::string_view data, const std::str
   return {dtype, shape, data.substr(range[0], range[1] - range[0])};
 }
 
+// The format allows no overlap, gap or trailing byte. Any of them means that data has moved, and
+// would be read as the wrong weights.
+void check_tensors_tile(const std::map<std::string, StoredTensor>& tensors, std::string_view data,
+                        const Path& path) {
+  std::vector<std::tuple<size_t, size_t, std::string_view>> ranges;
+  ranges.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    ranges.emplace_back(tensor.bytes.data() - data.data(), tensor.bytes.size(), name);
+  }
+  std::sort(ranges.begin(), ranges.end());
+  size_t end = 0;
+  for (const auto& [begin, size, name] : ranges) {
+    if (begin != end) {
+      fail("{} is damaged: tensor {} starts at byte {} of the data, but those before it end at {}",
+           path.string(), name, begin, end);
+    }
+    end += size;
+  }
+  if (end != data.size()) {
+    fail("{} is too long: its tensors end at byte {} of the data, but there are {}", path.string(),
+         end, data.size());
+  }
+}
+
 }  // namespace
 
 SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
@@ -89,6 +114,7 @@ SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
     tensors_[entry.key()] =
         read_entry(entry.value(), data, formatted("{}: tensor {}", path.string(), entry.key()));
   }
+  check_tensors_tile(tensors_, data, path);
 }
 
 std::vector<Path> weight_files_in(const Path& folder) {

@@ -17,7 +17,7 @@ struct StoredTensor {
   std::string_view bytes;  // at any alignment
 };
 
-// Maps a file of F32, BF16 and F16 tensors, and checks that each lies within it.
+// Maps a file of F32, BF16 and F16 tensors, and checks that they fill it exactly.
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const Path& path);

@@ -2,10 +2,14 @@
 
 #include <CLI/CLI.hpp>
 
+#include <cmath>
 #include <cstdlib>
+#include <filesystem>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "checkpoint/config_file.h"
 #include "model/config.h"
 
 namespace trainer {
@@ -32,13 +36,21 @@ ModelDefaults defaults_for(const std::string& model) {
   return {2048, 1, pretrained ? 2e-5 : 3e-4};
 }
 
-// Unlike CLI::Range, it refuses NaN.
-CLI::Validator within(double least, double most) {
-  return {[=](const std::string& text) {
-            const double value = std::strtod(text.c_str(), nullptr);
-            return value >= least && value <= most
-                       ? std::string()
-                       : formatted("{} is not between {} and {}", text, least, most);
+// Left alone, CLI11 reads "" as 0 and 010 as 8, and its Range lets NaN pass.
+CLI::Validator number_within(double least, double most, bool whole) {
+  return {[=](std::string& text) -> std::string {
+            char* end = nullptr;
+            // Wide enough to hold any seed exactly.
+            const long double value = std::strtold(text.c_str(), &end);
+            if (text.empty() || *end != '\0') return formatted("'{}' is not a number", text);
+            const auto rounded = static_cast<double>(value);
+            if (std::isnan(rounded) || rounded < least || rounded > most) {
+              return formatted("{} is not between {} and {}", text, least, most);
+            }
+            if (!whole) return "";
+            if (value != std::floor(value)) return formatted("{} is not a whole number", text);
+            text = std::to_string(static_cast<int64_t>(value));
+            return "";
           },
           ""};
 }
@@ -60,7 +72,8 @@ class FlagGroup {
   template <class Number>
   CLI::Option* number(const char* flag, Number& value, double least, double most,
                       const char* help) {
-    return app_.add_option(flag, value, help)->check(within(least, most));
+    return app_.add_option(flag, value, help)
+        ->transform(number_within(least, most, std::is_integral_v<Number>));
   }
 
   // "auto" leaves the value unset.
@@ -172,6 +185,21 @@ void fill_dependent_defaults(const CLI::App& app, Options& options) {
   if (app.count("--warmup-steps") == 0) options.schedule.warmup_steps = options.schedule.steps / 10;
 }
 
+void check_metrics_spare_the_inputs(const Options& options) {
+  std::error_code ignored;
+  const auto is_metrics = [&](const std::filesystem::path& path) {
+    return std::filesystem::equivalent(options.metrics, path, ignored);
+  };
+  if (is_metrics(options.data)) throw UsageError("--metrics would overwrite the --data file");
+  for (const auto& entry : std::filesystem::directory_iterator(options.model, ignored)) {
+    const std::string name = entry.path().filename();
+    if ((name == kConfigFileName || name.find(".safetensors") != std::string::npos) &&
+        is_metrics(entry.path())) {
+      throw UsageError(formatted("--metrics would overwrite the model's {}", name));
+    }
+  }
+}
+
 void check_together(const Options& options) {
   if (options.model.empty()) throw UsageError("--model is required");
   if (options.batch.micro_batch_tokens() > kMaxMicroBatchTokens) {
@@ -182,10 +210,7 @@ void check_together(const Options& options) {
     throw UsageError(formatted("--grad-accum makes a step of {} tokens; the most is {}",
                                options.batch.step_tokens(), kMaxStepTokens));
   }
-  std::error_code ignored;
-  if (std::filesystem::equivalent(options.metrics, options.data, ignored)) {
-    throw UsageError("--metrics would overwrite the --data file");
-  }
+  check_metrics_spare_the_inputs(options);
 }
 
 }  // namespace

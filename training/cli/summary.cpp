@@ -21,6 +21,16 @@ std::string recompute_text(const ActivationPolicy& policy) {
   return policy.loss_workspace_share < 1 ? text + "; the loss has a reduced workspace" : text;
 }
 
+std::string schedule_text(const Schedule& schedule) {
+  if (schedule.steps == 0) return "0 steps";
+  const double last_rate = schedule.learning_rate(schedule.steps);
+  if (schedule.steps <= schedule.warmup_steps) {
+    return formatted("{} steps, all of them warm-up, to {:g}", schedule.steps, last_rate);
+  }
+  return formatted("{} steps: {} of warm-up to {:g}, then cosine to {:g}", schedule.steps,
+                   schedule.warmup_steps, schedule.peak, last_rate);
+}
+
 void print_memory_item(size_t bytes, const std::string& purpose) {
   print_summary_row("", formatted("{:>11}  {}", byte_size_text(bytes), purpose));
 }
@@ -43,9 +53,7 @@ void print_schedule(const BatchShape& batch, const Schedule& schedule) {
       "batch",
       formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}", batch.step_tokens(),
                 batch.seq_len, batch.batch_size, batch.micro_batches));
-  print_summary_row("schedule", formatted("{} steps: {} of warm-up to {:g}, then cosine to {:g}",
-                                          schedule.steps, schedule.warmup_steps, schedule.peak,
-                                          schedule.peak * schedule.final_ratio));
+  print_summary_row("schedule", schedule_text(schedule));
 }
 
 void print_memory(const StepSettings& settings, const FittedStep& fitted, size_t budget_bytes) {
