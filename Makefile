@@ -7,7 +7,7 @@ CMAKE_ARGS ?=
 ARGS ?=
 
 configure = cmake --preset $(PRESET) -B $(BUILD) $(1) $(CMAKE_ARGS)
-with_tests = -DSTEPFUSE_BUILD_TESTS=ON
+with_tests = -DSTEPFUSE_BUILD_TESTS=ON -DSTEPFUSE_BUILD_BENCH=ON
 # Tests stay out of a build folder until a goal needs them, so that `make` needs no GoogleTest.
 tests_as_before = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTEPFUSE_BUILD_TESTS=OFF)
 
@@ -16,7 +16,7 @@ trainer = $(abspath $(BUILD))/bin/stepfuse-train
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test sanitize lint format abi-record clean
+.PHONY: all train test bench sanitize lint format abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -29,21 +29,28 @@ train: all
 	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(ARGS)
 
 test:
-	@$(SETUP) build gtest pytest
+	@$(SETUP) build gtest bench pytest
 	$(call configure,$(with_tests))
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m pytest $(ARGS)
 
+bench:
+	@$(SETUP) build bench
+	$(call configure,$(tests_as_before) -DSTEPFUSE_BUILD_BENCH=ON)
+	cmake --build $(BUILD) --target stepfuse-bench
+	$(BUILD)/bin/stepfuse-bench --benchmark_out=$(BUILD)/bench.json $(ARGS)
+	python3 bench/report.py $(BUILD)/bench.json
+
 sanitize:
-	@$(SETUP) build gtest
+	@$(SETUP) build gtest bench
 	$(call configure,$(with_tests))
 	cmake --build $(BUILD) --target stepfuse-tests
 	$(call sanitize,memcheck)
 	$(call sanitize,racecheck)
 
 lint:
-	@$(SETUP) build gtest lint
+	@$(SETUP) build gtest bench lint
 	$(call configure,$(with_tests))
 	scripts/lint.sh --build $(BUILD) $(ARGS)
 

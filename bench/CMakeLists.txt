@@ -19,3 +19,8 @@ if(STEPFUSE_CUDA)
   target_sources(stepfuse-bench PRIVATE cuda_machine.cpp)
   target_link_libraries(stepfuse-bench PRIVATE CUDA::cudart_static)
 endif()
+
+if(STEPFUSE_BUILD_TESTS)
+  # Each case checks its own results; this runs a few, and says nothing of their speed.
+  add_test(NAME bench.cpu COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(fused|small)/")
+endif()

@@ -98,9 +98,9 @@ void add_others(CaseList list) {
 }
 
 void add_sweep(CaseList list) {
-  constexpr std::array<int64_t, 22> kWidths{64,    128,   256,   512,   896,    1023,  1024, 2048,
-                                            2560,  3584,  4096,  4097,  5376,   7168,  8192, 14336,
-                                            16384, 32768, 50257, 65536, 151936, 262144};
+  constexpr std::array<int64_t, 23> kWidths{64,    127,   128,   256,   512,   896,    1023,  1024,
+                                            2048,  2560,  3584,  4096,  4097,  5376,   7168,  8192,
+                                            14336, 16384, 32768, 50257, 65536, 151936, 262144};
   for (const stepfuse_dtype dtype : {kBF16, kF32}) {
     for (const int64_t width : kWidths) {
       const int64_t rows = 512 * kMiB / stepfuse_dtype_size(dtype) / width;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|pytest|lint|format|abi ...
+#   scripts/setup.sh build|gtest|bench|pytest|lint|format|abi ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -49,6 +49,10 @@ missing_packages() {
     gtest)
       has_header gtest/gtest.h || echo libgtest-dev
       has_header gmock/gmock.h || echo libgmock-dev
+      ;;
+    bench)
+      has_header benchmark/benchmark.h || echo libbenchmark-dev
+      has_program python3 || echo python3
       ;;
     lint)
       has_program clang-tidy-14 || echo clang-tidy-14
@@ -140,7 +144,7 @@ packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
 [[ -z $packages ]] || apt_install $packages
 
 for group; do
-  [[ $group == build || $group == gtest ]] || create_venv
+  [[ $group == build || $group == gtest || $group == bench ]] || create_venv
   case $group in
     build) prepare_cuda ;;
     pytest) install_test_requirements ;;

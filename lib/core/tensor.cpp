@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <ostream>
 #include <string>
@@ -148,7 +149,12 @@ Rows Tensor::rows() const {
   if (width() > 1 && count() > 0 && stride(-1) != 1) {
     unsupported(name_, " has stride ", stride(-1), " in its last dimension, expected 1");
   }
-  return {data(), dtype(), constant_stride(rank() - 1, width())};
+  const int64_t row_stride = constant_stride(rank() - 1, width());
+  if (std::max(row_count(), row_stride) > std::numeric_limits<int32_t>::max()) {
+    unsupported(name_, " has ", row_count(), " rows, ", row_stride,
+                " elements apart, beyond the limit of 2^31 - 1 for each");
+  }
+  return {data(), dtype(), row_stride};
 }
 
 Values Tensor::values() const { return {data(), dtype(), constant_stride(rank(), 1)}; }

@@ -15,6 +15,7 @@ constexpr int kLoadsInFlight = 8;
 // x is the column and y strides down the rows; blockIdx.y picks the gradient.
 __global__ void __launch_bounds__(kMaxThreads)
     column_sums_kernel(int64_t width, const __grid_constant__ std::array<ColumnSums, 2> jobs) {
+  await_earlier_kernels();
   __shared__ float parts[kMaxThreads];
   const ColumnSums& job = jobs[blockIdx.y];
   if (!job.out) return;

@@ -67,8 +67,9 @@ Device::Device(int number, bool portable_kernels) : number_(number) {
 
   limits_.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, number);
   limits_.max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, number);
-  // Code built for an older GPU has no cluster instructions, whatever it now runs on.
-  if (!portable_kernels && probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, number)) {
+  // Code built for an older GPU has none of Hopper's instructions, whatever it now runs on.
+  limits_.overlaps_launches = !portable_kernels && probe.ptxVersion >= 90;
+  if (limits_.overlaps_launches && attribute(cudaDevAttrClusterLaunch, number)) {
     limits_.max_cluster_blocks = largest_cluster(limits_.max_shared_bytes);
   }
   gemm_library_ = std::make_unique<GemmLibrary>();

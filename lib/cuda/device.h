@@ -9,8 +9,10 @@ class GemmLibrary;
 
 struct DeviceLimits {
   int multiprocessors = 0;
-  int max_shared_bytes = 0;    // for one block
-  int max_cluster_blocks = 1;  // 1 where there are no clusters, or portable kernels were asked for
+  int max_shared_bytes = 0;  // for one block
+  // Hopper's features, unless portable kernels were asked for.
+  int max_cluster_blocks = 1;
+  bool overlaps_launches = false;
 };
 
 class Device {

@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
     elementwise_kernel(const __grid_constant__ Kernel kernel,
                        const __grid_constant__ Layout<kOperands> layout, int64_t first,
                        int64_t end) {
+  await_earlier_kernels();
   std::array<Chunk<kOperands, Kernel::kInputs, kCount>, kChunksPerThread> chunks;
   unrolled<kChunksPerThread>([&](int i) {
     auto& chunk = chunks[i];

@@ -1,6 +1,7 @@
 #include "cuda/gemm_library.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "cuda/device.h"
@@ -61,6 +62,16 @@ uint32_t alignment(const Matrix& matrix) {
 // out^T = b^T a^T. Without an addend, `out` stands in for it and beta is 0.
 std::array<Matrix, 4> operands(const Gemm& gemm) {
   return {gemm.b, gemm.a, gemm.addend.rows ? gemm.addend : gemm.out, gemm.out};
+}
+
+// To add in place with beta 1, some of cuBLASLt's Hopper kernels round the product to the output's
+// dtype and add that in memory, which rounds twice. The next float after 1 rules that form out, and
+// moves the sum by far less than 16 bits can show.
+float beta_of(const Gemm& gemm) {
+  if (!gemm.addend.rows) return 0;
+  const bool in_place = gemm.addend.rows.data == gemm.out.rows.data;
+  const bool would_round_twice = in_place && gemm.beta == 1 && gemm.out.rows.dtype != DType::kF32;
+  return would_round_twice ? std::nextafter(1.0F, 2.0F) : gemm.beta;
 }
 
 void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, int64_t rows,
@@ -151,7 +162,7 @@ void GemmLibrary::multiply(const Gemm& gemm, void* workspace, size_t workspace_b
                            cudaStream_t stream) {
   const auto plan = plan_for(gemm, workspace_bytes);
   const auto [b, a, addend, out] = operands(gemm);
-  const float beta = gemm.addend.rows ? gemm.beta : 0;
+  const float beta = beta_of(gemm);
   check(lt().cublasLtMatmul(handle_, &plan->product, &gemm.alpha, b.rows.data, &plan->layouts[0],
                             a.rows.data, &plan->layouts[1], &beta, addend.rows.data,
                             &plan->layouts[2], out.rows.data, &plan->layouts[3], &plan->algorithm,

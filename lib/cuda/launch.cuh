@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <tuple>
 
 #include "core/call.h"
 #include "cuda/device.h"
@@ -23,27 +24,47 @@ struct LaunchShape {
   int cluster_blocks = 1;
 };
 
+// On Hopper a kernel is allowed to start while the one before it drains, which hides a microsecond
+// or two. So every kernel must call this before it touches global memory.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+int knob(const char* name, int fallback);  // KNOB
+
 class LaunchConfig {
  public:
-  LaunchConfig(const LaunchShape& shape, cudaStream_t stream) {
-    cluster_.id = cudaLaunchAttributeClusterDimension;
-    cluster_.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-    config_ = {shape.grid, shape.block, shape.shared_bytes,
-               stream,     &cluster_,   shape.cluster_blocks > 1 ? 1U : 0U};
+  LaunchConfig(const LaunchShape& shape, const CudaCall& call)
+      : config_{shape.grid, shape.block, shape.shared_bytes, call.stream, attributes_, 0} {
+    if (shape.cluster_blocks > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {
+          static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+    }
+    if (call.device.limits().overlaps_launches && knob("K_PDL", 1)) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
   }
   LaunchConfig(const LaunchConfig&) = delete;
 
   const cudaLaunchConfig_t* get() const { return &config_; }
 
  private:
-  cudaLaunchAttribute cluster_{};
-  cudaLaunchConfig_t config_{};
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
+  cudaLaunchAttribute attributes_[2]{};
+  cudaLaunchConfig_t config_;
 };
 
 template <class... Parameters, class... Values>
 void launch(const CudaCall& call, void (*kernel)(Parameters...), const LaunchShape& shape,
             const Values&... values) {
-  check(cudaLaunchKernelEx(LaunchConfig(shape, call.stream).get(), kernel, values...),
+  check(cudaLaunchKernelEx(LaunchConfig(shape, call).get(), kernel, values...),
         "launching a kernel");
 }
 
@@ -51,9 +72,16 @@ void launch(const CudaCall& call, void (*kernel)(Parameters...), const LaunchSha
 template <class... Parameters>
 int64_t resident_count(const CudaCall& call, void (*kernel)(Parameters...),
                        const LaunchShape& shape) {
+  // Asking takes a microsecond or more, and the question is usually the last one again.
+  const std::tuple question{kernel, call.device.number(), shape.block.x, shape.shared_bytes,
+                            shape.cluster_blocks};
+  thread_local std::remove_const_t<decltype(question)> last_question;
+  thread_local int last_answer = 0;
+  if (question == last_question) return last_answer;
+
   int count = 0;
   if (shape.cluster_blocks > 1) {
-    check(cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(shape, call.stream).get()),
+    check(cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(shape, call).get()),
           "sizing a grid");
   } else {
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, shape.block.x,
@@ -61,11 +89,13 @@ int64_t resident_count(const CudaCall& call, void (*kernel)(Parameters...),
           "sizing a grid");
     count *= call.device.limits().multiprocessors;
   }
-  return std::max(count, 1);
+  last_question = question;
+  return last_answer = std::max(count, 1);
 }
 
 template <class Body>
 __global__ void index_kernel(int64_t count, const __grid_constant__ Body body) {
+  await_earlier_kernels();
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) body(i);
 }

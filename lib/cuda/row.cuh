@@ -1,60 +1,46 @@
 // One thread's view of the row that its team is working on.
 //
-// Staged, each thread copies its own slots into its own cells of shared memory and reads no others,
-// so passes need no barrier, and the row's width is a loop count rather than a template parameter.
+// Staged, each thread copies its own slots into shared memory and reads no others (unaligned, each
+// gang does), so passes need no block barrier, and the row's width is a loop count rather than a
+// template parameter.
 #pragma once
-
-#include <cuda_pipeline_primitives.h>
 
 #include <array>
 
+#include "cuda/async_copy.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/reduce.cuh"
-#include "cuda/row_plan.h"
-#include "cuda/row_slot.cuh"
+#include "cuda/row_job.cuh"
 
 namespace stepfuse::cuda {
 
-template <size_t kInputs>
-struct RowJob {
-  int64_t rows;
-  int width;
-  bool aligned;
-  RowPlan plan;
-  int rows_per_block;
-  int64_t row_step;  // rows that the whole grid covers at once
-  std::array<Rows, kInputs> inputs;
-  int input_count;  // up to the last that is given
-  int column_sums;  // 0 if none is wanted
-  float* partials;  // [row_step / rows_per_block, column_sums, width]
-};
-
-template <class T, size_t kInputs, RowPattern kPattern, bool kAligned, bool kStaged>
+// kLoops says whether a block goes on to further rows.
+template <class T, size_t kInputs, RowPattern kPattern, bool kAligned, bool kStaged, bool kLoops>
 class Row {
  public:
-  using Element = T;
-  using Slot = cuda::Slot<T, kAligned, kStaged>;
+  using Slot = cuda::Slot<T, kInputs, kAligned, kStaged>;
   static constexpr bool kIsAligned = kAligned;
 
-  __device__ __forceinline__ explicit Row(const RowJob<kInputs>& job) : job_(job) {
-    const RowPlan& plan = job.plan;
-    group_ = blockIdx.x;
-    if (plan.row_blocks > 1) {
-      group_ /= plan.row_blocks;
-      rank_ = blockIdx.x - group_ * plan.row_blocks;
-      if constexpr (kPattern != RowPattern::kMap) announce_to_cluster();
+  __device__ __forceinline__ explicit Row(const RowJob<kInputs>& job) : job_(job), thread_(job) {
+    if constexpr (kPattern != RowPattern::kMap) {
+      if (job.plan.row_blocks > 1) scratch().cluster.open();
     }
-    if (job.rows_per_block > 1) team_ = threadIdx.x >> (__ffs(plan.team_threads) - 1);
-    member_ = threadIdx.x - team_ * plan.team_threads;
-    first_column_ = segment_start() + member_ * (kAligned ? kCount : 1);
-    block_row_ = int64_t{group_} * job.rows_per_block;
+    move_to(thread_.group * job.plan.rows_per_block);
   }
 
   // A team beyond the last row repeats its index but has no slots and no leader. It still runs the
   // kernel, because reductions need whole warps.
-  __device__ int64_t index() const { return live() ? block_row_ + team_ : job_.rows - 1; }
+  __device__ unsigned index() const { return index_; }
   __device__ int width() const { return job_.width; }
   // True of one thread a row.
-  __device__ bool leader() const { return member_ == 0 && rank_ == 0 && live(); }
+  __device__ bool leader() const { return thread_.member == 0 && thread_.rank == 0 && end_ >= 0; }
+
+  // Starts loading the row, which its first pass otherwise does.
+  __device__ __forceinline__ void prefetch() {
+    if (!kStaged || state_ != Stage::kEmpty) return;
+    walk_cells([&](int column, Packet* cells) { request(cells, index_, column); });
+    state_ = Stage::kRequested;
+  }
 
   // Calls body(slot) for each of this thread's slots, in column order.
   template <class Body>
@@ -65,14 +51,15 @@ class Row {
   // The same, as the row's last pass: each slot, once used, starts loading the block's next row.
   template <class Body>
   __device__ __forceinline__ void finish(const Body& body) {
-    pass<true>(body);
+    pass<kLoops && kAligned>(body);
   }
 
   // Writes one value across a row, reading nothing.
   __device__ __forceinline__ void fill(const Rows& out, float value) const {
     const Packet packet = pack<T>(Slot::map([&](int) { return value; }));
-    for (int column = first_column_; column < end_column(); column += slot_step()) {
-      columns(column).store(out.pointer<T>(index()), packet);
+#pragma unroll 1
+    for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
+      thread_.columns(column).store(element_at<T>(out, index_, column), packet);
     }
   }
 
@@ -86,12 +73,16 @@ class Row {
       value = reduce_lanes(value, plan.team_threads, combine);
       __syncwarp();  // orders the team's memory accesses, as the barrier does for a block
     } else {
-      value = reduce_block(value, reinterpret_cast<Value*>(parts()), combine, identity);
+      // Two buffers in turn make one barrier a reduction enough.
+      auto* parts = reinterpret_cast<Value*>(scratch().warp_parts[reductions_ % 2]);
+      value = reduce_block(value, parts, combine, identity);
     }
     if (plan.row_blocks > 1) {
-      if (reductions_ == 0) await_cluster();
-      value = reduce_cluster(value, reinterpret_cast<Value*>(parts() + kWarp), rank_,
-                             plan.row_blocks, combine, identity);
+      Packet own{};
+      memcpy(&own, &value, sizeof value);
+      const Packet* all = scratch().cluster.share(own, thread_.rank, plan.row_blocks, reductions_);
+      value = reinterpret_cast<const Value&>(all[threadIdx.x & (plan.row_blocks - 1)]);
+      value = reduce_lanes(value, plan.row_blocks, combine);
     }
     ++reductions_;
     return value;
@@ -109,54 +100,13 @@ class Row {
 
   // The engine's own steps.
 
+  __device__ const RowThread<T, kAligned>& thread() const { return thread_; }
   __device__ bool block_has_row() const { return block_row_ < job_.rows; }
 
-  __device__ void advance() {
-    block_row_ += job_.row_step;
-    requested_ = next_requested_;
-    next_requested_ = false;
-  }
-
-  __device__ void clear_column_sums() const {
-    if constexpr (kStaged) {
-      for (int slot = 0; slot < job_.plan.slots; ++slot) {
-        for (int cell = job_.input_count; cell < job_.plan.slot_packets; ++cell) {
-          cells(threadIdx.x, slot)[cell * blockDim.x] = Packet{};
-        }
-      }
-    } else {
-      for (int sum = 0; sum < job_.column_sums; ++sum) {
-        for (int column = segment_start() + threadIdx.x; column < segment_end();
-             column += blockDim.x) {
-          partials()[int64_t{sum} * job_.width + column] = 0;
-        }
-      }
-      __syncthreads();  // other threads own these columns from here on
-    }
-  }
-
-  // Adds up the block's teams, in order, into its row of partial sums.
-  __device__ void flush_column_sums() const {
-    if constexpr (kStaged) {
-      __syncthreads();  // columns are now shared out afresh, so that the writes are contiguous
-      const int team_threads = job_.plan.team_threads;
-      for (int column = segment_start() + threadIdx.x; column < segment_end();
-           column += blockDim.x) {
-        const int slot = (column - segment_start()) / slot_step();
-        const int within = (column - segment_start()) % slot_step();
-        const int member = kAligned ? within / kCount : within % team_threads;
-        const int lane = kAligned ? within % kCount : within / team_threads;
-        for (int sum = 0; sum < job_.column_sums; ++sum) {
-          const int cell = job_.input_count + (sum * kCount + lane) / 4;
-          float total = 0;
-          for (int thread = member; thread < blockDim.x; thread += team_threads) {
-            total +=
-                reinterpret_cast<const float*>(cells(thread, slot) + cell * blockDim.x)[lane % 4];
-          }
-          partials()[int64_t{sum} * job_.width + column] = total;
-        }
-      }
-    }
+  __device__ __forceinline__ void advance() {
+    move_to(block_row_ + job_.row_step);
+    state_ = state_ == Stage::kNextRequested ? Stage::kRequested : Stage::kEmpty;
+    if constexpr (!kAligned) __syncwarp();  // the gang has read the cells that it will now refill
   }
 
  private:
@@ -164,124 +114,140 @@ class Row {
   // Slots loaded into registers together.
   static constexpr int kBatch = (kInputs == 1 ? 4 : 2) / (kAligned ? 1 : 2);
 
-  __device__ bool live() const { return block_row_ + team_ < job_.rows; }
-  __device__ int slot_step() const { return job_.plan.team_threads * kCount; }
-  __device__ int segment_start() const { return rank_ * job_.plan.slots * slot_step(); }
-  __device__ int segment_end() const {
-    return min(segment_start() + job_.plan.slots * slot_step(), job_.width);
+  enum class Stage { kEmpty, kRequested, kLoaded, kNextRequested };
+
+  struct Scratch {
+    Packet warp_parts[2][kMaxRowThreads / kWarp];
+    ClusterExchange cluster;
+  };
+  static_assert(sizeof(Scratch) <= kRowStaticSharedBytes);
+
+  __device__ static Scratch& scratch() {
+    __shared__ Scratch shared;
+    return shared;
   }
-  __device__ int end_column() const { return live() ? segment_end() : 0; }
+
+  __device__ __forceinline__ void move_to(unsigned block_row) {
+    block_row_ = block_row;
+    index_ = min(block_row + thread_.team, job_.rows - 1);
+    end_ = block_row + thread_.team < job_.rows ? thread_.end_column : -1;
+  }
+
   __device__ bool given(int input) const { return input == 0 || job_.inputs[input]; }
 
-  __device__ SlotColumns<T, kAligned> columns(int first) const {
-    return {first, job_.plan.team_threads, job_.width};
+  template <class Body>
+  __device__ __forceinline__ void stream(const Body& body) const {
+    const int step = job_.slot_columns;
+#pragma unroll 1
+    for (int first = thread_.first_column; first < end_; first += kBatch * step) {
+      std::array<Packet, kInputs> packets[kBatch] = {};
+      unrolled<kBatch>([&](int i) {
+        const int column = first + i * step;
+        unrolled<kInputs>([&](int input) {
+          if ((i > 0 && column >= end_) || !given(input)) return;
+          packets[i][input] =
+              thread_.columns(column).load(element_at<T>(job_.inputs[input], index_, column));
+        });
+      });
+      unrolled<kBatch>([&](int i) {
+        const int column = first + i * step;
+        if (i > 0 && column >= end_) return;
+        body(Slot{thread_.columns(column), index_, packets[i],
+                  reinterpret_cast<float4*>(thread_.partials()), 0});
+      });
+    }
   }
 
-  __device__ float* partials() const {
-    return job_.partials + int64_t{group_} * job_.column_sums * job_.width;
+  // Calls body(column, the slot's cells) for each slot.
+  template <class Body>
+  __device__ __forceinline__ void walk_cells(const Body& body) const {
+    Packet* cells = thread_.cells();
+#pragma unroll 1
+    for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
+      body(column, cells);
+      cells += job_.plan.slot_cells;
+    }
   }
 
-  // A thread's first cell of a slot. Its others follow a block's width apart, free of bank
-  // conflicts.
-  __device__ Packet* cells(int thread, int slot) const {
-    extern __shared__ Packet staged_cells[];
-    return staged_cells + slot * job_.plan.slot_packets * blockDim.x + thread;
+  // This thread's cell of an input. An unaligned run can straddle one more packet than its gang has
+  // threads, so each gang has a spare cell.
+  __device__ int input_cell(int input) const {
+    const int spare_cells = kAligned ? 0 : threadIdx.x >> (__ffs(thread_.gang()) - 1);
+    return input * job_.plan.input_cells + threadIdx.x + spare_cells;
   }
 
-  // Alternates between two buffers, so that one barrier a reduction is enough.
-  __device__ Packet* parts() const {
-    __shared__ Packet buffers[2][kWarp + kMaxClusterBlocks];
-    static_assert(sizeof buffers <= kRowStaticSharedBytes);
-    return buffers[reductions_ % 2];
+  // By how many elements a row starts past a packet's boundary, as each of its gangs' runs then
+  // does.
+  __device__ int misalignment(int input) const {
+    if constexpr (kAligned) return 0;
+    return reinterpret_cast<uintptr_t>(element_at<T>(job_.inputs[input], index_, 0)) / sizeof(T) %
+           kCount;
   }
 
-  __device__ __forceinline__ void request(Packet* slot_cells, int64_t row, int column) const {
+  __device__ __forceinline__ void request(Packet* cells, unsigned row, int column) const {
     unrolled<kInputs>([&](int input) {
       if (!given(input)) return;
-      __pipeline_memcpy_async(slot_cells + input * blockDim.x,
-                              job_.inputs[input].template pointer<T>(row) + column, sizeof(Packet));
+      Packet* cell = cells + input_cell(input);
+      if constexpr (kAligned) {
+        copy_async(cell, element_at<T>(job_.inputs[input], row, column));
+      } else {
+        // Whole aligned packets, cut short at the row's end.
+        const int first = column + thread_.gang_lane() * (kCount - 1) - misalignment(input);
+        const auto copy = [&](int packet) {
+          const int start = first + packet * kCount;
+          if (start >= job_.width) return;
+          copy_async(cell + packet, element_at<T>(job_.inputs[input], row, 0) + start,
+                     min(job_.width - start, kCount) * sizeof(T));
+        };
+        copy(0);
+        if (thread_.gang_lane() == 0) copy(thread_.gang());
+      }
     });
   }
 
-  // Calls body(column, packets) for each slot, having loaded kBatch of them first.
-  template <class Body>
-  __device__ __forceinline__ void stream(const Body& body) const {
-    const int end = end_column();
-    for (int first = first_column_; first < end; first += kBatch * slot_step()) {
-      Packet packets[kBatch][kInputs] = {};
-      unrolled<kBatch>([&](int i) {
-        const int column = first + i * slot_step();
-        unrolled<kInputs>([&](int input) {
-          if (column >= end || !given(input)) return;
-          packets[i][input] = columns(column).load(job_.inputs[input].template pointer<T>(index()));
-        });
-      });
-      unrolled<kBatch>([&](int i) {
-        if (const int column = first + i * slot_step(); column < end) body(column, packets[i]);
-      });
-    }
-  }
-
-  // Calls body(column, cells) for each slot.
-  template <class Body>
-  __device__ __forceinline__ void walk_cells(const Body& body) const {
-    Packet* slot_cells = cells(threadIdx.x, 0);
-    const int end = end_column();
-#pragma unroll 1
-    for (int column = first_column_; column < end; column += slot_step()) {
-      body(column, slot_cells);
-      slot_cells += job_.plan.slot_packets * blockDim.x;
-    }
-  }
-
   __device__ __forceinline__ void stage() {
-    if constexpr (kAligned) {
-      if (!requested_) {
-        walk_cells([&](int column, Packet* slot_cells) { request(slot_cells, index(), column); });
-      }
-      __pipeline_commit();
-      __pipeline_wait_prior(0);
-    } else if (!requested_) {
-      int slot = 0;
-      stream([&](int /*column*/, const Packet* packets) {
-        Packet* slot_cells = cells(threadIdx.x, slot++);
-        unrolled<kInputs>([&](int input) {
-          if (given(input)) slot_cells[input * blockDim.x] = packets[input];
-        });
-      });
-    }
-    requested_ = true;
+    if (state_ == Stage::kLoaded) return;
+    prefetch();
+    await_copies();
+    if constexpr (!kAligned) __syncwarp(gang_mask());
+    state_ = Stage::kLoaded;
   }
 
-  template <bool kLast, class Body>
+  __device__ unsigned gang_mask() const {
+    return kWholeWarp >> (kWarp - thread_.gang()) << (threadIdx.x % kWarp - thread_.gang_lane());
+  }
+
+  template <bool kRefills, class Body>
   __device__ __forceinline__ void pass(const Body& body) {
     if constexpr (kStaged) {
       stage();
-      const int64_t next_row = block_row_ + team_ + job_.row_step;
-      next_requested_ = kLast && kAligned && next_row < job_.rows;
-      const int step = blockDim.x;
-      walk_cells([&](int column, Packet* slot_cells) {
-        body(
-            Slot{columns(column), index(), slot_cells, step, slot_cells + job_.input_count * step});
-        if (next_requested_) request(slot_cells, next_row, column);
+      const unsigned next_row = block_row_ + thread_.team + job_.row_step;
+      const bool refills = kRefills && next_row < job_.rows;
+      walk_cells([&](int column, Packet* cells) {
+        std::array<const T*, kInputs> inputs;
+        unrolled<kInputs>([&](int input) {
+          inputs[input] =
+              reinterpret_cast<const T*>(cells + input_cell(input) - thread_.gang_lane()) +
+              thread_.gang_lane() + misalignment(input);
+        });
+        body(Slot{thread_.columns(column), index_, inputs,
+                  reinterpret_cast<float4*>(cells + job_.plan.sums_offset + threadIdx.x),
+                  static_cast<int>(blockDim.x)});
+        if (refills) request(cells, next_row, column);
       });
+      if (refills) state_ = Stage::kNextRequested;
     } else {
-      stream([&](int column, const Packet* packets) {
-        body(Slot{columns(column), index(), packets, 1, partials()});
-      });
+      stream(body);
     }
   }
 
   const RowJob<kInputs>& job_;
-  unsigned group_;  // this block's cluster, or its place among the blocks that share no row
-  int rank_ = 0;    // among the blocks that share the row
-  int team_ = 0;
-  int member_;
-  int first_column_;
-  int64_t block_row_;
+  const RowThread<T, kAligned> thread_;
+  unsigned block_row_;
+  unsigned index_;
+  int end_;  // of the columns that this block has; -1 beyond the last row
   unsigned reductions_ = 0;
-  bool requested_ = false;
-  bool next_requested_ = false;
+  Stage state_ = Stage::kEmpty;
 };
 
 }  // namespace stepfuse::cuda

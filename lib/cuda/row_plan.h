@@ -27,25 +27,34 @@ struct RowProblem {
   int inputs = 0;       // tensors read a row at a time
   int column_sums = 0;  // fp32 sums over the rows
   int least_team = 1;
+  int wanted_slots = 4;
 };
 
 struct RowPlan {
   int block_threads = 0;
   // The threads of a block that share a row: a power of two up to 32, or all of them.
   int team_threads = 0;
-  // The blocks that share a row. They form a cluster unless the pattern is kMap.
+  int gang_threads = 0;  // the part of a team that is in one warp
+  int rows_per_block = 0;
+  // The blocks that share a row. Unless the pattern is kMap they are a cluster, and a power of two.
   int row_blocks = 1;
   // Packets of the row for each thread.
   int slots = 0;
   // Whether the row is kept in shared memory. If not, each pass reads it again.
   bool staged = false;
-  // Shared memory a slot, in packets: one for each input, then the column sums.
-  int slot_packets = 0;
+  // Shared memory for the block's slots of one number, in packets: that of each input, the offset
+  // of the column sums, and the whole.
+  int input_cells = 0;
+  int sums_offset = 0;
+  int slot_cells = 0;
 
-  constexpr int rows_per_block() const { return block_threads / team_threads; }
-  constexpr int shared_bytes() const { return block_threads * slots * slot_packets * 16; }
+  constexpr int64_t shared_bytes() const { return int64_t{slots} * slot_cells * 16; }
 };
 
 RowPlan plan_rows(const RowProblem& problem, const DeviceLimits& device);
+
+// With column sums, blocks loop over the rows so that there are few partial sums. This is how many
+// blocks or clusters to start, of the `most` that can run at once.
+int64_t looping_groups(const RowPlan& plan, int64_t rows, int64_t most, const DeviceLimits& device);
 
 }  // namespace stepfuse::cuda

@@ -7,18 +7,32 @@
 
 namespace stepfuse::cuda {
 
+// Row numbers and strides fit 32 bits, which makes an address three instructions rather than eight.
+template <class T>
+__device__ __forceinline__ T* element_at(const Rows& rows, unsigned row, unsigned column) {
+  return static_cast<T*>(rows.data) + (uint64_t{row} * static_cast<unsigned>(rows.stride) + column);
+}
+
 // Which columns a slot holds. Aligned, they are adjacent and all exist. Otherwise each element is
-// moved on its own, so they lie a team apart, which keeps each access of a warp contiguous.
+// moved on its own, so a gang of neighbouring lanes shares a run of columns, a gang's size apart,
+// which keeps each access contiguous.
 template <class T, bool kAligned>
 struct SlotColumns {
   static constexpr int kCount = kLanes<T>;
 
   int first;
-  int team_threads;
+  int gang;
   int width;
 
-  __device__ int column(int lane) const { return first + lane * (kAligned ? 1 : team_threads); }
-  __device__ bool has(int lane) const { return kAligned || column(lane) < width; }
+  __device__ int offset(int lane) const { return lane * (kAligned ? 1 : gang); }
+  __device__ int column(int lane) const { return first + offset(lane); }
+  __device__ bool has(int lane) const {
+    return kAligned || lane == 0 || offset(lane) < width - first;
+  }
+  // False only if the slot cannot hold this column.
+  __device__ bool spans(int wanted) const {
+    return static_cast<unsigned>(wanted - first) < static_cast<unsigned>(offset(kCount));
+  }
 
   // Calls body(lane) for each lane that has a column.
   template <class Body>
@@ -37,43 +51,51 @@ struct SlotColumns {
     return total;
   }
 
-  // Lanes beyond the row are 0.
-  __device__ __forceinline__ Packet load(const T* row) const {
+  // These take the address of the slot's first column.
+
+  __device__ __forceinline__ Packet load(const T* from) const {
     if constexpr (kAligned) {
-      return *reinterpret_cast<const Packet*>(row + first);
+      return *reinterpret_cast<const Packet*>(from);
     } else {
       std::array<T, kCount> elements{};
-      each([&](int lane) { elements[lane] = row[column(lane)]; });
+      each([&](int lane) { elements[lane] = from[offset(lane)]; });
       return bit_cast<Packet>(elements);
     }
   }
 
-  __device__ __forceinline__ void store(T* row, Packet packet) const {
+  __device__ __forceinline__ void store(T* to, Packet packet) const {
     if constexpr (kAligned) {
-      *reinterpret_cast<Packet*>(row + first) = packet;
+      *reinterpret_cast<Packet*>(to) = packet;
     } else {
       const auto elements = bit_cast<std::array<T, kCount>>(packet);
-      each([&](int lane) { row[column(lane)] = elements[lane]; });
+      each([&](int lane) { to[offset(lane)] = elements[lane]; });
     }
   }
 };
 
-template <class T, bool kAligned, bool kStaged>
+// Lanes that have no column hold anything at all.
+template <class T, size_t kInputs, bool kAligned, bool kStaged>
 struct Slot : SlotColumns<T, kAligned> {
-  using Element = T;
   using Lanes = Floats<kLanes<T>>;
   using Columns = SlotColumns<T, kAligned>;
   using Columns::kCount;
 
-  int64_t row;
-  // The inputs' packets, `packet_step` apart: in shared memory if staged, and otherwise registers.
-  const Packet* packets;
-  int packet_step;
-  // Staged: this slot's sums in shared memory. Otherwise: the block's row of partial sums.
-  void* sums;
+  unsigned row;
+  // Each input: the address of its first column in shared memory if staged, or else its packet.
+  std::array<std::conditional_t<kStaged, const T*, Packet>, kInputs> inputs;
+  // Staged: this slot's sums in shared memory, `sum_step` apart. Otherwise: the block's partial
+  // sums.
+  float4* sums;
+  int sum_step;
 
   __device__ __forceinline__ Lanes input(int index) const {
-    return unpack<T>(packets[index * packet_step]);
+    if constexpr (!kStaged) {
+      return unpack<T>(inputs[index]);
+    } else if constexpr (kAligned) {
+      return unpack<T>(this->load(inputs[index]));
+    } else {
+      return map([&](int i) { return widen(inputs[index][this->offset(i)]); });
+    }
   }
 
   template <class Value>
@@ -88,37 +110,39 @@ struct Slot : SlotColumns<T, kAligned> {
   // This slot's columns of a parameter, which is T or F32.
   __device__ __forceinline__ Lanes parameter(const Values& values) const {
     if constexpr (kAligned) {
-      return load_parameter<T>(values, this->first);
+      return load_parameter<T>(values, static_cast<unsigned>(this->first));
     } else {
-      if (values.dtype != DType::kF32) return unpack<T>(this->load(static_cast<T*>(values.data)));
-      const auto* floats = static_cast<const float*>(values.data);
-      return map([&](int i) { return this->has(i) ? floats[this->column(i)] : 0; });
+      const auto gather = [&](const auto* from) {
+        return map([&](int i) { return this->has(i) ? widen(from[this->offset(i)]) : 0; });
+      };
+      if (values.dtype != DType::kF32)
+        return gather(static_cast<const T*>(values.data) + this->first);
+      return gather(static_cast<const float*>(values.data) + this->first);
     }
   }
 
   __device__ __forceinline__ void store(const Rows& out, const Lanes& values) const {
-    Columns::store(out.pointer<T>(row), pack<T>(values));
+    Columns::store(element_at<T>(out, row, this->first), pack<T>(values));
   }
 
   // Adds to the `index`-th column sum. No other thread touches these columns of it.
   __device__ __forceinline__ void add_to_column_sum(int index, const Lanes& values) const {
     if constexpr (kStaged || kAligned) {
       unrolled<kCount / 4>([&](int part) {
-        float4& sum = kStaged
-                          ? static_cast<float4*>(sums)[(index * kCount / 4 + part) * packet_step]
-                          : reinterpret_cast<float4*>(partial_row(index) + this->first)[part];
+        float4& sum = kStaged ? sums[(index * kCount / 4 + part) * sum_step]
+                              : reinterpret_cast<float4*>(partial_sums(index))[part];
         const float4 old = sum;
         sum = {old.x + values[4 * part], old.y + values[4 * part + 1], old.z + values[4 * part + 2],
                old.w + values[4 * part + 3]};
       });
     } else {
-      this->each([&](int i) { partial_row(index)[this->column(i)] += values[i]; });
+      this->each([&](int i) { partial_sums(index)[this->offset(i)] += values[i]; });
     }
   }
 
  private:
-  __device__ float* partial_row(int index) const {
-    return static_cast<float*>(sums) + int64_t{index} * this->width;
+  __device__ float* partial_sums(int index) const {
+    return reinterpret_cast<float*>(sums) + int64_t{index} * this->width + this->first;
   }
 };
 

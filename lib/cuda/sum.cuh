@@ -16,6 +16,7 @@ template <size_t kTerms, class Terms, class Finish>
 __global__ void __launch_bounds__(kSumThreads)
     sum_kernel(int64_t count, const __grid_constant__ Terms terms,
                const __grid_constant__ Finish finish, std::array<double, kTerms>* partials) {
+  await_earlier_kernels();
   using Sums = std::array<double, kTerms>;
   __shared__ Sums parts[kSumThreads / kWarp];
   Sums sums{};
@@ -62,6 +63,7 @@ template <class Sums, class Terms, class Finish>
 __global__ void __launch_bounds__(kSumThreads)
     sum_each_kernel(int64_t count, const __grid_constant__ Terms terms,
                     const __grid_constant__ Finish finish) {
+  await_earlier_kernels();
   __shared__ Sums parts[kSumThreads / kWarp];
   Sums sums{};
 #pragma unroll 4

@@ -1,6 +1,7 @@
 // The CUDA row engine's planner. Its constants are a matter of tuning, so only invariants are held.
 #include "cuda/row_plan.h"
 
+#include <algorithm>
 #include <bit>
 #include <set>
 
@@ -37,7 +38,8 @@ std::vector<RowProblem> Kinds() {
       for (const bool aligned : {false, true}) {
         for (const int inputs : {1, 2, 3}) {
           for (const int column_sums : {0, 1, 2}) {
-            kinds.push_back({pattern, 0, 0, bytes, aligned, inputs, column_sums});
+            for (const int slots : {2, 4, 8})
+              kinds.push_back({pattern, 0, 0, bytes, aligned, inputs, column_sums, 1, slots});
           }
         }
       }
@@ -96,7 +98,10 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
   if (problem.pattern != RowPattern::kMultiPass) return "a row is staged for one pass";
   const int64_t slot_bytes =
       problem.inputs * kPacketBytes + problem.column_sums * Lanes(problem) * sizeof(float);
-  const int64_t staged_bytes = slot_bytes * plan.slots * block;
+  // Unaligned, each gang of threads has a spare packet for each input.
+  const int64_t gangs = block / std::min(team, kWarp);
+  const int64_t spare_bytes = problem.aligned ? 0 : gangs * problem.inputs * kPacketBytes;
+  const int64_t staged_bytes = (slot_bytes * block + spare_bytes) * plan.slots;
   if (staged_bytes + cuda::kRowStaticSharedBytes > limits.max_shared_bytes) {
     return "the row does not fit in shared memory";
   }
@@ -106,7 +111,7 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
 // What sets one way through the row engine's code apart from another.
 std::string Regime(const RowProblem& problem, const RowPlan& plan) {
   const std::string staging = plan.staged ? "staged " : "streamed ";
-  if (plan.rows_per_block() > 1) return staging + "team of " + std::to_string(plan.team_threads);
+  if (plan.rows_per_block > 1) return staging + "team of " + std::to_string(plan.team_threads);
   if (plan.row_blocks == 1) return staging + "block";
   if (problem.pattern == RowPattern::kMap) return staging + "blocks";
   return staging + "cluster of " + std::to_string(plan.row_blocks);

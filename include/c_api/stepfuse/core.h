@@ -27,8 +27,8 @@
  * an operator says otherwise, the last dimension has stride 1 and the others step through the rows
  * at one constant stride, which may be 0 in an input. A tensor of one value a row (rstd, say) steps
  * at one constant stride throughout, and a parameter is dense. Any other layout is
- * STEPFUSE_UNSUPPORTED. A row holds at most 2^30 elements. Data may be null in a tensor with no
- * elements.
+ * STEPFUSE_UNSUPPORTED. A row holds at most 2^30 elements; the number of rows and their stride are
+ * below 2^31. Data may be null in a tensor with no elements.
  *
  * Aliasing. Inputs are never written. An output may share memory with an input only where the
  * operator says "may be", and must then be the very same view.

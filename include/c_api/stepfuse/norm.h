@@ -63,8 +63,8 @@ stepfuse_status stepfuse_rms_norm_backward_workspace(stepfuse_backend backend,
 stepfuse_status stepfuse_rms_norm_backward(const stepfuse_launch* launch,
                                            const stepfuse_rms_norm_backward_args* args);
 
-/* Group norm. The channels fall into `groups` equal runs, and over one sample's run, at all
- * positions:
+/* Group norm. The channels (at least one) fall into `groups` equal runs, and over one sample's run,
+ * at all positions:
  *
  *   rstd = 1 / sqrt(mean((x - mean)^2) + eps)      h = (x - mean) * rstd      y = h * weight + bias
  *

@@ -14,6 +14,7 @@ using cuda::RowPattern;
 template <RowPattern kWanted>
 struct TileKernel {
   static constexpr RowPattern kPattern = kWanted;
+  static constexpr int kSlots = 8;
   LossTile tile;
   Values bias;  // from the tile's first column on
   Values class_weight;
@@ -32,12 +33,16 @@ struct TileKernel {
   __device__ void operator()(Row& row) const {
     const int64_t loss_row = tile.rows.first + row.index();
     const TokenLoss::Label label = tile.loss.label_of_row(loss_row);
-    LogSumExp lse;
-    if constexpr (kPattern != RowPattern::kMap) lse = measure(row, label);
-    if constexpr (kPattern != RowPattern::kReduce) {
+    if constexpr (kPattern == RowPattern::kReduce) {
+      measure(row, label);
+    } else {
+      if (label.kept) row.prefetch();
+      const GradientTerms dz = label.kept ? tile.loss.gradient_terms(label) : GradientTerms{};
+      LogSumExp lse;
+      if constexpr (kPattern == RowPattern::kMultiPass) lse = measure(row, label);
       if (!label.kept) return row.fill(tile.dlogits, 0);
       if constexpr (kPattern == RowPattern::kMap) lse = tile.loss.known_lse(loss_row, label);
-      differentiate(row, tile.target_column(label), tile.loss.gradient(label, lse));
+      differentiate(row, tile.target_column(label), dz, lse);
     }
   }
 
@@ -101,14 +106,16 @@ struct TileKernel {
   }
 
   template <class Row>
-  __device__ __forceinline__ void differentiate(Row& row, int target, RowGradient dz) const {
+  __device__ __forceinline__ void differentiate(Row& row, int target, GradientTerms dz,
+                                                LogSumExp lse) const {
     const TokenLoss& loss = tile.loss;
+    const float exp_factor = dz.exp_factor(lse);
     row.finish([&](const auto& slot) {
       const auto z = logits(slot);
-      auto gradient = slot.map([&](int i) {
-        return dz.probability * fast_exp(z[i] - dz.max) -
-               (slot.column(i) == target ? dz.target : 0);
-      });
+      auto gradient = slot.map([&](int i) { return exp_factor * fast_exp(z[i] - lse.max); });
+      if (slot.spans(target)) {
+        slot.each([&](int i) { gradient[i] -= slot.column(i) == target ? dz.target : 0; });
+      }
       if (loss.label_smoothing > 0) {
         const auto w = class_weights(slot);
         gradient = slot.map([&](int i) { return gradient[i] - dz.uniform * w[i]; });

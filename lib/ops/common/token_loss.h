@@ -25,12 +25,18 @@ struct RowStats {
   }
 };
 
-// dz_j = probability * exp(z_j - max) - uniform * w_j - target * [j = t]
-struct RowGradient {
-  float max;
+// dz_j = (probability + per_lse * L) * p_j - uniform * w_j - target * [j = t]
+struct GradientTerms {
   float probability;
+  float per_lse;
   float uniform;
   float target;
+
+  // The factor of exp(z_j - row.max).
+  STEPFUSE_HOST_DEVICE float exp_factor(LogSumExp row) const {
+    return (per_lse == 0 ? probability : probability + per_lse * row.value()) *
+           fast_reciprocal(row.sum);
+  }
 };
 
 struct TokenLoss {
@@ -42,6 +48,7 @@ struct TokenLoss {
 
   int64_t tokens = 0;
   int64_t vocab = 0;
+  float inverse_vocab = 0;
   Values target;
   Values bias;
   Values class_weight;
@@ -50,6 +57,7 @@ struct TokenLoss {
   float label_smoothing = 0;
   float z_loss_scale = 0;
   float softcap = 0;
+  float inverse_softcap = 0;
   bool mean = false;
   bool has_denominator = false;
   Scalar denominator;
@@ -112,16 +120,16 @@ struct TokenLoss {
   }
 
   STEPFUSE_HOST_DEVICE float mean_class_weight() const {
-    return sums_class_weights() ? counts[kClassWeight] / static_cast<float>(vocab) : 1;
+    return sums_class_weights() ? counts[kClassWeight] * inverse_vocab : 1;
   }
 
   STEPFUSE_HOST_DEVICE float capped(float logit) const {
-    return softcap > 0 ? softcap * tanhf(logit / softcap) : logit;
+    return softcap > 0 ? softcap * tanhf(logit * inverse_softcap) : logit;
   }
 
   // The derivative of capped(), from its result.
   STEPFUSE_HOST_DEVICE float cap_slope(float z) const {
-    return softcap > 0 ? 1 - (z / softcap) * (z / softcap) : 1;
+    return softcap > 0 ? 1 - (z * inverse_softcap) * (z * inverse_softcap) : 1;
   }
 
   // 1 / Z and 1 / n.
@@ -135,7 +143,8 @@ struct TokenLoss {
     if (!mean) return {};
     const float n = has_denominator ? denominator.get() : static_cast<float>(totals[kKept]);
     if (n == 0) return {0, 0};
-    return {1 / (has_denominator ? n : static_cast<float>(totals[kTargetWeight])), 1 / n};
+    return {fast_reciprocal(has_denominator ? n : static_cast<float>(totals[kTargetWeight])),
+            fast_reciprocal(n)};
   }
 
   STEPFUSE_HOST_DEVICE std::array<float, kCounts> count_terms(int64_t item) const {
@@ -158,17 +167,16 @@ struct TokenLoss {
     return measures() ? stats[row].lse : LogSumExp{saved_lse.get(label.token), 1};
   }
 
-  // For a kept token.
-  STEPFUSE_HOST_DEVICE RowGradient gradient(const Label& label, LogSumExp row) const {
+  // For a kept token. It needs no logits, so it can be on its way while they load.
+  STEPFUSE_HOST_DEVICE GradientTerms gradient_terms(const Label& label) const {
     const Scales scale = scales(counts);
     const float upstream = is_valid(label) ? dloss.get() * token_weight.get_or(label.token, 1) *
                                                  dtoken_loss.get_or(label.token, 1)
                                            : kNaN;
     const float at_target = upstream * scale.nll * (1 - label_smoothing) * target_weight(label);
     const float smoothing = upstream * scale.nll * label_smoothing;
-    float probability = at_target + smoothing * mean_class_weight();
-    if (z_loss_scale > 0) probability += upstream * scale.z_loss * 2 * z_loss_scale * row.value();
-    return {row.max, probability / row.sum, smoothing / static_cast<float>(vocab), at_target};
+    return {at_target + smoothing * mean_class_weight(), upstream * scale.z_loss * 2 * z_loss_scale,
+            smoothing * inverse_vocab, at_target};
   }
 
   // Writes a token's outputs and returns its share of the totals.
@@ -210,8 +218,7 @@ struct TokenLoss {
     // Subtracting before adding the logarithm keeps a small loss exact beside large logits.
     const float at_target = weight * (row.lse.max - row.target_logit + logf(row.lse.sum));
     if (label_smoothing == 0) return at_target;
-    const float uniform =
-        mean_class_weight() * row.lse.value() - row.weighted_sum / static_cast<float>(vocab);
+    const float uniform = mean_class_weight() * row.lse.value() - row.weighted_sum * inverse_vocab;
     return (1 - label_smoothing) * at_target + label_smoothing * uniform;
   }
 };

@@ -59,6 +59,7 @@ TokenLoss parse_token_loss(const Args& args, Arguments& check, const Tensor& inp
   TokenLoss loss;
   loss.tokens = loss.rows = tokens.count();
   loss.vocab = vocab;
+  loss.inverse_vocab = 1 / static_cast<float>(vocab);
   loss.target = check.input("target", args.target).required().index().shaped(tokens).values();
   loss.class_weight =
       check.input("class_weight", args.class_weight).parameter_of(input).shaped({vocab}).dense();
@@ -68,6 +69,7 @@ TokenLoss parse_token_loss(const Args& args, Arguments& check, const Tensor& inp
   loss.label_smoothing = real("label_smoothing", args.label_smoothing, 0, 1);
   loss.z_loss_scale = real("z_loss_scale", args.z_loss_scale, 0);
   loss.softcap = real("softcap", args.softcap, 0);
+  loss.inverse_softcap = loss.softcap > 0 ? 1 / loss.softcap : 0;
   loss.mean = integer("reduction", args.reduction, STEPFUSE_REDUCTION_MEAN,
                       STEPFUSE_REDUCTION_NONE) == STEPFUSE_REDUCTION_MEAN;
   loss.denominator = check.scalar("denominator", args.denominator);

@@ -38,9 +38,11 @@ void run(CpuCall /*call*/, const LossTile& tile) {
     if (tile.measure) tile.record(row, measure(z, class_weight, target));
     if (!tile.dlogits) return;
 
-    const RowGradient dz = loss.gradient(label, loss.known_lse(tile.rows.first + row, label));
+    const GradientTerms dz = loss.gradient_terms(label);
+    const LogSumExp lse = loss.known_lse(tile.rows.first + row, label);
+    const float exp_factor = dz.exp_factor(lse);
     cpu::store(tile.dlogits[row], width, [&](int64_t j) {
-      return loss.cap_slope(z[j]) * (dz.probability * std::exp(z[j] - dz.max) -
+      return loss.cap_slope(z[j]) * (exp_factor * std::exp(z[j] - lse.max) -
                                      dz.uniform * class_weight[j] - (j == target ? dz.target : 0));
     });
   });

@@ -32,6 +32,7 @@ __device__ int64_t run_end(const EmbeddingBackward& op, const uint64_t* sorted, 
 template <int kCount>
 __global__ void __launch_bounds__(kThreads)
     sum_runs_kernel(const __grid_constant__ EmbeddingBackward op, const uint64_t* sorted) {
+  cuda::await_earlier_kernels();
   using Access = cuda::AnyPacket<kCount>;
   const int64_t first = blockIdx.x;
   if (!op.starts_run(sorted, first)) return;

@@ -5,7 +5,8 @@
 // A pass is a struct with
 //   auto inputs() const;                                       an array of Rows
 //   Channel channel(int64_t sample, int index) const;          its state for one channel
-// and, to sum,   void add(Channel&, values) const  and  Channel::sums()
+// and, to sum,   void add(Channel&, values) const  and  Channel::sums(), and optionally
+//                Channel::settle(), which is called after at most 32 values
 // or, to map,    float map(const Channel&, values) const
 // where `values` holds one element of each input.
 #pragma once
@@ -50,6 +51,11 @@ struct ChannelTiles {
   }
 };
 
+template <class Channel>
+__device__ __forceinline__ void settle(Channel& channel) {
+  if constexpr (requires { channel.settle(); }) channel.settle();
+}
+
 template <class Pass, int kCount, bool kChannelsLast>
 class TileThread {
  public:
@@ -83,8 +89,11 @@ class TileThread {
   // Writes this part's sums for each channel to out[sample, channel, part].
   template <class Sums>
   __device__ __forceinline__ void sum(Sums* out) {
+    int packets = 0;
     walk([&](int64_t /*offset*/, const auto& values) {
       unrolled<kCount>([&](int i) { pass_.add(channels_[i % kChannels], values(i)); });
+      // Channels last, a thread has only 32 values of a channel in all.
+      if (!kChannelsLast && ++packets % (32 / kCount) == 0) settle(channels_[0]);
     });
     out += (sample_ * tiles_.shape.channels + first_channel_) * tiles_.parts + part_;
     if constexpr (kChannelsLast) {
@@ -164,6 +173,7 @@ template <class Thread, class Pass, class Out>
 __global__ void __launch_bounds__(kTileThreads)
     tile_kernel(const __grid_constant__ ChannelTiles tiles, const __grid_constant__ Pass pass,
                 Out out) {
+  await_earlier_kernels();
   if constexpr (std::is_same_v<Out, Rows>) {
     Thread(tiles, pass).map(out);
   } else {

@@ -29,6 +29,7 @@ __device__ Channel saved_statistics(const GroupNormBackward& op, int64_t group) 
 
 struct OnChip {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 4;
   static constexpr bool kAlignedOnly = true;
   GroupNormBackward op;
   cuda::ColumnChannels channels;
@@ -59,7 +60,9 @@ struct OnChip {
           channel.rstd * slot.sum(slot.map([&](int i) { return dy[i] * (x[i] - channel.mean); }))};
       sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
       if (op.wants_parameters()) {
-        write_part((row.index() * row.width() + slot.first) / slot.kCount, own);
+        write_part(
+            (uint64_t{row.index()} * static_cast<unsigned>(row.width()) + slot.first) / slot.kCount,
+            own);
       }
     });
     sums = row.sum(sums);
@@ -77,13 +80,22 @@ struct OnChip {
  private:
   // The lanes of a part have a slot together or not at all, but the rest of their warp may differ.
   __device__ __forceinline__ void write_part(uint64_t packet, Pair own) const {
-    if (lanes == cuda::kWarp) {
-      own = cuda::reduce_lanes(own, cuda::kWarp, cuda::Add{});
-    } else {
-      const unsigned part_lanes = ((1U << lanes) - 1) << (threadIdx.x & (cuda::kWarp - lanes));
-      own = cuda::reduce_lanes(own, lanes, cuda::Add{}, part_lanes);
-    }
-    if ((threadIdx.x & (lanes - 1)) == 0) part_sums[packet >> (__ffs(lanes) - 1)] = own;
+    const int lane = threadIdx.x & (lanes - 1);
+    const unsigned callers = cuda::kWholeWarp >> (cuda::kWarp - lanes)
+                                                     << (threadIdx.x % cuda::kWarp - lane);
+    const float sum = lanes == cuda::kWarp ? sum_by_parity(own, cuda::kWarp, cuda::kWholeWarp)
+                                           : sum_by_parity(own, lanes, callers);
+    if (lane < 2) part_sums[packet >> (__ffs(lanes) - 1)][lane] = sum;
+  }
+
+  // Even lanes get the total of the pairs' first halves and odd lanes of the second, which takes
+  // half the shuffles of giving both to all.
+  __device__ __forceinline__ static float sum_by_parity(Pair own, int lanes, unsigned callers) {
+    const bool odd = threadIdx.x % 2 == 1;
+    float sum = (odd ? own[1] : own[0]) + __shfl_xor_sync(callers, odd ? own[0] : own[1], 1);
+    for (int distance = 2; distance < lanes; distance *= 2)
+      sum += __shfl_xor_sync(callers, sum, distance);
+    return sum;
   }
 };
 

@@ -8,15 +8,16 @@ namespace {
 using Moments = std::array<double, 2>;    // sums of x and x^2
 using Statistics = std::array<float, 2>;  // mean and rstd
 
-// A thread sums its few values in fp32, as distances from the first, so that a large mean does not
-// drown the variance. Threads' sums are joined in double, which has the digits to spare.
+// A thread sums its values in fp32 as distances from an origin among them, so that a large mean
+// does not drown the variance. Threads' sums are joined in double, which has the digits to spare.
+// An outlier as the origin costs as many ulps as there are values, so it serves at most 32, unless
+// it is a mean of several.
 struct ThreadMoments {
+  Moments settled{};
   float origin = 0;
   float sum = 0;
   float squares = 0;
   int count = 0;
-
-  __device__ void start_at(float value) { origin = count == 0 ? value : origin; }
 
   __device__ void add(float value) {
     const float distance = value - origin;
@@ -27,8 +28,10 @@ struct ThreadMoments {
 
   __device__ Moments sums() const {
     const double shifted = static_cast<double>(origin) * count;
-    return {shifted + sum, (shifted + 2.0 * sum) * origin + squares};
+    return {settled[0] + shifted + sum, settled[1] + (shifted + 2.0 * sum) * origin + squares};
   }
+
+  __device__ void settle() { *this = {sums()}; }
 };
 
 struct Normalizer {
@@ -61,6 +64,7 @@ struct Normalizer {
 
 struct OnChip : Normalizer {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 8;
   static constexpr bool kAlignedOnly = false;
   cuda::ColumnChannels channels;
   Rows out;
@@ -76,7 +80,10 @@ struct OnChip : Normalizer {
     ThreadMoments moments;
     row.for_each([&](const auto& slot) {
       const auto x = slot.input(0);
-      moments.start_at(x[0]);
+      if (moments.count == 0) {
+        moments.origin =
+            slot.sum(x) * fast_reciprocal(slot.sum(slot.map([](int) { return 1.0F; })));
+      }
       slot.each([&](int i) { moments.add(x[i]); });
     });
     const Statistics group = statistics(row.sum(moments.sums()));
@@ -103,7 +110,7 @@ struct MeasurePass {
   constexpr auto inputs() const { return std::array{x}; }
   __device__ ThreadMoments channel(int64_t /*sample*/, int /*index*/) const { return {}; }
   __device__ void add(ThreadMoments& moments, cuda::Floats<1> value) const {
-    moments.start_at(value[0]);
+    if (moments.count == 0) moments.origin = value[0];
     moments.add(value[0]);
   }
 };

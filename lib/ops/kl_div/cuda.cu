@@ -23,6 +23,7 @@ __device__ __forceinline__ auto map_targets(const KlDiv& op, const Slot& slot, c
 template <RowPattern kWanted>
 struct Forward {
   static constexpr RowPattern kPattern = kWanted;
+  static constexpr int kSlots = kWanted == RowPattern::kMap ? 2 : 8;
   KlDivForward op;
   float* row_sums;
 
@@ -52,6 +53,7 @@ struct Forward {
 
 struct Backward {
   static constexpr RowPattern kPattern = RowPattern::kMap;
+  static constexpr int kSlots = 4;
   KlDivBackward op;
   float inverse_divisor;
   const float* counted_inverse_divisor;  // in its place, when the mask decides

@@ -10,6 +10,7 @@ constexpr int kThreads = 1024;
 
 // One block is enough: this touches a few bytes a token, beside GEMMs over each token's logits.
 __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ TokenLoss loss) {
+  cuda::await_earlier_kernels();
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
   int packed = 0;

@@ -15,7 +15,7 @@ Rows gemm_rows(const Tensor& tensor) {
     unsupported(tensor.name(), " has row stride ", rows.stride, ", expected at least its width, ",
                 tensor.width());
   }
-  check_below_2_31(tensor, rows.stride, "elements from row to row");
+
   return rows;
 }
 

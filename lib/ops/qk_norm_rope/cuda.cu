@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(kHeadThreads)
     forward_kernel(const __grid_constant__ QkNormRopeForward op,
                    const __grid_constant__ HeadTeams teams,
                    const __grid_constant__ HeadGroups<Lane::kInFlight> groups) {
+  cuda::await_earlier_kernels();
   constexpr int kHeads = Lane::kInFlight;
   const auto group = groups[teams.team_in(blockIdx.x)];
   const auto& side = op.sides[group.side];
@@ -97,6 +98,7 @@ __global__ void __launch_bounds__(kHeadThreads)
                     const __grid_constant__ HeadTeams teams,
                     const __grid_constant__ std::array<BackwardSide<kHeads>, 2> work,
                     float* partials) {
+  cuda::await_earlier_kernels();
   const int which = blockIdx.x >= work[1].first_block ? 1 : 0;
   const auto& side = op.sides[which];
   const auto& [groups, first_block, blocks] = work[which];

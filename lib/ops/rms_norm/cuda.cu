@@ -14,6 +14,7 @@ __device__ __forceinline__ auto times_gain(const Slot& slot, const RmsGain& gain
 
 struct Forward {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 4;
   RmsNormForward op;
 
   auto inputs() const { return std::array{op.x, op.residual}; }
@@ -49,6 +50,7 @@ struct Forward {
 
 struct Backward {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 2;
   enum Input { kDy, kX, kDsum };
   RmsNormBackward op;
 

@@ -11,6 +11,7 @@ template <class Lane>
 __global__ void __launch_bounds__(cuda::kHeadThreads)
     rope_kernel(const __grid_constant__ Rope op, const __grid_constant__ HeadTeams teams,
                 const __grid_constant__ HeadGroups<Lane::kInFlight> groups) {
+  cuda::await_earlier_kernels();
   constexpr int kHeads = Lane::kInFlight;
   const auto group = groups[teams.team_in(blockIdx.x)];
   if (group.heads == 0) return;

@@ -15,6 +15,7 @@ __device__ __forceinline__ auto masked(const Slot& slot, const typename Slot::La
 
 struct Forward {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 4;
   SoftmaxForward op;
 
   auto inputs() const { return std::array{op.x}; }
@@ -45,6 +46,7 @@ struct Forward {
 
 struct Backward {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
+  static constexpr int kSlots = 4;
   enum Input { kDy, kY };
   SoftmaxBackward op;
 

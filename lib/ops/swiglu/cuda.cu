@@ -8,6 +8,7 @@ enum Input { kGate, kUp, kDy };
 
 struct Forward {
   static constexpr auto kPattern = cuda::RowPattern::kMap;
+  static constexpr int kSlots = 2;
   SwiGluForward op;
 
   auto inputs() const { return std::array{op.gate, op.up}; }
@@ -25,6 +26,7 @@ struct Forward {
 
 struct Backward {
   static constexpr auto kPattern = cuda::RowPattern::kMap;
+  static constexpr int kSlots = 2;
   SwiGluBackward op;
 
   auto inputs() const { return std::array{op.gate, op.up, op.dy}; }

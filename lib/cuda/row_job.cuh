@@ -1,0 +1,68 @@
+// What a row kernel is launched with, and where that puts each thread.
+#pragma once
+
+#include <array>
+
+#include "cuda/launch.cuh"
+#include "cuda/row_plan.h"
+#include "cuda/row_slot.cuh"
+
+namespace stepfuse::cuda {
+
+// Everything that the host can work out is worked out there: a thread may see only one packet.
+struct RowGrid {
+  unsigned rows;
+  int width;
+  bool aligned;
+  RowPlan plan;
+  int team_shift;       // log2 of a team within a warp; otherwise large enough to give team 0
+  int slot_columns;     // between a thread's slots
+  int segment_columns;  // of a row, for each block
+  int column_sums;      // 0 if none is wanted
+  unsigned row_step;    // rows that the whole grid covers at once
+  float* partials;      // [row_step / rows_per_block, column_sums, width]
+};
+
+template <size_t kInputs>
+struct RowJob : RowGrid {
+  std::array<Rows, kInputs> inputs;
+};
+
+template <class T, bool kAligned>
+struct RowThread {
+  const RowGrid& grid;
+  unsigned group = blockIdx.x;  // counts the sets of blocks that share rows
+  int rank = 0;                 // in its set
+  int team = threadIdx.x >> grid.team_shift;
+  int member = threadIdx.x - team * grid.plan.team_threads;
+  int first_column;
+  int end_column;
+
+  __device__ __forceinline__ explicit RowThread(const RowGrid& of) : grid(of) {
+    if (grid.plan.row_blocks > 1) {
+      group /= grid.plan.row_blocks;
+      rank = blockIdx.x - group * grid.plan.row_blocks;
+    }
+    first_column = rank * grid.segment_columns + (member - gang_lane()) * kLanes<T> + gang_lane();
+    end_column = min((rank + 1) * grid.segment_columns, grid.width);
+  }
+
+  __device__ int gang() const { return kAligned ? 1 : grid.plan.gang_threads; }
+  __device__ int gang_lane() const { return threadIdx.x & (gang() - 1); }
+  __device__ SlotColumns<T, kAligned> columns(int first) const {
+    return {first, gang(), grid.width};
+  }
+
+  // Slots follow each other in shared memory. Each has a cell a thread for every input, and then
+  // for every four lanes of column sums, so that a warp's accesses meet no bank conflict.
+  __device__ static Packet* cells() {
+    extern __shared__ Packet staged_cells[];
+    return staged_cells;
+  }
+
+  __device__ float* partials() const {
+    return grid.partials + int64_t{group} * grid.column_sums * grid.width;
+  }
+};
+
+}  // namespace stepfuse::cuda
