@@ -22,7 +22,15 @@ __device__ __forceinline__ void copy_async(Packet* to, const void* from, int byt
                : "memory");
 }
 
-// Waits for this thread's copies.
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Makes a batch of this thread's copies since the last one.
+__device__ __forceinline__ void end_copy_batch() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's last kPending batches.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 }  // namespace stepfuse::cuda

@@ -37,9 +37,10 @@ class Row {
 
   // Starts loading the row, which its first pass otherwise does.
   __device__ __forceinline__ void prefetch() {
-    if (!kStaged || state_ != Stage::kEmpty) return;
-    walk_cells([&](int column, Packet* cells) { request(cells, index_, column); });
-    state_ = Stage::kRequested;
+    if (!kStaged || requested_) return;
+    requested_ = true;
+    request_row(0, 0);
+    if (kLoops && job_.plan.stages == 2) request_row(1, job_.plan.stage_cells);
   }
 
   // Calls body(slot) for each of this thread's slots, in column order.
@@ -48,7 +49,8 @@ class Row {
     pass<false>(body);
   }
 
-  // The same, as the row's last pass: each slot, once used, starts loading the block's next row.
+  // The same, as the row's last pass, which a kernel that loops must make exactly once. Each slot,
+  // once used, starts loading a later row.
   template <class Body>
   __device__ __forceinline__ void finish(const Body& body) {
     pass<kLoops && kAligned>(body);
@@ -104,17 +106,19 @@ class Row {
   __device__ bool block_has_row() const { return block_row_ < job_.rows; }
 
   __device__ __forceinline__ void advance() {
+    if constexpr (kStaged && !kAligned) {
+      __syncwarp();  // the gang has read the cells that it now refills
+      request_row(job_.plan.stages, stage_offset_);
+    }
     move_to(block_row_ + job_.row_step);
-    state_ = state_ == Stage::kNextRequested ? Stage::kRequested : Stage::kEmpty;
-    if constexpr (!kAligned) __syncwarp();  // the gang has read the cells that it will now refill
+    loaded_ = false;
+    if (job_.plan.stages == 2) stage_offset_ = job_.plan.stage_cells - stage_offset_;
   }
 
  private:
   static constexpr int kCount = kLanes<T>;
   // Slots loaded into registers together.
   static constexpr int kBatch = (kInputs == 1 ? 4 : 2) / (kAligned ? 1 : 2);
-
-  enum class Stage { kEmpty, kRequested, kLoaded, kNextRequested };
 
   struct Scratch {
     Packet warp_parts[2][kMaxRowThreads / kWarp];
@@ -178,9 +182,9 @@ class Row {
 
   // By how many elements a row starts past a packet's boundary, as each of its gangs' runs then
   // does.
-  __device__ int misalignment(int input) const {
+  __device__ int misalignment(int input, unsigned row) const {
     if constexpr (kAligned) return 0;
-    return reinterpret_cast<uintptr_t>(element_at<T>(job_.inputs[input], index_, 0)) / sizeof(T) %
+    return reinterpret_cast<uintptr_t>(element_at<T>(job_.inputs[input], row, 0)) / sizeof(T) %
            kCount;
   }
 
@@ -192,7 +196,7 @@ class Row {
         copy_async(cell, element_at<T>(job_.inputs[input], row, column));
       } else {
         // Whole aligned packets, cut short at the row's end.
-        const int first = column + thread_.gang_lane() * (kCount - 1) - misalignment(input);
+        const int first = column + thread_.gang_lane() * (kCount - 1) - misalignment(input, row);
         const auto copy = [&](int packet) {
           const int start = first + packet * kCount;
           if (start >= job_.width) return;
@@ -205,12 +209,28 @@ class Row {
     });
   }
 
-  __device__ __forceinline__ void stage() {
-    if (state_ == Stage::kLoaded) return;
+  // This team's row so many rounds on, which may not exist.
+  __device__ uint64_t later_row(int rounds) const {
+    return block_row_ + thread_.team + uint64_t{job_.row_step} * rounds;
+  }
+
+  __device__ __forceinline__ void request_row(int rounds, int stage_offset) const {
+    if (const uint64_t row = later_row(rounds); row < job_.rows) {
+      walk_cells([&](int column, Packet* cells) { request(cells + stage_offset, row, column); });
+    }
+    end_copy_batch();
+  }
+
+  __device__ __forceinline__ void await_row() {
+    if (loaded_) return;
+    loaded_ = true;
     prefetch();
-    await_copies();
+    if (kLoops && job_.plan.stages == 2) {
+      await_copies<1>();
+    } else {
+      await_copies<0>();
+    }
     if constexpr (!kAligned) __syncwarp(gang_mask());
-    state_ = Stage::kLoaded;
   }
 
   __device__ unsigned gang_mask() const {
@@ -220,22 +240,22 @@ class Row {
   template <bool kRefills, class Body>
   __device__ __forceinline__ void pass(const Body& body) {
     if constexpr (kStaged) {
-      stage();
-      const unsigned next_row = block_row_ + thread_.team + job_.row_step;
+      await_row();
+      const uint64_t next_row = later_row(job_.plan.stages);
       const bool refills = kRefills && next_row < job_.rows;
       walk_cells([&](int column, Packet* cells) {
         std::array<const T*, kInputs> inputs;
         unrolled<kInputs>([&](int input) {
-          inputs[input] =
-              reinterpret_cast<const T*>(cells + input_cell(input) - thread_.gang_lane()) +
-              thread_.gang_lane() + misalignment(input);
+          inputs[input] = reinterpret_cast<const T*>(cells + stage_offset_ + input_cell(input) -
+                                                     thread_.gang_lane()) +
+                          thread_.gang_lane() + misalignment(input, index_);
         });
         body(Slot{thread_.columns(column), index_, inputs,
                   reinterpret_cast<float4*>(cells + job_.plan.sums_offset + threadIdx.x),
                   static_cast<int>(blockDim.x)});
-        if (refills) request(cells, next_row, column);
+        if (refills) request(cells + stage_offset_, next_row, column);
       });
-      if (refills) state_ = Stage::kNextRequested;
+      if (kRefills) end_copy_batch();
     } else {
       stream(body);
     }
@@ -247,7 +267,9 @@ class Row {
   unsigned index_;
   int end_;  // of the columns that this block has; -1 beyond the last row
   unsigned reductions_ = 0;
-  Stage state_ = Stage::kEmpty;
+  int stage_offset_ = 0;  // of this row's cells within a slot's
+  bool requested_ = false;
+  bool loaded_ = false;
 };
 
 }  // namespace stepfuse::cuda

@@ -130,7 +130,7 @@ void run_rows(const CudaCall& call, int64_t rows, int64_t width, const Kernel& k
   dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
     dispatch_bool(job.aligned, [&]<bool kAligned>(std::bool_constant<kAligned>) {
       constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
-      if (job.plan.staged) return launch_rows<T, kAligned, kMayStage>(call, kernel, job);
+      if (job.plan.staged()) return launch_rows<T, kAligned, kMayStage>(call, kernel, job);
       launch_rows<T, kAligned, false>(call, kernel, job);
     });
   });

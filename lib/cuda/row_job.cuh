@@ -53,10 +53,12 @@ struct RowThread {
     return {first, gang(), grid.width};
   }
 
-  // Slots follow each other in shared memory. Each has a cell a thread for every input, and then
-  // for every four lanes of column sums, so that a warp's accesses meet no bank conflict.
+  // Slots follow each other in shared memory. Each has a cell a thread for every input of every
+  // stage, and then for every four lanes of column sums, so that a warp's accesses meet no bank
+  // conflict.
   __device__ static Packet* cells() {
-    extern __shared__ Packet staged_cells[];
+    // Copies into cells that straddle 128-byte lines cost about 4% of the speed.
+    extern __shared__ __align__(128) Packet staged_cells[];
     return staged_cells;
   }
 

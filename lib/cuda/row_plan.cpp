@@ -1,3 +1,4 @@
+// The constants come from sweeps over each of them on an H100, at the widths of bench/cases.cpp.
 #include "cuda/row_plan.h"
 
 #include <algorithm>
@@ -15,7 +16,13 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kPacketBytes = 16;
-constexpr int kPortableClusterBlocks = 8;
+constexpr int kKiB = 1024;
+// A team of fewer lanes reads parts of cache lines, which costs up to a quarter of the speed.
+constexpr int kLineThreads = 128 / kPacketBytes;
+// Larger clusters leave some multiprocessors unused, so they are for rows that need them.
+constexpr int kUsualClusterBlocks = 8;
+// A block of more shared memory than this has its multiprocessor to itself.
+constexpr int kHalfOfSharedBytes = 112 * kKiB;
 
 int64_t power_of_two_from(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
@@ -30,84 +37,102 @@ class Planner {
         packets_(std::max<int64_t>(ceil_div(problem.width, lanes_), 1)) {}
 
   RowPlan plan() const {
-    const bool staged = problem_.pattern == RowPattern::kMultiPass;
-    if (packets_ <= kWarp * wanted_slots()) return narrow(staged);
+    // A block that loops should be large, as the workspace bounds how many there are.
+    const int warp_slots = loops() ? std::max(wanted_slots(), knob("K_NARROW", 4)) : wanted_slots();
+    if (packets_ <= kWarp * warp_slots) return within_warp();
     if (problem_.pattern == RowPattern::kMap) {
       const int threads = knob("K_THREADS", 256);
-      return wide(ceil_div(packets_, threads * wanted_slots()), threads, false);
+      return across_blocks(ceil_div(packets_, threads * wanted_slots()), threads, 0);
     }
-    if (staged) {
-      const int64_t blocks = staged_blocks();
-      const bool alone = ceil_div(packets_, blocks) * slot_packets() * kPacketBytes > (100 << 10);
-      const RowPlan plan = wide(blocks, knob("K_THREADS", alone ? 1024 : 512), true);
-      if (fits(plan)) return plan;
+    if (problem_.pattern == RowPattern::kReduce) {
+      return across_blocks(spread(cluster_for(kPacketBytes, 512 * kKiB)), 256, 0);
     }
-    return wide(spread(cluster_for(knob("K_STREAM_KB", 512) * 64, kPortableClusterBlocks)),
-                knob("K_THREADS", staged ? 512 : 256), false);
+    for (int stages = most_stages(); stages > 0; --stages) {
+      if (const RowPlan plan = on_chip(stages); fits(plan)) return plan;
+    }
+    // The fewer rows in flight, the more of a second pass the L2 cache serves.
+    return across_blocks(std::min(kUsualClusterBlocks, device_.max_cluster_blocks), 512, 0);
   }
 
  private:
+  bool loops() const { return problem_.column_sums > 0; }
+  int most_stages() const { return loops() ? knob("K_STAGES", 2) : 1; }
   int wanted_slots() const { return knob("K_SLOTS", problem_.wanted_slots); }
-
-  int slot_packets() const { return problem_.inputs + problem_.column_sums * lanes_ / 4; }
+  int sum_packets() const { return problem_.column_sums * lanes_ / 4; }
 
   bool fits(const RowPlan& plan) const {
     return plan.shared_bytes() <= device_.max_shared_bytes - kRowStaticSharedBytes;
   }
 
-  RowPlan with_threads(int block, int team, int64_t row_blocks, bool staged) const {
+  RowPlan with_threads(int block, int team, int64_t row_blocks, int stages) const {
     RowPlan plan{.block_threads = block,
                  .team_threads = team,
                  .gang_threads = std::min(team, kWarp),
                  .rows_per_block = block / team,
                  .row_blocks = static_cast<int>(row_blocks),
                  .slots = static_cast<int>(ceil_div(packets_, team * row_blocks)),
-                 .staged = staged};
-    if (!staged) return plan;
+                 .stages = stages};
+    if (stages == 0) return plan;
     plan.input_cells = block + (problem_.aligned ? 0 : block / plan.gang_threads);
-    plan.sums_offset = problem_.inputs * plan.input_cells;
-    plan.slot_cells = plan.sums_offset + problem_.column_sums * lanes_ / 4 * block;
+    plan.stage_cells = problem_.inputs * plan.input_cells;
+    plan.sums_offset = stages * plan.stage_cells;
+    plan.slot_cells = plan.sums_offset + sum_packets() * block;
     return plan;
   }
 
-  RowPlan narrow(bool staged) const {
-    const int64_t coalesced =
-        knob("K_TEAM", problem_.aligned ? (problem_.column_sums > 0 ? 8 : 2) : 16);
-    const int64_t least =
-        std::max<int64_t>(std::min(power_of_two_from(packets_), coalesced), problem_.least_team);
-    const auto team =
-        static_cast<int>(std::max(power_of_two_from(ceil_div(packets_, wanted_slots())), least));
-    int block = knob("K_BLOCK", problem_.column_sums > 0 ? 256 : (wanted_slots() > 8 ? 64 : 128));
-    while (block > kWarp && !fits(with_threads(block, team, 1, staged))) block /= 2;
-    return with_threads(block, team, 1, staged);
+  RowPlan within_warp() const {
+    const int stages = problem_.pattern == RowPattern::kMultiPass ? most_stages() : 0;
+    const int64_t for_lines =
+        knob("K_TEAM", problem_.aligned || stages > 0 ? kLineThreads : 2 * kLineThreads);
+    // A kernel with a costly set-up gains more from a second slot than from whole lines.
+    const int64_t most_useful = power_of_two_from(ceil_div(packets_, wanted_slots() >= 8 ? 2 : 1));
+    const auto team = static_cast<int>(
+        std::clamp<int64_t>(std::max(power_of_two_from(ceil_div(packets_, wanted_slots())),
+                                     std::min(for_lines, most_useful)),
+                            problem_.least_team, kWarp));
+    int block = knob("K_BLOCK", loops() ? 256 : 128);
+    while (block > kWarp &&
+           with_threads(block, team, 1, stages).shared_bytes() > knob("K_KB", 64) * kKiB)
+      block /= 2;
+    return with_threads(block, team, 1, stages);
   }
 
-  RowPlan wide(int64_t row_blocks, int most_threads, bool staged) const {
+  RowPlan across_blocks(int64_t row_blocks, int most_threads, int stages) const {
+    // Clusters and unaligned rows cost each thread more to set up, so they get fewer threads.
+    const bool costly = stages > 0 && !loops() && (row_blocks > 1 || !problem_.aligned);
     const int64_t block_packets = ceil_div(packets_, row_blocks);
-    const int64_t slots = std::max<int64_t>(wanted_slots(), ceil_div(block_packets, most_threads));
+    const int64_t slots = std::max<int64_t>(
+        {wanted_slots(), costly ? knob("K_COSTLY", 8) : 0, ceil_div(block_packets, most_threads)});
     const auto threads = static_cast<int>(round_up(ceil_div(block_packets, slots), kWarp));
-    return with_threads(threads, threads, row_blocks, staged);
+    return with_threads(threads, threads, row_blocks, stages);
   }
 
-  // The smallest cluster, up to `most`, that leaves each block at most `block_packets` of the row.
-  int64_t cluster_for(int64_t block_packets, int most) const {
-    return std::min<int64_t>(
-        {power_of_two_from(ceil_div(packets_, block_packets)), most, device_.max_cluster_blocks});
+  // Several blocks on a multiprocessor keep memory busy while one of them reduces.
+  RowPlan on_chip(int stages) const {
+    const int slot_bytes = (stages * problem_.inputs + sum_packets()) * kPacketBytes;
+    const int usual_bytes = knob("K_KB", problem_.aligned && !loops() ? 64 : 112) * kKiB;
+    const int64_t blocks =
+        spread(std::max(cluster_for(slot_bytes, usual_bytes),
+                        cluster_for(slot_bytes, knob("K_BIG_KB", 100) * kKiB, kMaxClusterBlocks) >
+                                kUsualClusterBlocks
+                            ? std::min(kMaxClusterBlocks, device_.max_cluster_blocks)
+                            : int64_t{1}));
+    const bool alone = ceil_div(packets_, blocks) * slot_bytes > kHalfOfSharedBytes;
+    return across_blocks(blocks, knob("K_THREADS", alone ? kMaxRowThreads : kMaxRowThreads / 2),
+                         stages);
+  }
+
+  // The smallest cluster, up to `most`, that leaves each block at most `block_bytes` of the row.
+  int64_t cluster_for(int packet_bytes, int block_bytes, int most = kUsualClusterBlocks) const {
+    return std::min<int64_t>({power_of_two_from(ceil_div(packets_, block_bytes / packet_bytes)),
+                              most, device_.max_cluster_blocks});
   }
 
   // Widens a cluster while rows are too few to occupy the device.
   int64_t spread(int64_t blocks) const {
-    const int64_t most = cluster_for(1024, kPortableClusterBlocks);
+    const int64_t most = cluster_for(kPacketBytes, 16 * kKiB);
     while (2 * blocks <= most && problem_.rows * blocks < 2 * device_.multiprocessors) blocks *= 2;
     return blocks;
-  }
-
-  int64_t staged_blocks() const {
-    const int slot_bytes = slot_packets() * kPacketBytes;
-    return spread(
-        std::max(cluster_for(knob("K_KB", problem_.column_sums > 0 ? 112 : 64) * 1024 / slot_bytes,
-                             kPortableClusterBlocks),
-                 cluster_for(knob("K_BIG_KB", 100) * 1024 / slot_bytes, kMaxClusterBlocks)));
   }
 
   const RowProblem& problem_;

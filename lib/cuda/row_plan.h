@@ -40,14 +40,17 @@ struct RowPlan {
   int row_blocks = 1;
   // Packets of the row for each thread.
   int slots = 0;
-  // Whether the row is kept in shared memory. If not, each pass reads it again.
-  bool staged = false;
-  // Shared memory for the block's slots of one number, in packets: that of each input, the offset
-  // of the column sums, and the whole.
+  // How many of a team's rows are in shared memory at once. With none, each pass reads the row
+  // again.
+  int stages = 0;
+  // Shared memory for the block's slots of one number, in packets: that of one input, that of one
+  // stage's inputs, the offset of the column sums, and the whole.
   int input_cells = 0;
+  int stage_cells = 0;
   int sums_offset = 0;
   int slot_cells = 0;
 
+  constexpr bool staged() const { return stages > 0; }
   constexpr int64_t shared_bytes() const { return int64_t{slots} * slot_cells * 16; }
 };
 

@@ -2,6 +2,7 @@
 #include "cuda/row_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <set>
 
@@ -94,13 +95,14 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
     if (plan.row_blocks > limits.max_cluster_blocks) return "a cluster is too big";
   }
 
-  if (!plan.staged) return plan.shared_bytes() == 0 ? nullptr : "shared memory goes unused";
+  if (!plan.staged()) return plan.shared_bytes() == 0 ? nullptr : "shared memory goes unused";
   if (problem.pattern != RowPattern::kMultiPass) return "a row is staged for one pass";
-  const int64_t slot_bytes =
-      problem.inputs * kPacketBytes + problem.column_sums * Lanes(problem) * sizeof(float);
+  const int64_t slot_bytes = plan.stages * problem.inputs * kPacketBytes +
+                             problem.column_sums * Lanes(problem) * sizeof(float);
   // Unaligned, each gang of threads has a spare packet for each input.
   const int64_t gangs = block / std::min(team, kWarp);
-  const int64_t spare_bytes = problem.aligned ? 0 : gangs * problem.inputs * kPacketBytes;
+  const int64_t spare_bytes =
+      problem.aligned ? 0 : gangs * plan.stages * problem.inputs * kPacketBytes;
   const int64_t staged_bytes = (slot_bytes * block + spare_bytes) * plan.slots;
   if (staged_bytes + cuda::kRowStaticSharedBytes > limits.max_shared_bytes) {
     return "the row does not fit in shared memory";
@@ -110,7 +112,7 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
 
 // What sets one way through the row engine's code apart from another.
 std::string Regime(const RowProblem& problem, const RowPlan& plan) {
-  const std::string staging = plan.staged ? "staged " : "streamed ";
+  const std::string staging = std::array{"streamed ", "staged ", "twice staged "}.at(plan.stages);
   if (plan.rows_per_block > 1) return staging + "team of " + std::to_string(plan.team_threads);
   if (plan.row_blocks == 1) return staging + "block";
   if (problem.pattern == RowPattern::kMap) return staging + "blocks";

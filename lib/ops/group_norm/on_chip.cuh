@@ -25,7 +25,7 @@ bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& ke
   const int64_t rows = shape.batch * shape.groups;
   const auto job = row_job(call, rows, shape.group_size(), kernel);
   const bool fills_gpu = rows * job.plan.row_blocks >= call.device.limits().multiprocessors;
-  if (!job.plan.staged || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
+  if (!job.plan.staged() || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
   if (Kernel::kAlignedOnly && !job.aligned) return false;
   dispatch_float(inputs[0].dtype, [&]<class T>(T) {
     if (job.aligned) return launch_rows<T, true, true>(call, kernel, job);
