@@ -27,10 +27,12 @@ __device__ __forceinline__ void end_copy_batch() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits for all but this thread's last kPending batches.
-template <int kPending>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+// Waits for all but this thread's last `pending` batches, which are at most 3.
+__device__ __forceinline__ void await_copies(int pending) {
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
 }
 
 }  // namespace stepfuse::cuda

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/gemm_library.h"
 #include "cuda/row_plan.h"
@@ -44,7 +45,7 @@ int largest_cluster(int shared_bytes) {
   config.dynamicSmemBytes = shared_bytes;
   int blocks = 1;
   check(cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config), "sizing clusters");
-  return std::clamp(blocks, 1, kMaxClusterBlocks);
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(blocks, 1, kMaxClusterBlocks)));
 }
 
 }  // namespace

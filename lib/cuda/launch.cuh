@@ -32,6 +32,13 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+// Lets the next kernel's blocks take their places, and wait there, as soon as there is room.
+__device__ __forceinline__ void release_later_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 int knob(const char* name, int fallback);  // KNOB
 
 class LaunchConfig {

@@ -38,18 +38,23 @@ __device__ __forceinline__ Value reduce_lanes(Value value, int lanes, const Comb
   return value;
 }
 
-// `parts` is shared memory for a value a warp, not to be written again before another barrier.
+// Over `warps` warps from the block's `first` on. The whole block must call. `parts` is shared
+// memory for a value a warp, not to be written again before another barrier.
 template <class Value, class Combine>
-__device__ __forceinline__ Value reduce_block(Value value, Value* parts, const Combine& combine,
-                                              const Value& identity = {}) {
+__device__ __forceinline__ Value reduce_warps(Value value, Value* parts, int first, int warps,
+                                              const Combine& combine, const Value& identity) {
   value = reduce_lanes(value, kWarp, combine);
   if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
   __syncthreads();
   // Each warp repeats the rest, which saves a barrier.
-  const int warps = blockDim.x / kWarp;
   const int lanes = 1 << (32 - __clz(warps - 1));
   const int part = threadIdx.x & (lanes - 1);
-  return reduce_lanes(part < warps ? parts[part] : identity, lanes, combine);
+  return reduce_lanes(part < warps ? parts[first + part] : identity, lanes, combine);
+}
+
+template <class Value>
+__device__ __forceinline__ Value sum_block(Value value, Value* parts) {
+  return reduce_warps(value, parts, 0, blockDim.x / kWarp, Add{}, Value{});
 }
 
 }  // namespace stepfuse::cuda

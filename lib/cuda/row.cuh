@@ -14,14 +14,17 @@
 
 namespace stepfuse::cuda {
 
-// kLoops says whether a block goes on to further rows.
-template <class T, size_t kInputs, RowPattern kPattern, bool kAligned, bool kStaged, bool kLoops>
+// Kept is one of the classes of row_columns.cuh.
+template <class T, size_t kInputs, RowPattern kPattern, bool kAligned, bool kStaged, class Kept>
 class Row {
  public:
-  using Slot = cuda::Slot<T, kInputs, kAligned, kStaged>;
+  using Slot = cuda::Slot<T, kInputs, kAligned, kStaged, typename Kept::View>;
+  using Element = T;
   static constexpr bool kIsAligned = kAligned;
 
-  __device__ __forceinline__ explicit Row(const RowJob<kInputs>& job) : job_(job), thread_(job) {
+  __device__ __forceinline__ Row(const RowJob<kInputs>& job, const RowThread<T, kAligned>& thread,
+                                 Kept& kept)
+      : job_(job), thread_(thread), kept_(kept) {
     if constexpr (kPattern != RowPattern::kMap) {
       if (job.plan.row_blocks > 1) scratch().cluster.open();
     }
@@ -39,8 +42,10 @@ class Row {
   __device__ __forceinline__ void prefetch() {
     if (!kStaged || requested_) return;
     requested_ = true;
-    request_row(0, 0);
-    if (kLoops && job_.plan.stages == 2) request_row(1, job_.plan.stage_cells);
+#pragma unroll 1
+    for (int stage = 0; stage < (kLoops ? job_.plan.stages : 1); ++stage) {
+      request_row(stage, stage * job_.plan.stage_cells);
+    }
   }
 
   // Calls body(slot) for each of this thread's slots, in column order.
@@ -56,8 +61,9 @@ class Row {
     pass<kLoops && kAligned>(body);
   }
 
-  // Writes one value across a row, reading nothing.
+  // Writes one value across a row, in place of any passes.
   __device__ __forceinline__ void fill(const Rows& out, float value) const {
+    if (kStaged && requested_) await_copies(0);  // they must not outlive the block
     const Packet packet = pack<T>(Slot::map([&](int) { return value; }));
 #pragma unroll 1
     for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
@@ -77,7 +83,8 @@ class Row {
     } else {
       // Two buffers in turn make one barrier a reduction enough.
       auto* parts = reinterpret_cast<Value*>(scratch().warp_parts[reductions_ % 2]);
-      value = reduce_block(value, parts, combine, identity);
+      const int warps = plan.team_threads / kWarp;
+      value = reduce_warps(value, parts, thread_.team * warps, warps, combine, identity);
     }
     if (plan.row_blocks > 1) {
       Packet own{};
@@ -102,7 +109,6 @@ class Row {
 
   // The engine's own steps.
 
-  __device__ const RowThread<T, kAligned>& thread() const { return thread_; }
   __device__ bool block_has_row() const { return block_row_ < job_.rows; }
 
   __device__ __forceinline__ void advance() {
@@ -112,11 +118,12 @@ class Row {
     }
     move_to(block_row_ + job_.row_step);
     loaded_ = false;
-    if (job_.plan.stages == 2) stage_offset_ = job_.plan.stage_cells - stage_offset_;
+    stage_offset_ += job_.plan.stage_cells;
+    if (stage_offset_ == job_.plan.stages * job_.plan.stage_cells) stage_offset_ = 0;
   }
 
  private:
-  static constexpr int kCount = kLanes<T>;
+  static constexpr bool kLoops = Kept::kLoops;
   // Slots loaded into registers together.
   static constexpr int kBatch = (kInputs == 1 ? 4 : 2) / (kAligned ? 1 : 2);
 
@@ -156,20 +163,26 @@ class Row {
       unrolled<kBatch>([&](int i) {
         const int column = first + i * step;
         if (i > 0 && column >= end_) return;
-        body(Slot{thread_.columns(column), index_, packets[i],
-                  reinterpret_cast<float4*>(thread_.partials()), 0});
+        body(Slot{thread_.columns(column), index_, packets[i], kept_.view(0)});
       });
     }
   }
 
-  // Calls body(column, the slot's cells) for each slot.
+  // Calls body(column, the slot's cells, its number if that is known when compiling) for each slot.
   template <class Body>
   __device__ __forceinline__ void walk_cells(const Body& body) const {
-    Packet* cells = thread_.cells();
+    if constexpr (Kept::kHeldSlots > 0) {
+      unrolled<Kept::kHeldSlots>([&](int slot) {
+        const int column = thread_.first_column + slot * job_.slot_columns;
+        if (column < end_) body(column, thread_.cells() + slot * job_.plan.slot_cells, slot);
+      });
+    } else {
+      Packet* cells = thread_.cells();
 #pragma unroll 1
-    for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
-      body(column, cells);
-      cells += job_.plan.slot_cells;
+      for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
+        body(column, cells, 0);
+        cells += job_.plan.slot_cells;
+      }
     }
   }
 
@@ -185,7 +198,7 @@ class Row {
   __device__ int misalignment(int input, unsigned row) const {
     if constexpr (kAligned) return 0;
     return reinterpret_cast<uintptr_t>(element_at<T>(job_.inputs[input], row, 0)) / sizeof(T) %
-           kCount;
+           kLanes<T>;
   }
 
   __device__ __forceinline__ void request(Packet* cells, unsigned row, int column) const {
@@ -196,12 +209,12 @@ class Row {
         copy_async(cell, element_at<T>(job_.inputs[input], row, column));
       } else {
         // Whole aligned packets, cut short at the row's end.
-        const int first = column + thread_.gang_lane() * (kCount - 1) - misalignment(input, row);
+        const int first = column + thread_.gang_lane() * (kLanes<T> - 1) - misalignment(input, row);
         const auto copy = [&](int packet) {
-          const int start = first + packet * kCount;
+          const int start = first + packet * kLanes<T>;
           if (start >= job_.width) return;
           copy_async(cell + packet, element_at<T>(job_.inputs[input], row, 0) + start,
-                     min(job_.width - start, kCount) * sizeof(T));
+                     min(job_.width - start, kLanes<T>) * sizeof(T));
         };
         copy(0);
         if (thread_.gang_lane() == 0) copy(thread_.gang());
@@ -216,7 +229,9 @@ class Row {
 
   __device__ __forceinline__ void request_row(int rounds, int stage_offset) const {
     if (const uint64_t row = later_row(rounds); row < job_.rows) {
-      walk_cells([&](int column, Packet* cells) { request(cells + stage_offset, row, column); });
+      walk_cells([&](int column, Packet* cells, int /*slot*/) {
+        request(cells + stage_offset, row, column);
+      });
     }
     end_copy_batch();
   }
@@ -225,11 +240,7 @@ class Row {
     if (loaded_) return;
     loaded_ = true;
     prefetch();
-    if (kLoops && job_.plan.stages == 2) {
-      await_copies<1>();
-    } else {
-      await_copies<0>();
-    }
+    await_copies(kLoops ? job_.plan.stages - 1 : 0);
     if constexpr (!kAligned) __syncwarp(gang_mask());
   }
 
@@ -243,16 +254,14 @@ class Row {
       await_row();
       const uint64_t next_row = later_row(job_.plan.stages);
       const bool refills = kRefills && next_row < job_.rows;
-      walk_cells([&](int column, Packet* cells) {
+      walk_cells([&](int column, Packet* cells, int slot) {
         std::array<const T*, kInputs> inputs;
         unrolled<kInputs>([&](int input) {
           inputs[input] = reinterpret_cast<const T*>(cells + stage_offset_ + input_cell(input) -
                                                      thread_.gang_lane()) +
                           thread_.gang_lane() + misalignment(input, index_);
         });
-        body(Slot{thread_.columns(column), index_, inputs,
-                  reinterpret_cast<float4*>(cells + job_.plan.sums_offset + threadIdx.x),
-                  static_cast<int>(blockDim.x)});
+        body(Slot{thread_.columns(column), index_, inputs, kept_.view(slot)});
         if (refills) request(cells + stage_offset_, next_row, column);
       });
       if (kRefills) end_copy_batch();
@@ -262,7 +271,8 @@ class Row {
   }
 
   const RowJob<kInputs>& job_;
-  const RowThread<T, kAligned> thread_;
+  const RowThread<T, kAligned>& thread_;
+  Kept& kept_;
   unsigned block_row_;
   unsigned index_;
   int end_;  // of the columns that this block has; -1 beyond the last row

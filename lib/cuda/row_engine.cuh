@@ -5,9 +5,14 @@
 //   static constexpr int kSlots;  packets a thread should have: more, the costlier a row's set-up
 //   auto inputs() const;          an array of Rows of one dtype; all but the first are optional
 //   bool aligned() const;         whether everything else that its slots load or store is aligned
-//   auto column_sums() const;     optional: an array of one or two ParameterGradient
 //   int least_team() const;       optional: lanes of a warp that must share a row
 //   template <class Row> __device__ void operator()(Row& row) const;      see row.cuh
+//
+// A kernel that also sums over the rows has, in place of kSlots,
+//
+//   auto column_sums() const;     an array of one or two ParameterGradient, each optional
+//   template <class Columns> __device__ auto constants(const Columns&) const;   for
+//   slot.constants()
 #pragma once
 
 #include <algorithm>
@@ -18,8 +23,7 @@
 #include "cuda/column_sums.h"
 #include "cuda/launch.cuh"
 #include "cuda/row.cuh"
-#include "cuda/row_column_sums.cuh"
-#include "cuda/scratch.h"
+#include "cuda/row_columns.cuh"
 
 namespace stepfuse::cuda {
 
@@ -29,15 +33,22 @@ concept SumsColumns = requires(const Kernel& kernel) {
 };
 
 template <class Kernel, class T, size_t kInputs, bool kAligned, bool kStaged>
-__global__ void __launch_bounds__(kMaxRowThreads, 1)
+__global__ void __launch_bounds__(SumsColumns<Kernel> ? kMaxLoopingThreads : kMaxRowThreads, 1)
     row_kernel(const __grid_constant__ Kernel kernel, const __grid_constant__ RowJob<kInputs> job) {
-  Row<T, kInputs, Kernel::kPattern, kAligned, kStaged, SumsColumns<Kernel>> row(job);
+  const RowThread<T, kAligned> thread(job);
   await_earlier_kernels();
+  if (job.early) release_later_kernels();  // KNOB
   if constexpr (SumsColumns<Kernel>) {
-    clear_column_sums<kStaged>(row.thread());
-    for (; row.block_has_row(); row.advance()) kernel(row);
-    if (kStaged && job.column_sums > 0) flush_column_sums(row.thread());
+    constexpr int kSums = std::tuple_size_v<decltype(kernel.column_sums())>;
+    using Kept = std::conditional_t<kStaged, HeldColumns<T, kAligned, Kernel, kSums>,
+                                    StreamedColumns<T, kAligned, Kernel, kSums>>;
+    Kept kept(thread, kernel);
+    Row<T, kInputs, Kernel::kPattern, kAligned, kStaged, Kept> row(job, thread, kept);
+    for (row.prefetch(); row.block_has_row(); row.advance()) kernel(row);
+    if (job.partials != nullptr) kept.flush();
   } else {
+    NoColumns kept;
+    Row<T, kInputs, Kernel::kPattern, kAligned, kStaged, NoColumns> row(job, thread, kept);
     kernel(row);
   }
 }
@@ -63,22 +74,22 @@ void lift_limits(const Device& device) {
 inline RowGrid row_grid(const RowProblem& problem, const DeviceLimits& limits) {
   const RowPlan plan = plan_rows(problem, limits);
   const int slot_columns = plan.team_threads * (sizeof(Packet) / problem.element_bytes);
-  return {
-      .rows = static_cast<unsigned>(problem.rows),
-      .width = static_cast<int>(problem.width),
-      .aligned = problem.aligned,
-      .plan = plan,
-      .team_shift = plan.rows_per_block > 1 ? std::countr_zero<unsigned>(plan.team_threads) : 31,
-      .slot_columns = slot_columns,
-      .segment_columns = plan.slots * slot_columns,
-      .column_sums = problem.column_sums};
+  return {.rows = static_cast<unsigned>(problem.rows),
+          .width = static_cast<int>(problem.width),
+          .aligned = problem.aligned,
+          .early = knob("K_EARLY", 0) != 0,
+          .plan = plan,
+          .team_reciprocal = ceil_div(1 << 20, plan.team_threads),
+          .slot_columns = slot_columns,
+          .segment_columns = plan.slots * slot_columns,
+          .column_sums = problem.column_sums};
 }
 
 template <class Kernel>
 auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& kernel) {
   const auto inputs = kernel.inputs();
   RowProblem problem{Kernel::kPattern, rows, width, size_of(inputs[0].dtype)};
-  problem.wanted_slots = Kernel::kSlots;
+
   problem.aligned = kernel.aligned() && width * problem.element_bytes % sizeof(Packet) == 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     problem.aligned = problem.aligned && is_aligned(inputs[i]);
@@ -86,8 +97,9 @@ auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& ke
   }
   if constexpr (SumsColumns<Kernel>) {
     static_assert(Kernel::kPattern == RowPattern::kMultiPass);
-    const auto sums = kernel.column_sums();
-    if (width > 0 && (sums.front() || sums.back())) problem.column_sums = sums.size();
+    problem.column_sums = kernel.column_sums().size();
+  } else {
+    problem.wanted_slots = Kernel::kSlots;
   }
   if constexpr (requires { kernel.least_team(); }) problem.least_team = kernel.least_team();
   return RowJob<inputs.size()>{row_grid(problem, call.device.limits()), inputs};
@@ -102,11 +114,15 @@ void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
                     Kernel::kPattern == RowPattern::kMap ? 1 : plan.row_blocks};
   int64_t groups = ceil_div<int64_t>(job.rows, plan.rows_per_block);
   const int64_t partial_floats = int64_t{job.column_sums} * job.width;
-  if (partial_floats > 0 && groups > 0) {
-    const auto room = static_cast<int64_t>(call.workspace.left() / sizeof(float)) / partial_floats;
-    const int64_t most = std::min({room, resident_count(call, kKernel, shape), kMaxPartialRows});
-    groups = looping_groups(plan, job.rows, most, call.device.limits());
-    job.partials = call.workspace.take<float>(groups * partial_floats);
+  if constexpr (SumsColumns<Kernel>) {
+    const auto sums = kernel.column_sums();
+    int64_t most = resident_count(call, kKernel, shape);
+    if (partial_floats > 0 && (sums.front() || sums.back())) {
+      most = std::min<int64_t>(most, call.workspace.left() / sizeof(float) / partial_floats);
+      job.partials = call.workspace.take<float>(most * partial_floats);
+    }
+    // As few as finish in the same number of rounds, so that the last round is a full one.
+    if (groups > 0) groups = ceil_div(groups, ceil_div(groups, most));
   }
   if (groups * plan.row_blocks > kMaxGridBlocks) {
     unsupported(job.rows, " rows of ", job.width, " are more than one launch can cover");

@@ -14,13 +14,14 @@ struct RowGrid {
   unsigned rows;
   int width;
   bool aligned;
+  bool early;  // KNOB
   RowPlan plan;
-  int team_shift;       // log2 of a team within a warp; otherwise large enough to give team 0
+  int team_reciprocal;  // ceil(2^20 / team_threads), which divides any thread's number exactly
   int slot_columns;     // between a thread's slots
   int segment_columns;  // of a row, for each block
-  int column_sums;      // 0 if none is wanted
-  unsigned row_step;    // rows that the whole grid covers at once
-  float* partials;      // [row_step / rows_per_block, column_sums, width]
+  int column_sums;
+  unsigned row_step;  // rows that the whole grid covers at once
+  float* partials;    // [row_step / rows_per_block, column_sums, width], or null if none is wanted
 };
 
 template <size_t kInputs>
@@ -33,7 +34,7 @@ struct RowThread {
   const RowGrid& grid;
   unsigned group = blockIdx.x;  // counts the sets of blocks that share rows
   int rank = 0;                 // in its set
-  int team = threadIdx.x >> grid.team_shift;
+  int team = threadIdx.x * grid.team_reciprocal >> 20;
   int member = threadIdx.x - team * grid.plan.team_threads;
   int first_column;
   int end_column;
@@ -54,16 +55,15 @@ struct RowThread {
   }
 
   // Slots follow each other in shared memory. Each has a cell a thread for every input of every
-  // stage, and then for every four lanes of column sums, so that a warp's accesses meet no bank
-  // conflict.
+  // stage, so that a warp's accesses meet no bank conflict.
   __device__ static Packet* cells() {
     // Copies into cells that straddle 128-byte lines cost about 4% of the speed.
     extern __shared__ __align__(128) Packet staged_cells[];
     return staged_cells;
   }
 
-  __device__ float* partials() const {
-    return grid.partials + int64_t{group} * grid.column_sums * grid.width;
+  __device__ float* partials(int sum) const {
+    return grid.partials + (int64_t{group} * grid.column_sums + sum) * grid.width;
   }
 };
 

@@ -9,6 +9,10 @@ namespace stepfuse::cuda {
 
 inline constexpr int kMaxRowThreads = 1024;
 inline constexpr int kMaxClusterBlocks = 16;
+// Kernels with column sums loop over the rows, with this many columns in each thread's registers.
+inline constexpr int kHeldColumns = 32;
+inline constexpr int kMaxLoopingThreads = 512;
+inline constexpr int kMaxStages = 4;
 // Set aside in each block for reductions.
 inline constexpr int kRowStaticSharedBytes = 2048;
 
@@ -32,7 +36,7 @@ struct RowProblem {
 
 struct RowPlan {
   int block_threads = 0;
-  // The threads of a block that share a row: a power of two up to 32, or all of them.
+  // The threads of a block that share a row: a power of two up to 32, or whole warps.
   int team_threads = 0;
   int gang_threads = 0;  // the part of a team that is in one warp
   int rows_per_block = 0;
@@ -44,10 +48,9 @@ struct RowPlan {
   // again.
   int stages = 0;
   // Shared memory for the block's slots of one number, in packets: that of one input, that of one
-  // stage's inputs, the offset of the column sums, and the whole.
+  // stage's inputs, and the whole.
   int input_cells = 0;
   int stage_cells = 0;
-  int sums_offset = 0;
   int slot_cells = 0;
 
   constexpr bool staged() const { return stages > 0; }
@@ -55,9 +58,5 @@ struct RowPlan {
 };
 
 RowPlan plan_rows(const RowProblem& problem, const DeviceLimits& device);
-
-// With column sums, blocks loop over the rows so that there are few partial sums. This is how many
-// blocks or clusters to start, of the `most` that can run at once.
-int64_t looping_groups(const RowPlan& plan, int64_t rows, int64_t most, const DeviceLimits& device);
 
 }  // namespace stepfuse::cuda

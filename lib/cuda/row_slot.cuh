@@ -19,6 +19,7 @@ __device__ __forceinline__ T* element_at(const Rows& rows, unsigned row, unsigne
 template <class T, bool kAligned>
 struct SlotColumns {
   static constexpr int kCount = kLanes<T>;
+  using Lanes = Floats<kCount>;
 
   int first;
   int gang;
@@ -34,6 +35,11 @@ struct SlotColumns {
     return static_cast<unsigned>(wanted - first) < static_cast<unsigned>(offset(kCount));
   }
 
+  template <class Value>
+  __device__ __forceinline__ static Lanes map(const Value& value) {
+    return generate<kCount>(value);
+  }
+
   // Calls body(lane) for each lane that has a column.
   template <class Body>
   __device__ __forceinline__ void each(const Body& body) const {
@@ -43,7 +49,7 @@ struct SlotColumns {
   }
 
   // Over the lanes that have a column. Adding slot by slot keeps a thread's serial sum short.
-  __device__ __forceinline__ float sum(const Floats<kCount>& values) const {
+  __device__ __forceinline__ float sum(const Lanes& values) const {
     float total = values[0];
     each([&](int lane) {
       if (lane > 0) total += values[lane];
@@ -71,22 +77,59 @@ struct SlotColumns {
       each([&](int lane) { to[offset(lane)] = elements[lane]; });
     }
   }
+
+  // These take the start of a row of floats, or a parameter, which is T or F32.
+
+  __device__ __forceinline__ Lanes load_floats(const float* row) const {
+    if constexpr (kAligned)
+      row = static_cast<const float*>(__builtin_assume_aligned(row + first, 16));
+    return gather(kAligned ? row : row + first);
+  }
+
+  __device__ __forceinline__ void store_floats(float* row, const Lanes& values) const {
+    if constexpr (kAligned) {
+      unrolled<kCount / 4>([&](int i) {
+        reinterpret_cast<float4*>(row + first)[i] = {values[4 * i], values[4 * i + 1],
+                                                     values[4 * i + 2], values[4 * i + 3]};
+      });
+    } else {
+      each([&](int lane) { row[column(lane)] = values[lane]; });
+    }
+  }
+
+  __device__ __forceinline__ Lanes parameter(const Values& values) const {
+    if constexpr (kAligned) {
+      return load_parameter<T>(values, static_cast<unsigned>(first));
+    } else {
+      if (values.dtype == DType::kF32) return load_floats(static_cast<const float*>(values.data));
+      return gather(static_cast<const T*>(values.data) + first);
+    }
+  }
+
+  // One element of an optional parameter.
+  __device__ __forceinline__ static float parameter_at(const Values& values, unsigned index,
+                                                       float absent) {
+    if (values.dtype == DType::kF32) return __ldg(static_cast<const float*>(values.data) + index);
+    return values ? widen(static_cast<const T*>(values.data)[index]) : absent;
+  }
+
+ private:
+  template <class Stored>
+  __device__ __forceinline__ Lanes gather(const Stored* from) const {
+    return map([&](int lane) { return has(lane) ? widen(from[offset(lane)]) : 0; });
+  }
 };
 
 // Lanes that have no column hold anything at all.
-template <class T, size_t kInputs, bool kAligned, bool kStaged>
+template <class T, size_t kInputs, bool kAligned, bool kStaged, class KeptView>
 struct Slot : SlotColumns<T, kAligned> {
-  using Lanes = Floats<kLanes<T>>;
   using Columns = SlotColumns<T, kAligned>;
-  using Columns::kCount;
+  using typename Columns::Lanes;
 
   unsigned row;
   // Each input: the address of its first column in shared memory if staged, or else its packet.
   std::array<std::conditional_t<kStaged, const T*, Packet>, kInputs> inputs;
-  // Staged: this slot's sums in shared memory, `sum_step` apart. Otherwise: the block's partial
-  // sums.
-  float4* sums;
-  int sum_step;
+  KeptView kept;
 
   __device__ __forceinline__ Lanes input(int index) const {
     if constexpr (!kStaged) {
@@ -94,55 +137,22 @@ struct Slot : SlotColumns<T, kAligned> {
     } else if constexpr (kAligned) {
       return unpack<T>(this->load(inputs[index]));
     } else {
-      return map([&](int i) { return widen(inputs[index][this->offset(i)]); });
+      return this->map([&](int i) { return widen(inputs[index][this->offset(i)]); });
     }
-  }
-
-  template <class Value>
-  __device__ __forceinline__ static Lanes map(const Value& value) {
-    return generate<kCount>(value);
   }
 
   __device__ __forceinline__ static Lanes rounded(const Lanes& values) {
     return cuda::rounded<T>(values);
   }
 
-  // This slot's columns of a parameter, which is T or F32.
-  __device__ __forceinline__ Lanes parameter(const Values& values) const {
-    if constexpr (kAligned) {
-      return load_parameter<T>(values, static_cast<unsigned>(this->first));
-    } else {
-      const auto gather = [&](const auto* from) {
-        return map([&](int i) { return this->has(i) ? widen(from[this->offset(i)]) : 0; });
-      };
-      if (values.dtype != DType::kF32)
-        return gather(static_cast<const T*>(values.data) + this->first);
-      return gather(static_cast<const float*>(values.data) + this->first);
-    }
-  }
-
   __device__ __forceinline__ void store(const Rows& out, const Lanes& values) const {
     Columns::store(element_at<T>(out, row, this->first), pack<T>(values));
   }
 
-  // Adds to the `index`-th column sum. No other thread touches these columns of it.
+  // For kernels with column sums.
+  __device__ __forceinline__ Lanes constants() const { return kept.constants(*this); }
   __device__ __forceinline__ void add_to_column_sum(int index, const Lanes& values) const {
-    if constexpr (kStaged || kAligned) {
-      unrolled<kCount / 4>([&](int part) {
-        float4& sum = kStaged ? sums[(index * kCount / 4 + part) * sum_step]
-                              : reinterpret_cast<float4*>(partial_sums(index))[part];
-        const float4 old = sum;
-        sum = {old.x + values[4 * part], old.y + values[4 * part + 1], old.z + values[4 * part + 2],
-               old.w + values[4 * part + 3]};
-      });
-    } else {
-      this->each([&](int i) { partial_sums(index)[this->offset(i)] += values[i]; });
-    }
-  }
-
- private:
-  __device__ float* partial_sums(int index) const {
-    return reinterpret_cast<float*>(sums) + int64_t{index} * this->width + this->first;
+    kept.add(*this, index, values);
   }
 };
 

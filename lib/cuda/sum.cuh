@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kSumThreads)
     const auto values = terms(i);
     unrolled<kTerms>([&](int term) { sums[term] += values[term]; });
   }
-  sums = reduce_block(sums, parts, Add{});
+  sums = sum_block(sums, parts);
   if (threadIdx.x != 0) return;
   if (gridDim.x == 1) {
     finish(sums);
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kSumThreads)
 #pragma unroll 4
   for (int64_t i = threadIdx.x; i < count; i += blockDim.x)
     sums = Add{}(sums, terms(blockIdx.x, i));
-  sums = reduce_block(sums, parts, Add{});
+  sums = sum_block(sums, parts);
   if (threadIdx.x == 0) finish(blockIdx.x, sums);
 }
 

@@ -2,7 +2,6 @@
 #include "cuda/row_plan.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <set>
 
@@ -39,6 +38,7 @@ std::vector<RowProblem> Kinds() {
       for (const bool aligned : {false, true}) {
         for (const int inputs : {1, 2, 3}) {
           for (const int column_sums : {0, 1, 2}) {
+            if (column_sums > 0 && pattern != RowPattern::kMultiPass) continue;
             for (const int slots : {2, 4, 8})
               kinds.push_back({pattern, 0, 0, bytes, aligned, inputs, column_sums, 1, slots});
           }
@@ -84,7 +84,8 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
   const int team = plan.team_threads;
   if (block <= 0 || block % kWarp != 0) return "a block is not whole warps";
   if (block > cuda::kMaxRowThreads) return "a block has too many threads";
-  if (team != block && (team > kWarp || !IsPowerOfTwo(team))) return "a team has a bad size";
+  if (team % kWarp != 0 && (team > kWarp || !IsPowerOfTwo(team))) return "a team has a bad size";
+  if (team * plan.rows_per_block != block) return "a block is not whole teams";
   if (team < problem.least_team) return "a team is smaller than the kernel needs";
   if (team != block && plan.row_blocks != 1) return "part of a block shares a row with others";
   if (int64_t{plan.slots} * team * plan.row_blocks * Lanes(problem) < problem.width) {
@@ -97,23 +98,28 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
 
   if (!plan.staged()) return plan.shared_bytes() == 0 ? nullptr : "shared memory goes unused";
   if (problem.pattern != RowPattern::kMultiPass) return "a row is staged for one pass";
-  const int64_t slot_bytes = plan.stages * problem.inputs * kPacketBytes +
-                             problem.column_sums * Lanes(problem) * sizeof(float);
+  if (plan.stages > cuda::kMaxStages) return "there are too many stages";
+  if (problem.column_sums > 0) {
+    if (block > cuda::kMaxLoopingThreads) return "a looping block has too many threads";
+    if (plan.slots * Lanes(problem) > cuda::kHeldColumns) return "a thread has too many columns";
+  }
   // Unaligned, each gang of threads has a spare packet for each input.
-  const int64_t gangs = block / std::min(team, kWarp);
-  const int64_t spare_bytes =
-      problem.aligned ? 0 : gangs * plan.stages * problem.inputs * kPacketBytes;
-  const int64_t staged_bytes = (slot_bytes * block + spare_bytes) * plan.slots;
-  if (staged_bytes + cuda::kRowStaticSharedBytes > limits.max_shared_bytes) {
+  const int64_t packets = block + (problem.aligned ? 0 : block / std::min(team, kWarp));
+  const int64_t row_bytes = packets * kPacketBytes * problem.inputs * plan.stages * plan.slots;
+  const int64_t sum_bytes =
+      int64_t{block / 2} * problem.column_sums * plan.slots * Lanes(problem) * 4;
+  if (plan.shared_bytes() + cuda::kRowStaticSharedBytes > limits.max_shared_bytes) {
     return "the row does not fit in shared memory";
   }
-  return plan.shared_bytes() == staged_bytes ? nullptr : "shared memory is not the slots' size";
+  return plan.shared_bytes() == std::max(row_bytes, sum_bytes)
+             ? nullptr
+             : "shared memory is not the slots' size";
 }
 
 // What sets one way through the row engine's code apart from another.
 std::string Regime(const RowProblem& problem, const RowPlan& plan) {
-  const std::string staging = std::array{"streamed ", "staged ", "twice staged "}.at(plan.stages);
-  if (plan.rows_per_block > 1) return staging + "team of " + std::to_string(plan.team_threads);
+  const std::string staging = plan.staged() ? "staged " : "streamed ";
+  if (plan.team_threads < kWarp) return staging + "team of " + std::to_string(plan.team_threads);
   if (plan.row_blocks == 1) return staging + "block";
   if (problem.pattern == RowPattern::kMap) return staging + "blocks";
   return staging + "cluster of " + std::to_string(plan.row_blocks);

@@ -16,9 +16,13 @@ __device__ __forceinline__ void add_slot(LogSumExp& lse, const Slot& slot,
   lse.sum += slot.sum(slot.map([&](int i) { return fast_exp(z[i] - lse.max); }));
 }
 
-template <class Row>
-__device__ __forceinline__ LogSumExp reduce_row(Row& row, LogSumExp part) {
-  return row.reduce(part, [](LogSumExp a, LogSumExp b) { return LogSumExp::merge(a, b); });
+struct MergeLogSumExp {};
+
+// Finding the maximum first takes one exp in all, rather than one at each step.
+__device__ __forceinline__ LogSumExp reduce_lanes(LogSumExp part, int lanes,
+                                                  MergeLogSumExp /*how*/) {
+  part.raise_max(reduce_lanes(part.max, lanes, [](float a, float b) { return fmaxf(a, b); }));
+  return {part.max, reduce_lanes(part.sum, lanes, Add{})};
 }
 
 }  // namespace stepfuse::cuda

@@ -61,16 +61,17 @@ struct HeadTeams {
   }
 };
 
-// A team's work: up to kHeads heads of q or of k, in one token.
-template <int kHeads>
+// A team's work: up to `size` heads of q or of k, in one token.
 struct HeadGroups {
+  unsigned size;
   std::array<unsigned, 2> heads;
   std::array<unsigned, 2> groups;
   unsigned count;  // over all tokens
 
-  HeadGroups(int64_t tokens, int64_t q_heads, int64_t k_heads)
-      : heads{static_cast<unsigned>(q_heads), static_cast<unsigned>(k_heads)},
-        groups{ceil_div(heads[0], kHeads), ceil_div(heads[1], kHeads)},
+  HeadGroups(int most_heads, int64_t tokens, int64_t q_heads, int64_t k_heads)
+      : size(most_heads),
+        heads{static_cast<unsigned>(q_heads), static_cast<unsigned>(k_heads)},
+        groups{ceil_div(heads[0], size), ceil_div(heads[1], size)},
         count(tokens * (groups[0] + groups[1])) {}
 
   struct Group {
@@ -85,9 +86,9 @@ struct HeadGroups {
     const unsigned token = index / (groups[0] + groups[1]);
     const unsigned group = index - token * (groups[0] + groups[1]);
     const bool is_k = group >= groups[0];
-    const unsigned first = (is_k ? group - groups[0] : group) * kHeads;
+    const unsigned first = (is_k ? group - groups[0] : group) * size;
     return {token, is_k ? 1 : 0, static_cast<int>(first),
-            static_cast<int>(min((is_k ? heads[1] : heads[0]) - first, unsigned{kHeads}))};
+            static_cast<int>(min((is_k ? heads[1] : heads[0]) - first, size))};
   }
 };
 

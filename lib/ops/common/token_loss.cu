@@ -31,12 +31,12 @@ struct TileKernel {
 
   template <class Row>
   __device__ void operator()(Row& row) const {
+    row.prefetch();  // waiting to learn whether the token is ignored would cost more than it saves
     const int64_t loss_row = tile.rows.first + row.index();
     const TokenLoss::Label label = tile.loss.label_of_row(loss_row);
     if constexpr (kPattern == RowPattern::kReduce) {
       measure(row, label);
     } else {
-      if (label.kept) row.prefetch();
       const GradientTerms dz = label.kept ? tile.loss.gradient_terms(label) : GradientTerms{};
       LogSumExp lse;
       if constexpr (kPattern == RowPattern::kMultiPass) lse = measure(row, label);
@@ -91,7 +91,7 @@ struct TileKernel {
     }
 
     const float own_max = stats.lse.max;
-    stats.lse = cuda::reduce_row(row, stats.lse);
+    stats.lse = row.reduce(stats.lse, cuda::MergeLogSumExp{});
     if (loss.label_smoothing > 0) stats.weighted_sum = row.sum(stats.weighted_sum);
     if (loss.prediction) {
       stats.argmax = row.reduce(

@@ -19,7 +19,7 @@ struct Channel {
 
   __device__ float normalized(float x) const { return (x - mean) * rstd; }
   __device__ float dx(float dy, float x) const {
-    return rstd * (dy * weight - means[0] - normalized(x) * means[1]);
+    return (rstd * weight) * dy - fmaf(rstd * (rstd * means[1]), x - mean, rstd * means[0]);
   }
 };
 
@@ -34,7 +34,7 @@ struct OnChip {
   GroupNormBackward op;
   cuda::ColumnChannels channels;
   int lanes;
-  Pair* part_sums;  // of dy, one for each `lanes` packets of the tensor
+  Pair* part_sums;  // optional: of dy, one for each `lanes` packets of the tensor
   Rows out;
 
   auto inputs() const {
@@ -48,8 +48,10 @@ struct OnChip {
     Channel channel = saved_statistics(op, row.index());
     const int first_channel = channels.first_of(row.index());
     const auto weight_of = [&](const auto& slot) {
-      return op.weight.get_or(first_channel + channels.within(slot.first), 1);
+      return slot.parameter_at(op.weight, first_channel + channels.within(slot.first), 1);
     };
+    const int part_shift = __ffs(lanes * cuda::kLanes<typename Row::Element>) - 1;
+    Pair* const row_parts = part_sums + uint64_t{row.index()} * (row.width() >> part_shift);
     Pair sums{};
     row.for_each([&](const auto& slot) {
       const float weight = weight_of(slot);
@@ -59,11 +61,7 @@ struct OnChip {
           slot.sum(dy),
           channel.rstd * slot.sum(slot.map([&](int i) { return dy[i] * (x[i] - channel.mean); }))};
       sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
-      if (op.wants_parameters()) {
-        write_part(
-            (uint64_t{row.index()} * static_cast<unsigned>(row.width()) + slot.first) / slot.kCount,
-            own);
-      }
+      if (part_sums != nullptr) write_part(row_parts[slot.first >> part_shift], own);
     });
     sums = row.sum(sums);
     const float inverse_size = fast_reciprocal(static_cast<float>(row.width()));
@@ -79,13 +77,13 @@ struct OnChip {
 
  private:
   // The lanes of a part have a slot together or not at all, but the rest of their warp may differ.
-  __device__ __forceinline__ void write_part(uint64_t packet, Pair own) const {
+  __device__ __forceinline__ void write_part(Pair& part, Pair own) const {
     const int lane = threadIdx.x & (lanes - 1);
     const unsigned callers = cuda::kWholeWarp >> (cuda::kWarp - lanes)
                                                      << (threadIdx.x % cuda::kWarp - lane);
     const float sum = lanes == cuda::kWarp ? sum_by_parity(own, cuda::kWarp, cuda::kWholeWarp)
                                            : sum_by_parity(own, lanes, callers);
-    if (lane < 2) part_sums[packet >> (__ffs(lanes) - 1)][lane] = sum;
+    if (lane < 2) part[lane] = sum;
   }
 
   // Even lanes get the total of the pairs' first halves and odd lanes of the second, which takes
@@ -178,7 +176,8 @@ void run(CudaCall call, const GroupNormBackward& op) {
   if (!op.dx && !op.wants_parameters()) return;
   const GroupShape& shape = op.shape;
   const GroupNormBackward::CudaScratch scratch = op.take_scratch(call.workspace);
-  const OnChip on_chip{op, cuda::ColumnChannels(shape), op.channel_lanes(), scratch.sums,
+  const OnChip on_chip{op, cuda::ColumnChannels(shape), op.channel_lanes(),
+                       op.wants_parameters() ? scratch.sums : nullptr,
                        cuda::group_rows(shape, op.dx)};
   if (on_chip.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
     return PartSums{op, scratch.sums, op.on_chip_parts()}.write_parameter_gradients(call);

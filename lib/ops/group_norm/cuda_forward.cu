@@ -54,12 +54,11 @@ struct Normalizer {
     float scale;
     float bias;
 
+    __device__ static Channel of(const Statistics& group, float weight, float bias) {
+      return {group[0], group[1] * weight, bias};
+    }
     __device__ float operator()(float x) const { return (x - mean) * scale + bias; }
   };
-
-  __device__ Channel for_channel(int index, const Statistics& group) const {
-    return {group[0], group[1] * op.weight.get_or(index, 1), op.bias.get_or(index, 0)};
-  }
 };
 
 struct OnChip : Normalizer {
@@ -95,7 +94,9 @@ struct OnChip : Normalizer {
       Channel channel;
       slot.each([&](int i) {
         if (i == 0 || !Row::kIsAligned) {
-          channel = for_channel(first_channel + channels.within(slot.column(i)), group);
+          const int index = first_channel + channels.within(slot.column(i));
+          channel = Channel::of(group, slot.parameter_at(op.weight, index, 1),
+                                slot.parameter_at(op.bias, index, 0));
         }
         y[i] = channel(y[i]);
       });
@@ -120,7 +121,8 @@ struct NormalizePass : Normalizer {
 
   constexpr auto inputs() const { return std::array{op.x}; }
   __device__ Channel channel(int64_t sample, int index) const {
-    return for_channel(index, groups[op.shape.group_of(sample, index)]);
+    return Channel::of(groups[op.shape.group_of(sample, index)], op.weight.get_or(index, 1),
+                       op.bias.get_or(index, 0));
   }
   __device__ float map(const Channel& normalize, cuda::Floats<1> x) const {
     return normalize(x[0]);

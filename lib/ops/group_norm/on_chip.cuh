@@ -38,18 +38,17 @@ bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& ke
 struct ColumnChannels {
   unsigned groups;
   int group_channels;
-  uint64_t reciprocal;  // ceil(2^48 / positions), exact for the 2^24 columns that any chip can hold
+  float inverse_positions;
 
   explicit ColumnChannels(const GroupShape& shape)
       : groups(shape.groups),
         group_channels(shape.group_channels),
-        reciprocal(ceil_div(uint64_t{1} << 48, std::max<int64_t>(shape.positions, 1))) {}
+        inverse_positions(1 / static_cast<float>(shape.positions)) {}
 
-  __device__ int first_of(int64_t row) const {
-    return static_cast<unsigned>(row) % groups * group_channels;
-  }
+  __device__ int first_of(unsigned row) const { return row % groups * group_channels; }
+  // Exact below 2^22 columns, which is more than a cluster holds.
   __device__ int within(int column) const {
-    return static_cast<int>(__umul64hi(reciprocal, static_cast<uint64_t>(column) << 16));
+    return static_cast<int>((static_cast<float>(column) + 0.5F) * inverse_positions);
   }
 };
 

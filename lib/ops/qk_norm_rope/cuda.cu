@@ -40,7 +40,7 @@ template <class T, class Lane>
 __global__ void __launch_bounds__(kHeadThreads)
     forward_kernel(const __grid_constant__ QkNormRopeForward op,
                    const __grid_constant__ HeadTeams teams,
-                   const __grid_constant__ HeadGroups<Lane::kInFlight> groups) {
+                   const __grid_constant__ HeadGroups groups) {
   cuda::await_earlier_kernels();
   constexpr int kHeads = Lane::kInFlight;
   const auto group = groups[teams.team_in(blockIdx.x)];
@@ -67,9 +67,8 @@ __global__ void __launch_bounds__(kHeadThreads)
 }
 
 // A block works on q or on k alone, so each thread keeps one set of weight-gradient sums.
-template <int kHeads>
 struct BackwardSide {
-  HeadGroups<kHeads> groups;
+  HeadGroups groups;
   unsigned first_block;
   unsigned blocks;
 };
@@ -92,12 +91,12 @@ __device__ void flush_sums(const HeadTeams& teams, const Lane& lane, const Chann
   }
 }
 
-template <class T, class Lane, int kHeads>
-__global__ void __launch_bounds__(kHeadThreads)
+// Four blocks on a multiprocessor leave enough registers only while heads are held in 16 bits.
+template <class T, class Lane>
+__global__ void __launch_bounds__(kHeadThreads, Lane::kInFlight >= 4 ? 4 : 3)
     backward_kernel(const __grid_constant__ QkNormRopeBackward op,
                     const __grid_constant__ HeadTeams teams,
-                    const __grid_constant__ std::array<BackwardSide<kHeads>, 2> work,
-                    float* partials) {
+                    const __grid_constant__ std::array<BackwardSide, 2> work, float* partials) {
   cuda::await_earlier_kernels();
   const int which = blockIdx.x >= work[1].first_block ? 1 : 0;
   const auto& side = op.sides[which];
@@ -110,19 +109,23 @@ __global__ void __launch_bounds__(kHeadThreads)
   for (unsigned block = blockIdx.x - first_block; block < needed; block += blocks) {
     const auto group = groups[teams.team_in(block)];
     const Token token = teams.token(group.token);
-    std::array<typename Lane::Raw, kHeads> xs;
-    std::array<typename Lane::Raw, kHeads> dys;
-    cuda::unrolled<kHeads>([&](int i) {
-      xs[i] = lane.load(side.x, token, group.first_head + i, i < group.heads);
-      dys[i] = lane.load(side.dy, token, group.first_head + i, i < group.heads);
-    });
+    const auto load = [&](const Heads& heads, int head) {
+      return lane.load(heads, token, group.first_head + head, head < group.heads);
+    };
+    auto next_x = load(side.x, 0);
+    auto next_dy = load(side.dy, 0);
     const cuda::Angles angles = lane.angles(token, Direction::kBackward);
 
-    cuda::unrolled<kHeads>([&](int head) {
-      Channels h = Lane::floats(xs[head]);
+#pragma unroll 1
+    for (int head = 0; head < groups.size; ++head) {
+      // The next head loads while this one is worked on.
+      Channels h = Lane::floats(next_x);
+      const Channels dy = Lane::floats(next_dy);
+      next_x = load(side.x, head + 1);
+      next_dy = load(side.dy, head + 1);
       const float rstd = rsqrtf(head_mean(teams, h, h) + op.eps);
       h = channels([&](int i) { return h[i] * rstd; });
-      Channels m = lane.rotate(Lane::floats(dys[head]), angles);
+      Channels m = lane.rotate(dy, angles);
       const bool live = head < group.heads;
       if (live && side.dweight) {
         const Channels saved = side.gain.llama_rounding ? cuda::rounded<T>(h) : h;
@@ -134,19 +137,29 @@ __global__ void __launch_bounds__(kHeadThreads)
         lane.store(side.dx, token, group.first_head + head,
                    channels([&](int i) { return rstd * (m[i] - h[i] * mean); }));
       }
-    });
+    }
   }
   if (side.dweight) flush_sums(teams, lane, sums, partials + blockIdx.x * teams.rotary.head_dim);
 }
 
 template <class T, class Lane>
 void run_backward(CudaCall call, const QkNormRopeBackward& op, const HeadTeams& teams) {
-  constexpr int kHeads = ceil_div(Lane::kInFlight, 2);
-  const auto kernel = backward_kernel<T, Lane, kHeads>;
+  const auto kernel = backward_kernel<T, Lane>;
   const auto& [q, k] = op.sides;
   const int64_t head_dim = op.rotary.head_dim;
-  const HeadGroups<kHeads> q_groups(op.rotary.tokens(), q.heads_to_visit(), 0);
-  const HeadGroups<kHeads> k_groups(op.rotary.tokens(), k.heads_to_visit(), 0);
+  const int64_t resident =
+      std::max<int64_t>(cuda::resident_count(call, kernel, {1, kHeadThreads}), 2);
+  // Long groups share their set-up among more heads, but each team needs several for an even
+  // finish.
+  const int64_t heads = op.rotary.tokens() * (q.heads_to_visit() + k.heads_to_visit());
+  const int64_t team_heads = heads / (resident * teams.per_block());
+  const auto groups_of = [&](const QkNormRopeBackward::Side& side) {
+    const int64_t size = std::min<int64_t>(cuda::knob("K_HEADS", team_heads >= 64 ? 8 : 4),
+                                           std::max<int64_t>(side.x.count, 1));
+    return HeadGroups(size, op.rotary.tokens(), side.heads_to_visit(), 0);
+  };
+  const HeadGroups q_groups = groups_of(q);
+  const HeadGroups k_groups = groups_of(k);
   unsigned q_blocks = teams.blocks_for(q_groups.count);
   unsigned k_blocks = teams.blocks_for(k_groups.count);
 
@@ -155,8 +168,6 @@ void run_backward(CudaCall call, const QkNormRopeBackward& op, const HeadTeams& 
     // Blocks stay for the whole kernel, shared out between q and k by their work.
     const int64_t needed = int64_t{q_blocks} + k_blocks;
     const auto room = static_cast<int64_t>(call.workspace.left() / sizeof(float)) / head_dim;
-    const int64_t resident =
-        std::max<int64_t>(cuda::resident_count(call, kernel, {1, kHeadThreads}), 2);
     if (const int64_t most = std::min({room, resident, cuda::kMaxPartialRows}); needed > most) {
       k_blocks = std::min(ceil_div(most * k_blocks, needed), most - (q_blocks > 0 ? 1 : 0));
       q_blocks = most - k_blocks;
@@ -164,7 +175,7 @@ void run_backward(CudaCall call, const QkNormRopeBackward& op, const HeadTeams& 
     partials = call.workspace.take<float>((q_blocks + k_blocks) * head_dim);
   }
   if (q_blocks + k_blocks > 0) {
-    const std::array<BackwardSide<kHeads>, 2> work{
+    const std::array<BackwardSide, 2> work{
         {{q_groups, 0, q_blocks}, {k_groups, q_blocks, k_blocks}}};
     cuda::launch(call, kernel, {q_blocks + k_blocks, kHeadThreads}, op, teams, work, partials);
   }
@@ -183,8 +194,8 @@ void run(CudaCall call, const QkNormRopeForward& op) {
   cuda::dispatch_heads(
       teams, aligned, [&]<class T, bool kAligned>(T, std::bool_constant<kAligned>) {
         using Lane = cuda::HeadLane<T, kAligned>;
-        const HeadGroups<Lane::kInFlight> groups(op.rotary.tokens(), op.sides[0].x.count,
-                                                 op.sides[1].x.count);
+        const HeadGroups groups(Lane::kInFlight, op.rotary.tokens(), op.sides[0].x.count,
+                                op.sides[1].x.count);
         cuda::launch(call, forward_kernel<T, Lane>, {teams.blocks_for(groups.count), kHeadThreads},
                      op, teams, groups);
       });

@@ -4,12 +4,11 @@
 namespace stepfuse {
 namespace {
 
-template <class Slot>
-__device__ __forceinline__ auto times_gain(const Slot& slot, const RmsGain& gain,
-                                           const typename Slot::Lanes& values) {
-  if (!gain.weight) return values;
-  const auto weight = slot.parameter(gain.weight);
-  return slot.map([&](int i) { return values[i] * (weight[i] + gain.offset); });
+template <class Columns>
+__device__ __forceinline__ auto load_gain(const Columns& columns, const RmsGain& gain) {
+  if (!gain.weight) return columns.map([](int) { return 1.0F; });
+  const auto weight = columns.parameter(gain.weight);
+  return columns.map([&](int i) { return weight[i] + gain.offset; });
 }
 
 struct Forward {
@@ -39,10 +38,11 @@ struct Forward {
     if (row.leader() && op.rstd) op.rstd.at<float>(row.index()) = rstd;
 
     row.finish([&](const auto& slot) {
+      const auto gain = load_gain(slot, op.gain);
       const auto s = summed(slot);
       auto h = slot.map([&](int i) { return s[i] * rstd; });
       if (op.gain.llama_rounding) h = slot.rounded(h);
-      slot.store(op.y, times_gain(slot, op.gain, h));
+      slot.store(op.y, slot.map([&](int i) { return h[i] * gain[i]; }));
       if (op.sum) slot.store(op.sum, s);
     });
   }
@@ -50,7 +50,7 @@ struct Forward {
 
 struct Backward {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
-  static constexpr int kSlots = 2;
+
   enum Input { kDy, kX, kDsum };
   RmsNormBackward op;
 
@@ -58,15 +58,21 @@ struct Backward {
   auto column_sums() const { return std::array{op.dweight}; }
   bool aligned() const { return cuda::all_aligned(op.dx, op.gain.weight); }
 
+  template <class Columns>
+  __device__ __forceinline__ auto constants(const Columns& columns) const {
+    return load_gain(columns, op.gain);
+  }
+
   template <class Row>
   __device__ void operator()(Row& row) const {
     const float rstd = op.rstd.at<float>(row.index());
     float mean = 0;
     if (op.dx) {
       row.for_each([&](const auto& slot) {
-        const auto m = times_gain(slot, op.gain, slot.input(kDy));
+        const auto gain = slot.constants();
+        const auto dy = slot.input(kDy);
         const auto x = slot.input(kX);
-        mean += slot.sum(slot.map([&](int i) { return m[i] * x[i]; }));
+        mean += slot.sum(slot.map([&](int i) { return dy[i] * gain[i] * x[i]; }));
       });
       mean = row.mean(mean) * rstd;
     }
@@ -76,8 +82,8 @@ struct Backward {
       auto h = slot.input(kX);
       h = slot.map([&](int i) { return h[i] * rstd; });
       if (op.dx) {
-        auto dx = times_gain(slot, op.gain, dy);
-        dx = slot.map([&](int i) { return rstd * (dx[i] - h[i] * mean); });
+        const auto gain = slot.constants();
+        auto dx = slot.map([&](int i) { return rstd * (dy[i] * gain[i] - h[i] * mean); });
         if (op.dsum) {
           const auto dsum = slot.input(kDsum);
           dx = slot.map([&](int i) { return dx[i] + dsum[i]; });

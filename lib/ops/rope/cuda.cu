@@ -10,7 +10,7 @@ using cuda::HeadTeams;
 template <class Lane>
 __global__ void __launch_bounds__(cuda::kHeadThreads)
     rope_kernel(const __grid_constant__ Rope op, const __grid_constant__ HeadTeams teams,
-                const __grid_constant__ HeadGroups<Lane::kInFlight> groups) {
+                const __grid_constant__ HeadGroups groups) {
   cuda::await_earlier_kernels();
   constexpr int kHeads = Lane::kInFlight;
   const auto group = groups[teams.team_in(blockIdx.x)];
@@ -42,8 +42,8 @@ void run(CudaCall call, const Rope& op) {
   cuda::dispatch_heads(
       teams, aligned, [&]<class T, bool kAligned>(T, std::bool_constant<kAligned>) {
         using Lane = cuda::HeadLane<T, kAligned>;
-        const HeadGroups<Lane::kInFlight> groups(op.rotary.tokens(), op.sides[0].out.count,
-                                                 op.sides[1].out.count);
+        const HeadGroups groups(Lane::kInFlight, op.rotary.tokens(), op.sides[0].out.count,
+                                op.sides[1].out.count);
         cuda::launch(call, rope_kernel<Lane>, {teams.blocks_for(groups.count), cuda::kHeadThreads},
                      op, teams, groups);
       });

@@ -32,7 +32,7 @@ struct Forward {
     };
     LogSumExp lse;
     row.for_each([&](const auto& slot) { cuda::add_slot(lse, slot, scaled(slot)); });
-    lse = cuda::reduce_row(row, lse);
+    lse = row.reduce(lse, cuda::MergeLogSumExp{});
 
     const float normalizer = op.log ? logf(lse.sum) : fast_reciprocal(lse.sum);
     row.finish([&](const auto& slot) {
