@@ -97,6 +97,12 @@ void add_others(CaseList list) {
   list.add("matmul", "forward", kBF16, 4096, "12288x4096", matmul(12288, 4096));
 }
 
+// One group of `width` a sample, in 8 channels where the width allows.
+Builder group_norm_of_width(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  const int64_t channels = width % 256 == 0 ? 8 : 1;
+  return group_norm(pass, dtype, {channels, width / channels, 1});
+}
+
 void add_sweep(CaseList list) {
   constexpr std::array<int64_t, 23> kWidths{64,    127,   128,   256,   512,   896,    1023,  1024,
                                             2048,  2560,  3584,  4096,  4097,  5376,   7168,  8192,
@@ -108,6 +114,7 @@ void add_sweep(CaseList list) {
       list.both("swiglu", swiglu, rows, width, dtype);
       list.both("softmax", softmax, rows, width, dtype);
       list.both("kl_div", kl_div, rows, width, dtype);
+      list.both("group_norm", group_norm_of_width, rows, width, dtype);
       list.add("cross_entropy", "one_pass", dtype, rows, width,
                cross_entropy_one_pass(dtype, width));
     }

@@ -36,6 +36,7 @@ class Result:
         return [self.operator, self.direction, self.dtype, self.shape, microseconds]
 
 
+MOST_WORKSPACE_MIB = 640
 CASE_HEADINGS = ["Operator", "Pass", "Dtype", "Shape", "Median µs"]
 
 
@@ -70,7 +71,8 @@ def speeds(results: list[Result], target: float) -> Iterator[str]:
 def headline(results: list[Result]) -> Iterator[str]:
     yield from speeds(results, 0.90)
     mean = statistics.geometric_mean(result.share for result in results)
-    yield f"\nGeometric mean: {marked(f'{mean:.1%}', met=mean >= 0.95)} (target 95%)."
+    verdict = marked(f"{mean:.1%}", met=mean >= 0.95)
+    yield f"\nGeometric mean of these {len(results)}: {verdict} (target 95%)."
 
 
 def sweep(results: list[Result]) -> Iterator[str]:
@@ -109,7 +111,10 @@ def ratios(
                     met=result.counters["times_baseline"] <= target(result),
                 ),
                 f"{target(result):.2f}",
-                f"{result.counters['workspace_mib']:.0f}",
+                marked(
+                    f"{result.counters['workspace_mib']:.0f}",
+                    met=result.counters["workspace_mib"] <= MOST_WORKSPACE_MIB,
+                ),
             ]
             for result in results
         ),

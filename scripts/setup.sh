@@ -135,7 +135,7 @@ prepare_cuda() {
       say "warning: no cuDNN frontend headers, so the trainer will have no fused attention"
   elif has_gpu; then
     say "warning: this machine has a GPU but no CUDA toolkit (nvcc is neither on PATH nor in"
-    say "/usr/local/cuda/bin), so the build will be CPU-only. To use the GPU, install CUDA 12 or"
+    say "/usr/local/cuda/bin), so the build will be CPU-only. To use the GPU, install CUDA 12.4 or"
     say "later and cuDNN 9, then run 'make clean'."
   fi
 }

@@ -50,13 +50,19 @@ class Steps {
 
 uintptr_t address(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()); }
 
-bool starts_inside(const Tensor& inner, const Tensor& outer) {
-  if (address(inner) < address(outer)) return false;
-  const auto offset =
-      static_cast<int64_t>((address(inner) - address(outer)) / size_of(outer.dtype()));
+bool holds(const Tensor& tensor, uintptr_t element) {
+  if (element < address(tensor)) return false;
+  const auto offset = static_cast<int64_t>((element - address(tensor)) / size_of(tensor.dtype()));
   int64_t last = 0;
-  for (int dim = 0; dim < outer.rank(); ++dim) last += (outer.size(dim) - 1) * outer.stride(dim);
-  return offset <= last && Steps(outer).reach(offset);
+  for (int dim = 0; dim < tensor.rank(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return offset <= last && Steps(tensor).reach(offset);
+}
+
+// Whether either end of `inner`'s first row is an element of `outer`.
+bool starts_inside(const Tensor& inner, const Tensor& outer) {
+  const int64_t row_end = inner.rank() > 0 ? (inner.width() - 1) * inner.stride(-1) : 0;
+  return holds(outer, address(inner)) ||
+         holds(outer, address(inner) + row_end * size_of(inner.dtype()));
 }
 
 bool same_view(const Tensor& a, const Tensor& b) {
@@ -98,7 +104,8 @@ Scalar Arguments::scalar(const char* name, const stepfuse_scalar& scalar) {
   return {tensor ? 0 : real(name, scalar.value), tensor.values()};
 }
 
-void Arguments::check_memory() const {
+void Arguments::check_memory(const void* workspace, size_t workspace_bytes) const {
+  const auto scratch = reinterpret_cast<uintptr_t>(workspace);
   for (size_t i = 0; i < count_; ++i) {
     const auto& [tensor, written, may_be] = entries_[i];
     if (tensor.data() == nullptr) {
@@ -107,6 +114,10 @@ void Arguments::check_memory() const {
     if (address(tensor) % size_of(tensor.dtype()) != 0) {
       invalid(tensor.name(), " has data at ", tensor.data(), ", which is not aligned for ",
               name_of(tensor.dtype()));
+    }
+    if (workspace_bytes > 0 &&
+        (address(tensor) - scratch < workspace_bytes || holds(tensor, scratch))) {
+      invalid(tensor.name(), " overlaps the workspace");
     }
     for (size_t j = 0; j < i; ++j) {
       const Tensor& other = entries_[j].tensor;

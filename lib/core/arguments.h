@@ -20,9 +20,9 @@ class Arguments {
                 std::initializer_list<Tensor> may_be = {});
   Scalar scalar(const char* name, const stepfuse_scalar& scalar);
 
-  // Refuses null and misaligned data, and an output that starts inside another tensor or has one
-  // start inside it. A size query skips this.
-  void check_memory() const;
+  // Refuses null and misaligned data, and an output or workspace that starts inside another tensor
+  // or has one start inside it. A size query skips this.
+  void check_memory(const void* workspace, size_t workspace_bytes) const;
 
  private:
   static constexpr size_t kCapacity = 32;

@@ -84,7 +84,7 @@ stepfuse_status run_entry(const char* function, const stepfuse_launch* given_lau
     const Args args = read_struct("args", given, Op::defaults());
     Arguments arguments;
     const Op op = Op::parse(args, arguments);
-    arguments.check_memory();
+    arguments.check_memory(launch.workspace, launch.workspace_bytes);
     const Workspace workspace = open_workspace(launch, workspace_of(op, launch.context->backend));
 #if STEPFUSE_WITH_CUDA
     if (const cuda::Device* device = launch.context->device.get()) {

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that pass through no register.
+// Loads that hold no register while they are in flight.
 #pragma once
 
 #include "cuda/packet.cuh"
@@ -27,12 +27,18 @@ __device__ __forceinline__ void end_copy_batch() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits for all but this thread's last `pending` batches, which are at most 3.
-__device__ __forceinline__ void await_copies(int pending) {
-  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
-  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  if (pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+// Waits for this thread's batches, or for all but the last.
+__device__ __forceinline__ void await_copies(bool but_last = false) {
+  if (but_last) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+}
+
+// Starts bringing a line into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace stepfuse::cuda

@@ -66,7 +66,7 @@ std::array<Matrix, 4> operands(const Gemm& gemm) {
 
 // To add in place with beta 1, some of cuBLASLt's Hopper kernels round the product to the output's
 // dtype and add that in memory, which rounds twice. The next float after 1 rules that form out, and
-// moves the sum by far less than 16 bits can show.
+// costs no more than one further rounding in fp32.
 float beta_of(const Gemm& gemm) {
   if (!gemm.addend.rows) return 0;
   const bool in_place = gemm.addend.rows.data == gemm.out.rows.data;

@@ -25,21 +25,13 @@ struct LaunchShape {
 };
 
 // On Hopper a kernel is allowed to start while the one before it drains, which hides a microsecond
-// or two. So every kernel must call this before it touches global memory.
+// or two. So every kernel must call this before it touches global memory, and none may use __ldg,
+// whose loads the compiler is free to move above the wait.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-
-// Lets the next kernel's blocks take their places, and wait there, as soon as there is room.
-__device__ __forceinline__ void release_later_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-int knob(const char* name, int fallback);  // KNOB
 
 class LaunchConfig {
  public:
@@ -49,7 +41,7 @@ class LaunchConfig {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {
           static_cast<unsigned>(shape.cluster_blocks), 1, 1};
     }
-    if (call.device.limits().overlaps_launches && knob("K_PDL", 1)) {
+    if (call.device.limits().overlaps_launches) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }

@@ -77,19 +77,17 @@ __device__ __forceinline__ std::array<float, kCount> rounded(std::array<float, k
   return values;
 }
 
-// Eight or four elements of a parameter (T or F32) that no thread of the kernel writes.
-template <class T, int kCount = kLanes<T>>
-__device__ __forceinline__ Floats<kCount> load_parameter(const Values& parameter, int64_t first) {
-  if (!std::is_same_v<T, float> && parameter.dtype != DType::kF32) {
-    const T* values = static_cast<const T*>(parameter.data) + first;
-    if constexpr (kCount == kLanes<T>)
-      return unpack<T>(__ldg(reinterpret_cast<const Packet*>(values)));
-  }
-  const auto* packets =
-      reinterpret_cast<const Packet*>(static_cast<float*>(parameter.data) + first);
-  std::array<Floats<4>, kCount / 4> parts;
-  unrolled<kCount / 4>([&](int i) { parts[i] = unpack<float>(__ldg(packets + i)); });
-  return generate<kCount>([&](int i) { return parts[i / 4][i % 4]; });
+// A packet's worth of T from a parameter, which is T or F32.
+template <class T>
+__device__ __forceinline__ Floats<kLanes<T>> load_parameter(const Values& parameter,
+                                                            int64_t first) {
+  const auto packets = [&](auto element) {
+    return reinterpret_cast<const Packet*>(static_cast<const decltype(element)*>(parameter.data) +
+                                           first);
+  };
+  if (std::is_same_v<T, float> || parameter.dtype != DType::kF32) return unpack<T>(*packets(T{}));
+  const std::array halves{unpack<float>(packets(0.0F)[0]), unpack<float>(packets(0.0F)[1])};
+  return generate<kLanes<T>>([&](int i) { return halves[i / 4][i % 4]; });
 }
 
 // Packets whose dtype is known only at run time. kCount is 8 for 16-bit floats, 4 for any float, or

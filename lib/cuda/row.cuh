@@ -38,6 +38,16 @@ class Row {
   // True of one thread a row.
   __device__ bool leader() const { return thread_.member == 0 && thread_.rank == 0 && end_ >= 0; }
 
+  // This row's element of F32 values. A kernel that loops would wait for memory at every row, so
+  // the next row's is sent for too.
+  __device__ __forceinline__ float value_of(const Values& values) const {
+    if (kLoops && later_row(1) < job_.rows) prefetch_line(&values.at<float>(later_row(1)));
+    return values.at<float>(index_);
+  }
+
+  // Whether the whole block works on this row.
+  __device__ bool has_block() const { return job_.plan.rows_per_block == 1; }
+
   // Starts loading the row, which its first pass otherwise does.
   __device__ __forceinline__ void prefetch() {
     if (!kStaged || requested_) return;
@@ -63,7 +73,7 @@ class Row {
 
   // Writes one value across a row, in place of any passes.
   __device__ __forceinline__ void fill(const Rows& out, float value) const {
-    if (kStaged && requested_) await_copies(0);  // they must not outlive the block
+    if (kStaged && requested_) await_copies();  // they must not outlive the block
     const Packet packet = pack<T>(Slot::map([&](int) { return value; }));
 #pragma unroll 1
     for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
@@ -131,7 +141,7 @@ class Row {
     Packet warp_parts[2][kMaxRowThreads / kWarp];
     ClusterExchange cluster;
   };
-  static_assert(sizeof(Scratch) <= kRowStaticSharedBytes);
+  static_assert(sizeof(Scratch) + 1024 <= kRowStaticSharedBytes);
 
   __device__ static Scratch& scratch() {
     __shared__ Scratch shared;
@@ -240,7 +250,7 @@ class Row {
     if (loaded_) return;
     loaded_ = true;
     prefetch();
-    await_copies(kLoops ? job_.plan.stages - 1 : 0);
+    await_copies(kLoops && job_.plan.stages == 2);
     if constexpr (!kAligned) __syncwarp(gang_mask());
   }
 

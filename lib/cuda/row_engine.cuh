@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(SumsColumns<Kernel> ? kMaxLoopingThreads : kMa
     row_kernel(const __grid_constant__ Kernel kernel, const __grid_constant__ RowJob<kInputs> job) {
   const RowThread<T, kAligned> thread(job);
   await_earlier_kernels();
-  if (job.early) release_later_kernels();  // KNOB
+
   if constexpr (SumsColumns<Kernel>) {
     constexpr int kSums = std::tuple_size_v<decltype(kernel.column_sums())>;
     using Kept = std::conditional_t<kStaged, HeldColumns<T, kAligned, Kernel, kSums>,
@@ -77,7 +77,7 @@ inline RowGrid row_grid(const RowProblem& problem, const DeviceLimits& limits) {
   return {.rows = static_cast<unsigned>(problem.rows),
           .width = static_cast<int>(problem.width),
           .aligned = problem.aligned,
-          .early = knob("K_EARLY", 0) != 0,
+
           .plan = plan,
           .team_reciprocal = ceil_div(1 << 20, plan.team_threads),
           .slot_columns = slot_columns,

@@ -14,7 +14,7 @@ struct RowGrid {
   unsigned rows;
   int width;
   bool aligned;
-  bool early;  // KNOB
+
   RowPlan plan;
   int team_reciprocal;  // ceil(2^20 / team_threads), which divides any thread's number exactly
   int slot_columns;     // between a thread's slots

@@ -1,26 +1,23 @@
-// The constants come from sweeps over each of them on an H100, at the widths of bench/cases.cpp.
+// The constants come from sweeps over each of them on Hopper, at the widths of bench/cases.cpp.
 #include "cuda/row_plan.h"
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/arithmetic.h"
 
 namespace stepfuse::cuda {
-int knob(const char* name, int fallback) {  // KNOB
-  const char* text = std::getenv(name);
-  return text != nullptr && *text != 0 ? std::atoi(text) : fallback;
-}
 namespace {
 
 constexpr int kWarp = 32;
 constexpr int kPacketBytes = 16;
 constexpr int kKiB = 1024;
+constexpr int kNarrowBlockThreads = 128;
+constexpr int kStreamingThreads = 256;
 // Larger clusters leave some multiprocessors unused, so they are for rows that need them.
 constexpr int kUsualClusterBlocks = 8;
-// A block of more shared memory than this has its multiprocessor to itself.
-constexpr int kHalfOfSharedBytes = 112 * kKiB;
+// For threads whose set-up is long: in a cluster, or on an unaligned row.
+constexpr int kCostlySlots = 8;
 
 int64_t power_of_two_from(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
@@ -35,26 +32,60 @@ class Planner {
         packets_(std::max<int64_t>(ceil_div(problem.width, lanes_), 1)) {}
 
   RowPlan plan() const {
+    const int slots = problem_.wanted_slots;
     if (problem_.pattern == RowPattern::kMultiPass) {
       const RowPlan plan = problem_.column_sums > 0 ? looping() : staged();
+      if (fits(plan)) return plan;
       // The fewer rows in flight, the more of a second pass the L2 cache serves.
-      return fits(plan) ? plan : across_blocks(widest_cluster(kUsualClusterBlocks), 512, 0);
+      return across_blocks(widest_cluster(kUsualClusterBlocks), slots, kMaxLoopingThreads, 0);
     }
-    if (fits_warp(wanted_slots())) return with_threads(128, lanes_for(wanted_slots()), 1, 0);
-    if (problem_.pattern == RowPattern::kMap) {
-      return across_blocks(ceil_div(packets_, 256 * wanted_slots()), 256, 0);
-    }
-    return across_blocks(spread(cluster_for(512 * kKiB / kPacketBytes)), 256, 0);
+    if (fits_warp(slots)) return with_threads(kNarrowBlockThreads, lanes_for(slots), 1, 0);
+    const int64_t blocks = problem_.pattern == RowPattern::kMap
+                               ? ceil_div(packets_, kStreamingThreads * slots)
+                               : spread(cluster_for(512 * kKiB / kPacketBytes));
+    return across_blocks(blocks, slots, kStreamingThreads, 0);
   }
 
  private:
-  int wanted_slots() const { return knob("K_SLOTS", problem_.wanted_slots); }
-  int held_slots() const { return kHeldColumns / lanes_; }
-  bool fits_warp(int slots) const { return packets_ <= kWarp * slots; }
+  // A row a team, and several blocks on a multiprocessor, which keep memory busy while one reduces.
+  RowPlan staged() const {
+    int slots = std::max(problem_.wanted_slots, problem_.aligned ? 0 : kCostlySlots);
+    if (fits_warp(slots)) return with_threads(kNarrowBlockThreads, lanes_for(slots), 1, 1);
 
-  bool fits(const RowPlan& plan) const {
-    return plan.shared_bytes() <= device_.max_shared_bytes - kRowStaticSharedBytes &&
-           (problem_.column_sums == 0 || plan.slots <= held_slots());
+    const int slot_bytes = problem_.inputs * kPacketBytes;
+    // A block of more than this has its multiprocessor to itself.
+    const int half = device_.max_shared_bytes / 2 - kRowStaticSharedBytes / 2;
+    const int usual_bytes = problem_.aligned ? 32 * kKiB : half;
+    const int most_bytes = problem_.aligned ? half / 2 : half;
+    int64_t blocks = spread(cluster_for(usual_bytes / slot_bytes));
+    const auto block_bytes = [&] { return ceil_div(packets_, blocks) * slot_bytes; };
+    if (block_bytes() > most_bytes) blocks = widest_cluster(kMaxClusterBlocks);
+    // With more bytes for each column there are instructions to spare, and more threads win.
+    if (blocks > 1 && problem_.inputs * problem_.element_bytes == 2)
+      slots = std::max(slots, kCostlySlots);
+    return across_blocks(blocks, slots, kMaxRowThreads / (block_bytes() > half ? 1 : 2), 1);
+  }
+
+  // One block on each multiprocessor, so that partial sums are few, with later rows already
+  // loading.
+  RowPlan looping() const {
+    const int64_t blocks = cluster_for(kMaxLoopingThreads * held_slots(), kMaxClusterBlocks);
+    int team = fits_warp(held_slots()) ? lanes_for(held_slots())
+                                       : warps_for(blocks, held_slots(), kMaxLoopingThreads);
+    // A team that has the block to itself may as well use all of it.
+    if (2 * team > kMaxLoopingThreads) team = warps_for(blocks, 1, kMaxLoopingThreads);
+    const int64_t rows_each =
+        std::max<int64_t>(ceil_div(problem_.rows, device_.multiprocessors), 1);
+    const int64_t threads =
+        std::min<int64_t>(round_up(rows_each * team, kWarp), kMaxLoopingThreads);
+    const int block = static_cast<int>(threads) / team * team;
+    const RowPlan deep = with_threads(block, team, blocks, 2);
+    return fits(deep) ? deep : with_threads(block, team, blocks, 1);
+  }
+
+  RowPlan across_blocks(int64_t row_blocks, int slots, int most_threads, int stages) const {
+    const int threads = warps_for(row_blocks, slots, most_threads);
+    return with_threads(threads, threads, row_blocks, stages);
   }
 
   RowPlan with_threads(int block, int team, int64_t row_blocks, int stages) const {
@@ -74,64 +105,27 @@ class Planner {
     return plan;
   }
 
-  // A team within a warp. Too few lanes would read small pieces of many cache lines at once.
+  int held_slots() const { return kHeldColumns / lanes_; }
+  bool fits_warp(int slots) const { return packets_ <= kWarp * slots; }
+
+  bool fits(const RowPlan& plan) const {
+    return plan.shared_bytes() <= device_.max_shared_bytes - kRowStaticSharedBytes &&
+           (problem_.column_sums == 0 || plan.slots <= held_slots());
+  }
+
+  // A team within a warp. Too few lanes would touch small pieces of many cache lines at once.
   int lanes_for(int slots) const {
-    const bool staged = problem_.pattern == RowPattern::kMultiPass;
-    const int64_t contiguous = knob("K_TEAM", (staged ? 4 : 8) * (problem_.aligned ? 1 : 2));
+    const int64_t contiguous = problem_.aligned ? 4 : 8;
     return static_cast<int>(std::max<int64_t>({power_of_two_from(ceil_div(packets_, slots)),
                                                std::min(power_of_two_from(packets_), contiguous),
                                                problem_.least_team}));
   }
 
-  // A team of whole warps, with at least `slots` for each thread.
+  // A team of whole warps, with about `slots` for each thread, or more if threads run out.
   int warps_for(int64_t row_blocks, int slots, int most_threads) const {
     const int64_t block_packets = ceil_div(packets_, row_blocks);
     const int64_t taken = std::max<int64_t>(slots, ceil_div(block_packets, most_threads));
     return static_cast<int>(round_up(ceil_div(block_packets, taken), kWarp));
-  }
-
-  RowPlan across_blocks(int64_t row_blocks, int most_threads, int stages) const {
-    // Clusters and unaligned rows cost each thread more to set up, so they get fewer threads.
-    const bool costly = stages > 0 && (row_blocks > 1 || !problem_.aligned);
-    const int slots =
-        std::max(wanted_slots(), costly ? knob("K_COSTLY", 16 / lanes_ < 4 ? 8 : 4) : 0);
-    const int threads = warps_for(row_blocks, slots, most_threads);
-    return with_threads(threads, threads, row_blocks, stages);
-  }
-
-  // A row a team, and several blocks on a multiprocessor, which keep memory busy while one reduces.
-  RowPlan staged() const {
-    if (fits_warp(wanted_slots())) return with_threads(128, lanes_for(wanted_slots()), 1, 1);
-    const int slot_bytes = problem_.inputs * kPacketBytes;
-    int64_t blocks =
-        spread(cluster_for(knob("K_KB", problem_.aligned ? 48 : 112) * kKiB / slot_bytes));
-    const auto block_bytes = [&] { return ceil_div(packets_, blocks) * slot_bytes; };
-    if (block_bytes() > knob("K_BIG_KB", problem_.aligned ? 56 : 112) * kKiB)
-      blocks = widest_cluster(kMaxClusterBlocks);
-    return across_blocks(blocks, kMaxRowThreads / (block_bytes() > kHalfOfSharedBytes ? 1 : 2), 1);
-  }
-
-  // One block on each multiprocessor, so that partial sums are few, with later rows already
-  // loading.
-  RowPlan looping() const {
-    const int64_t blocks = cluster_for(kMaxLoopingThreads * held_slots(), kMaxClusterBlocks);
-    int team = fits_warp(held_slots())
-                   ? lanes_for(held_slots())
-                   : warps_for(blocks, knob("K_SLOTS", held_slots()), kMaxLoopingThreads);
-    // A team that has the block to itself may as well use all of it.
-    if (2 * team > kMaxLoopingThreads && knob("K_SPREAD", 1) != 0)
-      team = warps_for(blocks, 1, kMaxLoopingThreads);
-    const int64_t busy_threads =
-        round_up(ceil_div(problem_.rows + 1, device_.multiprocessors) * team, kWarp);
-    const auto most = static_cast<int>(
-        std::min<int64_t>(std::max(team, knob("K_BLOCK", kMaxLoopingThreads)), busy_threads));
-    RowPlan plan = with_threads(most / team * team, team, blocks, 1);
-    for (int stages = 2; stages <= knob("K_STAGES", kMaxStages); ++stages) {
-      const RowPlan deeper = with_threads(plan.block_threads, team, blocks, stages);
-      if (fits(deeper) && (stages == 2 || deeper.shared_bytes() <= knob("K_KB", 128) * kKiB))
-        plan = deeper;
-    }
-    return plan;
   }
 
   int64_t widest_cluster(int most) const { return std::min(most, device_.max_cluster_blocks); }

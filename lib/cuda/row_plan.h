@@ -12,9 +12,9 @@ inline constexpr int kMaxClusterBlocks = 16;
 // Kernels with column sums loop over the rows, with this many columns in each thread's registers.
 inline constexpr int kHeldColumns = 32;
 inline constexpr int kMaxLoopingThreads = 512;
-inline constexpr int kMaxStages = 4;
-// Set aside in each block for reductions.
-inline constexpr int kRowStaticSharedBytes = 2048;
+
+// Set aside in each block for reductions, and for up to 1 KiB of a kernel's own.
+inline constexpr int kRowStaticSharedBytes = 3072;
 
 enum class RowPattern {
   kMap,        // one pass, and a row's parts are independent
@@ -44,8 +44,8 @@ struct RowPlan {
   int row_blocks = 1;
   // Packets of the row for each thread.
   int slots = 0;
-  // How many of a team's rows are in shared memory at once. With none, each pass reads the row
-  // again.
+  // How many of a team's rows are in shared memory at once, up to 2. With none, each pass reads the
+  // row again.
   int stages = 0;
   // Shared memory for the block's slots of one number, in packets: that of one input, that of one
   // stage's inputs, and the whole.

@@ -109,7 +109,7 @@ struct SlotColumns {
   // One element of an optional parameter.
   __device__ __forceinline__ static float parameter_at(const Values& values, unsigned index,
                                                        float absent) {
-    if (values.dtype == DType::kF32) return __ldg(static_cast<const float*>(values.data) + index);
+    if (values.dtype == DType::kF32) return static_cast<const float*>(values.data)[index];
     return values ? widen(static_cast<const T*>(values.data)[index]) : absent;
   }
 

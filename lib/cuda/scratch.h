@@ -24,7 +24,7 @@ inline WorkspaceSize sum_workspace(Backend backend, int64_t items, int terms) {
 }
 
 // Column sums over rows: each block that runs writes one row of partial sums, so the workspace
-// bounds the blocks. The least still keeps each serial fp32 sum short.
+// bounds the blocks. Even the least splits each fp32 sum 32 ways.
 inline constexpr int64_t kLeastPartialRows = 32;
 inline constexpr int64_t kMaxPartialRows = 1024;
 

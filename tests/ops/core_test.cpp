@@ -42,6 +42,30 @@ TEST(Core, SizesEveryDtype) {
   }
 }
 
+TEST(Core, RefusesRowsThatRunIntoAnInputAndTensorsInTheWorkspace) {
+  const stepfuse_context_options options = DefaultOptions();
+  stepfuse_launch launch;
+  stepfuse_copy_args args;
+  ASSERT_EQ(stepfuse_launch_init(&launch, sizeof launch), STEPFUSE_OK);
+  ASSERT_EQ(stepfuse_copy_init(&args, sizeof args), STEPFUSE_OK);
+  ASSERT_EQ(stepfuse_context_create(&options, &launch.context), STEPFUSE_OK);
+  std::vector<float> memory(64);
+  args.x = args.out = {memory.data(), STEPFUSE_DTYPE_F32, 2, {4, 4}, {8, 1}, {}};
+
+  args.out.data = &memory[4];
+  EXPECT_EQ(stepfuse_copy(&launch, &args), STEPFUSE_OK);
+  args.out.data = &memory[6];
+  EXPECT_EQ(stepfuse_copy(&launch, &args), STEPFUSE_INVALID_ARGUMENT);
+  EXPECT_STREQ(stepfuse_last_error(), "stepfuse_copy: out overlaps x without being the same view");
+
+  args.out.data = &memory[32];
+  launch.workspace = &memory[30];
+  launch.workspace_bytes = 16;
+  EXPECT_EQ(stepfuse_copy(&launch, &args), STEPFUSE_INVALID_ARGUMENT);
+  EXPECT_STREQ(stepfuse_last_error(), "stepfuse_copy: out overlaps the workspace");
+  stepfuse_context_destroy(launch.context);
+}
+
 TEST(Core, MakesDenseViews) {
   float data[24];
   const Shape shape = {2, 3, 4};

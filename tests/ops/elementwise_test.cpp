@@ -289,6 +289,7 @@ TEST_P(Fill, WritesAnyConstantThatTheDtypeHolds) {
   rig.Check(constant(kBF16, -kInfinity));
   rig.ExpectRefused(constant(kU8, 256), STEPFUSE_INVALID_ARGUMENT, "shift");
   rig.ExpectRefused(constant(kI32, 0.5), STEPFUSE_INVALID_ARGUMENT, "shift");
+  rig.ExpectRefused(constant(kF16, 1e6), STEPFUSE_INVALID_ARGUMENT, "shift");
 }
 
 TEST_P(Fill, RefusesBadArguments) {

@@ -238,6 +238,15 @@ TEST_P(GroupNorm, FindsTheVarianceWhenTheFirstValueIsAnOutlier) {
   }
 }
 
+TEST_P(GroupNorm, FindsNoVarianceInAConstantGroupFarFromZero) {
+  for (const Channels channels : kBothLayouts) {
+    Rig rig = MakeRig();
+    const ForwardArgs args = Forward(rig, {kF32, {2, 3, 1000}, 1, channels}, {10000.1});
+    rig.Check(kForward(args));
+    rig.ExpectValues(args.rstd, {1 / std::sqrt(args.eps)}, 1e-3);
+  }
+}
+
 TEST_P(GroupNorm, MapsAConstantGroupToZeros) {
   for (const Channels channels : kBothLayouts) {
     Rig rig = MakeRig();

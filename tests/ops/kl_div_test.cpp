@@ -15,11 +15,11 @@ constexpr stepfuse_reduction kBatchMean = STEPFUSE_REDUCTION_BATCHMEAN;
 template <typename Args>
 double Normalizer(const Rig& rig, const Args& args) {
   if (args.reduction == kSum || args.reduction == kNone) return 1;
-  int64_t divisor = args.reduction == kMean ? Count(args.target) : args.target.shape[0];
+  double divisor = args.reduction == kMean ? Count(args.target) : args.target.shape[0];
   if (IsGiven(args.row_mask)) {
     const Values mask = rig.Before(args.row_mask);
     const int64_t kept = std::ssize(mask) - std::count(mask.begin(), mask.end(), 0);
-    divisor = args.reduction == kMean ? kept * Width(args.target) : kept;
+    divisor = kept == 0 ? 0 : divisor * kept / std::ssize(mask);
   }
   return divisor == 0 ? 0 : 1.0 / divisor;
 }

@@ -1,5 +1,5 @@
 #include "ops/norm_reference.h"
-#include "ops/wide_batch.h"
+
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -179,8 +179,9 @@ TEST_P(RmsNorm, RepeatsALargeWeightGradientBitForBit) {
 TEST_P(RmsNorm, TakesALargeBatchOfWideRows) {
   if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
   for (const Dtype dtype : {kF32, kBF16}) {
-    for (const int64_t width : WideBatchWidths(dtype)) {
-      Rig rig = MakeRig({.batch_rows = kWideBatchRows});
+    // Too wide to stay on chip, and more rows than there are clusters.
+    for (const int64_t width : {(1 << 19) - 1, 1 << 19}) {
+      Rig rig = MakeRig({.batch_rows = 100});
       rig.Check(kBackward(DrawBackward(rig, dtype, {kTailRows, width})));
     }
   }

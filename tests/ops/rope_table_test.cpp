@@ -77,7 +77,7 @@ TableArgs Table(Rig& rig, Dtype dtype, const Shape& shape) {
 void ExerciseTable(Rig& rig, Dtype dtype, const Shape& shape) {
   Random& random = rig.random();
   TableArgs args = Table(rig, dtype, shape);
-  if (rig.Gives(0.5)) {
+  if (rig.Gives(0.5) || shape.size() > 2) {
     const Values positions = random.Integers(Count(Leading(shape)), 0, 131071);
     args.positions = rig.Input(random.IndexDtype(), Leading(shape), positions, Layout::kDense);
   }

@@ -5,7 +5,6 @@
 #include <bit>
 #include <set>
 
-#include "ops/wide_batch.h"
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -98,7 +97,7 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
 
   if (!plan.staged()) return plan.shared_bytes() == 0 ? nullptr : "shared memory goes unused";
   if (problem.pattern != RowPattern::kMultiPass) return "a row is staged for one pass";
-  if (plan.stages > cuda::kMaxStages) return "there are too many stages";
+  if (plan.stages > 2) return "there are too many stages";
   if (problem.column_sums > 0) {
     if (block > cuda::kMaxLoopingThreads) return "a looping block has too many threads";
     if (plan.slots * Lanes(problem) > cuda::kHeldColumns) return "a thread has too many columns";
@@ -128,17 +127,12 @@ std::string Regime(const RowProblem& problem, const RowPlan& plan) {
 // The sweep's tensors are as aligned as their width lets them be.
 std::set<std::string> SweptRegimes(RowProblem problem, const Card& card) {
   std::set<std::string> regimes;
-  const auto sweep = [&](int64_t rows, const std::vector<int64_t>& widths) {
-    problem.rows = rows;
-    for (const int64_t width : widths) {
-      if ((width % Lanes(problem) == 0) != problem.aligned) continue;
-      problem.width = width;
-      regimes.insert(Regime(problem, cuda::plan_rows(problem, card.limits)));
-    }
-  };
-  const Dtype dtype = problem.element_bytes == 4 ? kF32 : kBF16;
-  sweep(2, RowWidths(dtype));
-  if (problem.column_sums > 0) sweep(kWideBatchRows, WideBatchWidths(dtype));
+  problem.rows = 2;
+  for (const int64_t width : RowWidths(problem.element_bytes == 4 ? kF32 : kBF16)) {
+    if ((width % Lanes(problem) == 0) != problem.aligned) continue;
+    problem.width = width;
+    regimes.insert(Regime(problem, cuda::plan_rows(problem, card.limits)));
+  }
   return regimes;
 }
 

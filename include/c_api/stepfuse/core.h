@@ -8,12 +8,14 @@
  *
  * Growth. A struct that starts with struct_size only ever gains fields at its end. Each field is a
  * multiple of 8 bytes wide, so there is no padding. Fields beyond a caller's struct_size take their
- * defaults; non-zero bytes beyond the fields that this library knows are refused.
+ * defaults; non-zero bytes beyond the fields that this library knows are refused. In a field added
+ * after the first release, zero is the default and means the behaviour before it.
  *
  * Execution. On the CUDA back end a call only enqueues work on the launch's stream. It never
  * allocates device memory, synchronises or reads a device value, so it can be captured in a CUDA
  * graph, and it leaves the caller's current device as it was. On the CPU back end a call returns
- * when the work is done. Results repeat bit for bit on the same machine and workspace size.
+ * when the work is done. Results repeat bit for bit on the same machine, given the same context
+ * options, workspace size, strides and pointer alignments (up to 256 bytes).
  *
  * Threads. Any number of threads may call at once, on one context or several, provided that each
  * call in flight has its own workspace and outputs. A context must outlive the calls that use it.
@@ -31,7 +33,8 @@
  * below 2^31. Data may be null in a tensor with no elements.
  *
  * Aliasing. Inputs are never written. An output may share memory with an input only where the
- * operator says "may be", and must then be the very same view.
+ * operator says "may be", and must then be the very same view. No tensor may lie in the workspace.
+ * Overlaps are refused where they are plain to see, which interleaved views may not be.
  *
  * Gradients. Every gradient output is optional and costs nothing when absent. The gradient of a
  * parameter is T or F32, is summed in fp32 or better in a fixed order, and is overwritten unless
@@ -146,7 +149,8 @@ typedef struct stepfuse_launch {
 stepfuse_status stepfuse_launch_init(stepfuse_launch* launch, size_t size);
 
 /* Any size from least_bytes up works; more than preferred_bytes gains little. Both depend on the
- * shapes, dtypes and options, and on which tensors are given, never on the data pointers. */
+ * shapes, strides, dtypes and options, and on which tensors are given, never on the data pointers.
+ */
 typedef struct stepfuse_workspace_size {
   uint64_t least_bytes;
   uint64_t preferred_bytes;

@@ -14,7 +14,8 @@ extern "C" {
  *
  * SUM adds the elements, MEAN divides that by their number, and BATCHMEAN by x's first size. With a
  * row_mask, a dropped row is never read, has elements and gradients of 0 and is not counted, and
- * BATCHMEAN divides by the rows kept. A mean over nothing is 0. */
+ * BATCHMEAN's divisor shrinks by the share of rows dropped: at rank 2 it is the rows kept. A mean
+ * over nothing is 0. */
 typedef struct stepfuse_kl_div_forward_args {
   uint64_t struct_size;
   stepfuse_tensor x;        /* [..., width] float: log-probabilities */

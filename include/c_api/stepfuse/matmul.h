@@ -14,7 +14,10 @@ extern "C" {
  * All tensors have one rank, from 2 up, and the same leading (batch) shape, with any batch strides;
  * stride 0 repeats an input. In a and b, either of the last two dimensions has stride 1, so a
  * transposed view needs no copy. In out and addend the last one has. A matrix's rows must not
- * overlap, and each of m, n, k and the row strides is below 2^31. */
+ * overlap, and each of m, n, k and the row strides is below 2^31.
+ *
+ * Adding in place to a 16-bit result, the CUDA back end may take a beta of 1 as 1 + 2^-23. That is
+ * within the error of the fp32 sum, but can decide an exact tie. */
 typedef struct stepfuse_matmul_args {
   uint64_t struct_size;
   stepfuse_tensor a;         /* [..., m, k] float */

@@ -71,7 +71,9 @@ stepfuse_status stepfuse_rms_norm_backward(const stepfuse_launch* launch,
  * x is [batch, channels, ...], of rank 2 or more. Its strides say the layout: within a sample it is
  * dense, with either the positions (channels first) or the channels (channels last) innermost. Any
  * batch stride works. The tensors that are like x share its layout. There are fewer than 2^31
- * positions, and fewer than 2^31 channels in the whole batch. */
+ * positions, and fewer than 2^31 channels in the whole batch. Unless groups are small and channels
+ * first, the CUDA workspace is at least 16 bytes (backward, always 8) for each channel of each
+ * sample. */
 typedef struct stepfuse_group_norm_forward_args {
   uint64_t struct_size;
   stepfuse_tensor x;      /* [batch, channels, ...] float */

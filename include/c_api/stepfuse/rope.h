@@ -141,10 +141,11 @@ enum {
  * theta^(-2i / rotary_dim) after scaling, and A is 1 except with YARN. */
 typedef struct stepfuse_rope_table_args {
   uint64_t struct_size;
-  stepfuse_tensor cos;       /* out [..., rotary_dim / 2] float */
-  stepfuse_tensor sin;       /* out, like cos */
-  stepfuse_tensor positions; /* optional [...] index: each row's p. By default, the row's number */
-  double theta;              /* default 10000 */
+  stepfuse_tensor cos; /* out [..., rotary_dim / 2] float */
+  stepfuse_tensor sin; /* out, like cos */
+  /* [...] index: each row's p. Optional up to rank 2, where it is the row's number */
+  stepfuse_tensor positions;
+  double theta; /* default 10000 */
   stepfuse_rope_scaling scaling;
   double factor;                            /* default 1 */
   int64_t original_max_position_embeddings; /* needed by LLAMA3 and YARN */

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 
+#include "cuda/async_copy.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 #include "ops/common/rotary.h"
@@ -135,6 +136,11 @@ class HeadLane {
       }
     });
     return raw;
+  }
+
+  // The team's lanes between them touch each of the head's cache lines.
+  __device__ __forceinline__ void prefetch(const Heads& heads, Token token, int head) const {
+    if (kAligned && has(0)) prefetch_line(address(heads, token, head) + 2 * first_pair_);
   }
 
   __device__ __forceinline__ static Channels floats(const Raw& raw) {

@@ -18,13 +18,16 @@ struct TileKernel {
   LossTile tile;
   Values bias;  // from the tile's first column on
   Values class_weight;
+  bool plain;  // none of the options that a slot would otherwise test one by one
 
   explicit TileKernel(const LossTile& piece)
       : tile(piece),
         bias(piece.loss.bias.from(piece.columns.first)),
         class_weight(piece.loss.sums_class_weights()
                          ? piece.loss.class_weight.from(piece.columns.first)
-                         : Values{}) {}
+                         : Values{}),
+        plain(!bias && piece.loss.softcap == 0 && piece.loss.label_smoothing == 0 &&
+              !piece.loss.prediction) {}
 
   auto inputs() const { return std::array{tile.logits}; }
   bool aligned() const { return cuda::all_aligned(tile.dlogits, bias, class_weight); }
@@ -67,12 +70,17 @@ struct TileKernel {
   __device__ __forceinline__ LogSumExp measure(Row& row, const TokenLoss::Label& label) const {
     const TokenLoss& loss = tile.loss;
     const int target = tile.target_column(label);
-    const bool records = label.kept && row.leader();
-    // Read before the reduction, after which other threads may overwrite the logits.
-    const float raw_target = records && target >= 0 ? tile.logits[row.index()].get(target) : 0;
-
-    RowStats stats;
-    if (label.kept) {
+    RowSummary stats;
+    const auto add = [&](const auto& slot, const auto& z) {
+      cuda::add_slot(stats.lse, slot, z);
+      if (!slot.spans(target)) return;
+      slot.each([&](int i) {
+        if (slot.column(i) == target) tile.record_target(row.index(), z[i]);
+      });
+    };
+    if (label.kept && plain) {
+      row.for_each([&](const auto& slot) { add(slot, slot.input(0)); });
+    } else if (label.kept) {
       row.for_each([&](const auto& slot) {
         const auto z = logits(slot);
         if (loss.prediction) {
@@ -82,7 +90,7 @@ struct TileKernel {
             best = fmaxf(best, z[i]);
           });
         }
-        cuda::add_slot(stats.lse, slot, z);
+        add(slot, z);
         if (loss.label_smoothing > 0) {
           const auto w = class_weights(slot);
           stats.weighted_sum += slot.sum(slot.map([&](int i) { return w[i] * z[i]; }));
@@ -98,10 +106,7 @@ struct TileKernel {
           own_max == stats.lse.max ? stats.argmax : INT_MAX, [](int a, int b) { return min(a, b); },
           INT_MAX);
     }
-    if (records) {
-      if (target >= 0) stats.target_logit = loss.capped(raw_target + bias.get_or(target, 0));
-      tile.record(row.index(), stats);
-    }
+    if (label.kept && row.leader()) tile.record(row.index(), stats);
     return stats.lse;
   }
 
@@ -110,12 +115,20 @@ struct TileKernel {
                                                 LogSumExp lse) const {
     const TokenLoss& loss = tile.loss;
     const float exp_factor = dz.exp_factor(lse);
-    row.finish([&](const auto& slot) {
-      const auto z = logits(slot);
+    const auto unsmoothed = [&](const auto& slot, const auto& z) {
       auto gradient = slot.map([&](int i) { return exp_factor * fast_exp(z[i] - lse.max); });
       if (slot.spans(target)) {
         slot.each([&](int i) { gradient[i] -= slot.column(i) == target ? dz.target : 0; });
       }
+      return gradient;
+    };
+    if (plain) {
+      return row.finish(
+          [&](const auto& slot) { slot.store(tile.dlogits, unsmoothed(slot, slot.input(0))); });
+    }
+    row.finish([&](const auto& slot) {
+      const auto z = logits(slot);
+      auto gradient = unsmoothed(slot, z);
       if (loss.label_smoothing > 0) {
         const auto w = class_weights(slot);
         gradient = slot.map([&](int i) { return gradient[i] - dz.uniform * w[i]; });

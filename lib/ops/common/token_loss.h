@@ -11,18 +11,22 @@
 
 namespace stepfuse {
 
-// What a row's loss needs of its logits z. Pieces of a row merge.
-struct RowStats {
+// What a row's loss needs of all of its logits z. Pieces of a row merge.
+struct RowSummary {
   LogSumExp lse;
-  float target_logit = 0;
   float weighted_sum = 0;  // of w_j z_j; only with label smoothing
   int32_t argmax = 0;      // only with a prediction
 
   // `later` covers higher columns, so it loses a tie.
-  STEPFUSE_HOST_DEVICE RowStats merged_with(const RowStats& later) const {
-    return {LogSumExp::merge(lse, later.lse), target_logit + later.target_logit,
-            weighted_sum + later.weighted_sum, later.lse.max > lse.max ? later.argmax : argmax};
+  STEPFUSE_HOST_DEVICE RowSummary merged_with(const RowSummary& later) const {
+    return {LogSumExp::merge(lse, later.lse), weighted_sum + later.weighted_sum,
+            later.lse.max > lse.max ? later.argmax : argmax};
   }
+};
+
+struct RowStats {
+  RowSummary summary;
+  float target_logit;  // only for a valid target
 };
 
 // dz_j = (probability + per_lse * L) * p_j - uniform * w_j - target * [j = t]
@@ -164,7 +168,7 @@ struct TokenLoss {
 
   // Of a row whose measuring, if any, is complete.
   STEPFUSE_HOST_DEVICE LogSumExp known_lse(int64_t row, const Label& label) const {
-    return measures() ? stats[row].lse : LogSumExp{saved_lse.get(label.token), 1};
+    return measures() ? stats[row].summary.lse : LogSumExp{saved_lse.get(label.token), 1};
   }
 
   // For a kept token. It needs no logits, so it can be on its way while they load.
@@ -187,18 +191,17 @@ struct TokenLoss {
     float log_partition = 0;
     int64_t predicted = -1;
     if (label.kept) {
-      const RowStats measured = row < rows ? stats[row] : RowStats{{kNaN, kNaN}, 0, 0, -1};
+      const bool valid = is_valid(label) && row < rows;
+      const RowSummary measured = row < rows ? stats[row].summary : RowSummary{{kNaN, kNaN}, 0, -1};
       log_partition = measured.lse.value();
       predicted = measured.argmax;
       terms[kKept] = 1;
       terms[kTargetWeight] = target_weight(label);
       const float weight = token_weight.get_or(token, 1);
-      terms[kNll] = weight * nll(measured, terms[kTargetWeight]);
+      terms[kNll] =
+          valid ? weight * nll(measured, stats[row].target_logit, terms[kTargetWeight]) : kNaN;
       if (z_loss_scale > 0) terms[kZLoss] = weight * z_loss_scale * log_partition * log_partition;
-      if (!is_valid(label) || row >= rows) {
-        terms[kNll] = kNaN;
-        raise_counter(invalid_count);
-      }
+      if (!valid) raise_counter(invalid_count);
     }
     token_loss.set(token, terms[kNll] + terms[kZLoss]);
     lse.set(token, log_partition);
@@ -214,9 +217,9 @@ struct TokenLoss {
   }
 
  private:
-  STEPFUSE_HOST_DEVICE float nll(const RowStats& row, float weight) const {
+  STEPFUSE_HOST_DEVICE float nll(const RowSummary& row, float target_logit, float weight) const {
     // Subtracting before adding the logarithm keeps a small loss exact beside large logits.
-    const float at_target = weight * (row.lse.max - row.target_logit + logf(row.lse.sum));
+    const float at_target = weight * (row.lse.max - target_logit + logf(row.lse.sum));
     if (label_smoothing == 0) return at_target;
     const float uniform = mean_class_weight() * row.lse.value() - row.weighted_sum * inverse_vocab;
     return (1 - label_smoothing) * at_target + label_smoothing * uniform;
@@ -250,9 +253,14 @@ struct LossTile {
     return inside ? static_cast<int>(label.target - columns.first) : -1;
   }
 
-  STEPFUSE_HOST_DEVICE void record(int64_t row, RowStats piece) const {
+  // Whoever holds the target's logit records it, apart from the rest.
+  STEPFUSE_HOST_DEVICE void record_target(int64_t row, float logit) const {
+    loss.stats[rows.first + row].target_logit = logit;
+  }
+
+  STEPFUSE_HOST_DEVICE void record(int64_t row, RowSummary piece) const {
     piece.argmax += static_cast<int32_t>(columns.first);
-    RowStats& whole = loss.stats[rows.first + row];
+    RowSummary& whole = loss.stats[rows.first + row].summary;
     whole = columns.first == 0 ? piece : whole.merged_with(piece);
   }
 };

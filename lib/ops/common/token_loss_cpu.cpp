@@ -7,10 +7,10 @@
 namespace stepfuse {
 namespace {
 
-RowStats measure(const cpu::Floats& z, const cpu::Floats& class_weight, int target) {
+RowSummary summarize(const cpu::Floats& z, const cpu::Floats& class_weight) {
   double weighted_sum = 0;
   for (size_t j = 0; j < z.size(); ++j) weighted_sum += class_weight[j] * z[j];
-  return {LogSumExp::of(z), target >= 0 ? z[target] : 0, static_cast<float>(weighted_sum),
+  return {LogSumExp::of(z), static_cast<float>(weighted_sum),
           static_cast<int32_t>(std::max_element(z.begin(), z.end()) - z.begin())};
 }
 
@@ -35,7 +35,8 @@ void run(CpuCall /*call*/, const LossTile& tile) {
     auto z = cpu::load(tile.logits[row], width);
     for (int64_t j = 0; j < width; ++j) z[j] = loss.capped(z[j] + bias[j]);
     const int target = tile.target_column(label);
-    if (tile.measure) tile.record(row, measure(z, class_weight, target));
+    if (tile.measure) tile.record(row, summarize(z, class_weight));
+    if (tile.measure && target >= 0) tile.record_target(row, z[target]);
     if (!tile.dlogits) return;
 
     const GradientTerms dz = loss.gradient_terms(label);

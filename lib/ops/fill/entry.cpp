@@ -4,13 +4,17 @@
 namespace stepfuse {
 namespace {
 
+[[noreturn]] void refuse_shift(double shift, DType dtype) {
+  invalid("shift is ", shift, ", expected a value that out's dtype, ", name_of(dtype), ", holds");
+}
+
 int64_t parse_integer_value(double shift, DType dtype) {
   const double bound = std::ldexp(1, 8 * size_of(dtype) - (dtype == DType::kU8 ? 0 : 1));
   const double least = dtype == DType::kU8 ? 0 : -bound;
   if (least <= shift && shift < bound && shift == std::floor(shift)) {
     return static_cast<int64_t>(shift);
   }
-  invalid("shift is ", shift, ", expected a value that out's dtype, ", name_of(dtype), ", holds");
+  refuse_shift(shift, dtype);
 }
 
 }  // namespace
@@ -30,6 +34,10 @@ Fill Fill::parse(const stepfuse_fill_args& args, Arguments& check) {
   if (op.distribution != STEPFUSE_DISTRIBUTION_CONSTANT) out.floating();
   if (!op.fills_floats()) op.integer_value = parse_integer_value(args.shift, out.dtype());
   op.shift = static_cast<float>(args.shift);  // NaN and infinities are fair constants
+  if (op.fills_floats() && std::isfinite(args.shift) &&
+      std::isinf(round_to(out.dtype(), op.shift))) {
+    refuse_shift(args.shift, out.dtype());
+  }
   op.scale = real("scale", args.scale);
   op.key = random_key(args.seed, RandomUse::kFill);
   op.first_index = args.first_index;

@@ -46,15 +46,12 @@ struct OnChip {
   template <class Row>
   __device__ void operator()(Row& row) const {
     Channel channel = saved_statistics(op, row.index());
-    const int first_channel = channels.first_of(row.index());
-    const auto weight_of = [&](const auto& slot) {
-      return slot.parameter_at(op.weight, first_channel + channels.within(slot.first), 1);
-    };
+    const cuda::RowAffine<Row> affine(row, channels, op.weight, {});
     const int part_shift = __ffs(lanes * cuda::kLanes<typename Row::Element>) - 1;
     Pair* const row_parts = part_sums + uint64_t{row.index()} * (row.width() >> part_shift);
     Pair sums{};
     row.for_each([&](const auto& slot) {
-      const float weight = weight_of(slot);
+      const float weight = affine.at(slot.first).x;
       const auto dy = slot.input(kDy);
       const auto x = slot.input(kX);
       const Pair own{
@@ -68,7 +65,7 @@ struct OnChip {
     channel.means = {sums[0] * inverse_size, sums[1] * inverse_size};
 
     row.finish([&](const auto& slot) {
-      channel.weight = weight_of(slot);
+      channel.weight = affine.at(slot.first).x;
       const auto dy = slot.input(kDy);
       const auto x = slot.input(kX);
       slot.store(out, slot.map([&](int i) { return channel.dx(dy[i], x[i]); }));

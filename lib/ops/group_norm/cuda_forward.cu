@@ -5,7 +5,7 @@
 namespace stepfuse {
 namespace {
 
-using Moments = std::array<double, 2>;    // sums of x and x^2
+using Moments = std::array<double, 2>;    // sums of d and d^2, d being x less its group's first
 using Statistics = std::array<float, 2>;  // mean and rstd
 
 // A thread sums its values in fp32 as distances from an origin among them, so that a large mean
@@ -13,6 +13,7 @@ using Statistics = std::array<float, 2>;  // mean and rstd
 // An outlier as the origin costs as many ulps as there are values, so it serves at most 32, unless
 // it is a mean of several.
 struct ThreadMoments {
+  float pivot = 0;  // the group's first value
   Moments settled{};
   float origin = 0;
   float sum = 0;
@@ -27,21 +28,27 @@ struct ThreadMoments {
   }
 
   __device__ Moments sums() const {
-    const double shifted = static_cast<double>(origin) * count;
-    return {settled[0] + shifted + sum, settled[1] + (shifted + 2.0 * sum) * origin + squares};
+    const double offset = static_cast<double>(origin) - pivot;
+    const double shifted = offset * count;
+    return {settled[0] + shifted + sum, settled[1] + (shifted + 2.0 * sum) * offset + squares};
   }
 
-  __device__ void settle() { *this = {sums()}; }
+  __device__ void settle() { *this = {pivot, sums()}; }
 };
+
+__device__ float pivot_of(const GroupNormForward& op, unsigned group) {
+  const auto groups = static_cast<unsigned>(op.shape.groups);
+  return op.shape.channel(op.x, group / groups, group % groups * op.shape.group_channels).get(0);
+}
 
 struct Normalizer {
   GroupNormForward op;
   double inverse_size;
 
-  __device__ Statistics statistics(const Moments& moments) const {
+  __device__ Statistics statistics(float pivot, const Moments& moments) const {
     const double mean = moments[0] * inverse_size;
     const auto variance = static_cast<float>(moments[1] * inverse_size - mean * mean);
-    return {static_cast<float>(mean), rsqrtf((variance < 0 ? 0 : variance) + op.eps)};
+    return {static_cast<float>(pivot + mean), rsqrtf((variance < 0 ? 0 : variance) + op.eps)};
   }
 
   __device__ void save(int64_t group, const Statistics& found) const {
@@ -66,9 +73,10 @@ struct OnChip : Normalizer {
   static constexpr int kSlots = 8;
   static constexpr bool kAlignedOnly = false;
   cuda::ColumnChannels channels;
+  Rows x_rows;
   Rows out;
 
-  auto inputs() const { return std::array{cuda::group_rows(op.shape, op.x)}; }
+  auto inputs() const { return std::array{x_rows}; }
   // The aligned path also needs each slot within one channel.
   bool aligned() const {
     return cuda::all_aligned(out, Rows{nullptr, out.dtype, op.shape.positions});
@@ -76,7 +84,9 @@ struct OnChip : Normalizer {
 
   template <class Row>
   __device__ void operator()(Row& row) const {
-    ThreadMoments moments;
+    const cuda::RowAffine<Row> affine(row, channels, op.weight, op.bias);
+    row.prefetch();
+    ThreadMoments moments{widen(*cuda::element_at<typename Row::Element>(x_rows, row.index(), 0))};
     row.for_each([&](const auto& slot) {
       const auto x = slot.input(0);
       if (moments.count == 0) {
@@ -85,18 +95,16 @@ struct OnChip : Normalizer {
       }
       slot.each([&](int i) { moments.add(x[i]); });
     });
-    const Statistics group = statistics(row.sum(moments.sums()));
+    const Statistics group = statistics(moments.pivot, row.sum(moments.sums()));
     if (row.leader()) save(row.index(), group);
 
-    const int first_channel = channels.first_of(row.index());
     row.finish([&](const auto& slot) {
       auto y = slot.input(0);
       Channel channel;
       slot.each([&](int i) {
         if (i == 0 || !Row::kIsAligned) {
-          const int index = first_channel + channels.within(slot.column(i));
-          channel = Channel::of(group, slot.parameter_at(op.weight, index, 1),
-                                slot.parameter_at(op.bias, index, 0));
+          const float2 own = affine.at(slot.column(i));
+          channel = Channel::of(group, own.x, own.y);
         }
         y[i] = channel(y[i]);
       });
@@ -106,10 +114,12 @@ struct OnChip : Normalizer {
 };
 
 struct MeasurePass {
-  Rows x;
+  GroupNormForward op;
 
-  constexpr auto inputs() const { return std::array{x}; }
-  __device__ ThreadMoments channel(int64_t /*sample*/, int /*index*/) const { return {}; }
+  constexpr auto inputs() const { return std::array{op.x}; }
+  __device__ ThreadMoments channel(int64_t sample, int index) const {
+    return {pivot_of(op, op.shape.group_of(sample, index))};
+  }
   __device__ void add(ThreadMoments& moments, cuda::Floats<1> value) const {
     if (moments.count == 0) moments.origin = value[0];
     moments.add(value[0]);
@@ -134,18 +144,20 @@ struct NormalizePass : Normalizer {
 void run(CudaCall call, const GroupNormForward& op) {
   const GroupShape& shape = op.shape;
   const Normalizer normalizer{op, 1 / static_cast<double>(shape.group_size())};
-  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape), cuda::group_rows(shape, op.y)};
+  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape), cuda::group_rows(shape, op.x),
+                       cuda::group_rows(shape, op.y)};
   if (cuda::run_on_chip(call, shape, on_chip)) return;
 
   const GroupNormForward::CudaScratch scratch = op.take_scratch(call.workspace);
   const cuda::ChannelTiles tiles(shape, {op.x, op.y});
   const int64_t group_parts = shape.group_channels * tiles.parts;
-  cuda::run_tiles(call, tiles, MeasurePass{op.x}, scratch.moments);
+  cuda::run_tiles(call, tiles, MeasurePass{op}, scratch.moments);
   cuda::sum_each<Moments>(
       call, shape.batch * shape.groups, group_parts,
       [=] __device__(int64_t group, int64_t i) { return scratch.moments[group * group_parts + i]; },
       [=] __device__(int64_t group, const Moments& moments) {
-        normalizer.save(group, scratch.statistics[group] = normalizer.statistics(moments));
+        const float pivot = group_parts > 0 ? pivot_of(normalizer.op, group) : 0;
+        normalizer.save(group, scratch.statistics[group] = normalizer.statistics(pivot, moments));
       });
   cuda::run_tiles(call, tiles, NormalizePass{normalizer, scratch.statistics}, op.y);
 }

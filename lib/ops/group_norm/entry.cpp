@@ -96,6 +96,11 @@ GroupNormForward::CudaScratch GroupNormForward::take_scratch(Workspace& workspac
 }
 
 WorkspaceSize GroupNormForward::workspace(Backend backend) const {
+  // Any supported GPU holds a group of this size on chip, which takes no scratch.
+  constexpr int64_t kAlwaysOnChip = 16384;
+  const int64_t sample = shape.channels * shape.positions;
+  const bool groups_are_rows = !shape.channels_last && x.stride == sample && y.stride == sample;
+  if (groups_are_rows && !shape.empty() && shape.group_size() <= kAlwaysOnChip) return {};
   return scratch_size(*this, backend);
 }
 

@@ -52,4 +52,48 @@ struct ColumnChannels {
   }
 };
 
+// The weight and bias of a row's channels. Each new cluster empties the L1 cache, so loading them
+// slot by slot would wait on the L2 every time: a block that has one row copies them on chip first.
+template <class Row>
+class RowAffine {
+ public:
+  __device__ __forceinline__ RowAffine(Row& row, const ColumnChannels& channels,
+                                       const Values& weight, const Values& bias)
+      : channels_(channels),
+        weight_(weight),
+        bias_(bias),
+        first_channel_(channels.first_of(row.index())),
+        on_chip_(row.has_block() && channels.group_channels <= kCapacity) {
+    if (!on_chip_) return;
+    row.prefetch();
+    for (int i = threadIdx.x; i < channels.group_channels; i += blockDim.x) table()[i] = load(i);
+    __syncthreads();
+  }
+
+  // x is the weight and y the bias.
+  __device__ __forceinline__ float2 at(int column) const {
+    const int channel = channels_.within(column);
+    return on_chip_ ? table()[channel] : load(channel);
+  }
+
+ private:
+  static constexpr int kCapacity = 128;
+
+  __device__ static float2* table() {
+    __shared__ float2 entries[kCapacity];
+    return entries;
+  }
+
+  __device__ __forceinline__ float2 load(int channel) const {
+    return {Row::Slot::parameter_at(weight_, first_channel_ + channel, 1),
+            Row::Slot::parameter_at(bias_, first_channel_ + channel, 0)};
+  }
+
+  const ColumnChannels& channels_;
+  Values weight_;
+  Values bias_;
+  int first_channel_;
+  bool on_chip_;
+};
+
 }  // namespace stepfuse::cuda

@@ -27,7 +27,7 @@ struct GroupShape {
   }
 
   // One channel of one sample, at every position.
-  Values channel(const Rows& tensor, int64_t sample, int64_t index) const {
+  STEPFUSE_HOST_DEVICE Values channel(const Rows& tensor, int64_t sample, int64_t index) const {
     return {tensor.from(sample, index * (channels_last ? 1 : positions)).data, tensor.dtype,
             channels_last ? channels : 1};
   }
@@ -52,7 +52,7 @@ struct GroupNormForward {
   WorkspaceSize workspace(Backend backend) const;
 
   struct CudaScratch {
-    std::array<double, 2>* moments;    // [batch, channels, parts]: sums of x and x^2
+    std::array<double, 2>* moments;    // [batch, channels, parts]: two sums
     std::array<float, 2>* statistics;  // [batch, groups]: mean and rstd
   };
   CudaScratch take_scratch(Workspace& workspace) const;

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/entry.h"
 #include "cuda/scratch.h"
 #include "ops/kl_div/op.h"
@@ -21,12 +23,9 @@ void parse_shared(const Args& args, Arguments& check, const Tensor& x, const Ten
   integer("reduction", args.reduction, STEPFUSE_REDUCTION_MEAN, STEPFUSE_REDUCTION_BATCHMEAN);
   const bool by_element = args.reduction == STEPFUSE_REDUCTION_MEAN;
   if (!by_element && args.reduction != STEPFUSE_REDUCTION_BATCHMEAN) return;
-  if (op.row_mask) {
-    op.fixed_divisor = 0;
-    op.divisor_per_kept_row = static_cast<double>(by_element ? op.width : 1);
-  } else {
-    op.fixed_divisor = static_cast<double>(by_element ? target.count() : target.size(0));
-  }
+  op.fixed_divisor = static_cast<double>(by_element ? target.count() : target.size(0));
+  if (!op.row_mask || op.rows == 0) return;
+  op.divisor_per_kept_row = std::exchange(op.fixed_divisor, 0) / static_cast<double>(op.rows);
 }
 
 // Some floats, then the partial sums of a total over the rows.

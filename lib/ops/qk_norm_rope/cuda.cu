@@ -112,17 +112,24 @@ __global__ void __launch_bounds__(kHeadThreads, Lane::kInFlight >= 4 ? 4 : 3)
     const auto load = [&](const Heads& heads, int head) {
       return lane.load(heads, token, group.first_head + head, head < group.heads);
     };
+    const auto prefetch = [&](int head) {
+      if (head >= group.heads) return;
+      lane.prefetch(side.x, token, group.first_head + head);
+      lane.prefetch(side.dy, token, group.first_head + head);
+    };
     auto next_x = load(side.x, 0);
     auto next_dy = load(side.dy, 0);
+    prefetch(1);
     const cuda::Angles angles = lane.angles(token, Direction::kBackward);
 
 #pragma unroll 1
     for (int head = 0; head < groups.size; ++head) {
-      // The next head loads while this one is worked on.
+      // While this head is worked on, the next is on its way to registers and another to the cache.
       Channels h = Lane::floats(next_x);
       const Channels dy = Lane::floats(next_dy);
       next_x = load(side.x, head + 1);
       next_dy = load(side.dy, head + 1);
+      prefetch(head + 2);
       const float rstd = rsqrtf(head_mean(teams, h, h) + op.eps);
       h = channels([&](int i) { return h[i] * rstd; });
       Channels m = lane.rotate(dy, angles);
@@ -154,8 +161,8 @@ void run_backward(CudaCall call, const QkNormRopeBackward& op, const HeadTeams& 
   const int64_t heads = op.rotary.tokens() * (q.heads_to_visit() + k.heads_to_visit());
   const int64_t team_heads = heads / (resident * teams.per_block());
   const auto groups_of = [&](const QkNormRopeBackward::Side& side) {
-    const int64_t size = std::min<int64_t>(cuda::knob("K_HEADS", team_heads >= 64 ? 8 : 4),
-                                           std::max<int64_t>(side.x.count, 1));
+    const int64_t size =
+        std::min<int64_t>(team_heads >= 64 ? 8 : 4, std::max<int64_t>(side.x.count, 1));
     return HeadGroups(size, op.rotary.tokens(), side.heads_to_visit(), 0);
   };
   const HeadGroups q_groups = groups_of(q);

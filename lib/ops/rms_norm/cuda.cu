@@ -65,7 +65,7 @@ struct Backward {
 
   template <class Row>
   __device__ void operator()(Row& row) const {
-    const float rstd = op.rstd.at<float>(row.index());
+    const float rstd = row.value_of(op.rstd);
     float mean = 0;
     if (op.dx) {
       row.for_each([&](const auto& slot) {

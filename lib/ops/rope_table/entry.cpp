@@ -62,8 +62,9 @@ RopeTable RopeTable::parse(const stepfuse_rope_table_args& args, Arguments& chec
   op.sin = check.output("sin", args.sin).required().like(cos).rows();
   op.rows = cos.row_count();
   op.pairs = cos.width();
-  op.positions =
-      check.input("positions", args.positions).index().shaped(cos.leading_shape()).values();
+  const Tensor positions = check.input("positions", args.positions);
+  if (cos.rank() > 2) cos.needs(positions);
+  op.positions = positions.index().shaped(cos.leading_shape()).values();
   op.theta = positive("theta", args.theta);
   op.factor = positive("factor", args.factor);
   op.scaling =

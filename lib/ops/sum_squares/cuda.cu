@@ -11,7 +11,7 @@ struct PacketSquares {
   const cuda::Packet* packets;
 
   __device__ std::array<float, 1> operator()(int64_t packet) const {
-    const auto values = cuda::unpack<T>(__ldg(packets + packet));
+    const auto values = cuda::unpack<T>(packets[packet]);
     float sum = 0;
     cuda::unrolled<cuda::kLanes<T>>([&](int i) { sum += values[i] * values[i]; });
     return {sum};
