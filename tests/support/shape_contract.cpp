@@ -140,6 +140,14 @@ TEST_P(RowContract, TakesLargeBatchesWithTheLeastWorkspace) {
   Run({.seed = ++seed, .workspace_share = 0}, kF32, {70, 20001});
 }
 
+// The same, small enough for the sanitizers.
+TEST_P(RowContract, TakesSeveralRowsInEachBlock) {
+  uint64_t seed = 0;
+  for (const Shape& shape : {Shape{700, 64}, {400, 131}, {270, 1280}}) {
+    Run({.seed = ++seed, .workspace_share = 0}, kBF16, shape);
+  }
+}
+
 TEST_P(RowContract, TakesLargeBatchesWithThePreferredWorkspace) {
   Run({.seed = 1}, kBF16, {2500, 1024});
   Run({.seed = 2}, kF16, {30000, 64});
