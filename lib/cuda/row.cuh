@@ -38,11 +38,12 @@ class Row {
   // True of one thread a row.
   __device__ bool leader() const { return thread_.member == 0 && thread_.rank == 0 && end_ >= 0; }
 
-  // This row's element of F32 values. A kernel that loops would wait for memory at every row, so
-  // the next row's is sent for too.
-  __device__ __forceinline__ float value_of(const Values& values) const {
-    if (kLoops && later_row(1) < job_.rows) prefetch_line(&values.at<float>(later_row(1)));
-    return values.at<float>(index_);
+  // This row's element of F32 values, of which a kernel may ask for one set. Loads return in order,
+  // so one issued now would wait for the rows being prefetched: it is issued a round early instead.
+  __device__ __forceinline__ float value_of(const Values& values) {
+    const float value = block_row_ < job_.row_step ? values.at<float>(index_) : next_value_;
+    if (kLoops && later_row(1) < job_.rows) next_value_ = values.at<float>(later_row(1));
+    return value;
   }
 
   // Whether the whole block works on this row.
@@ -287,6 +288,7 @@ class Row {
   unsigned index_;
   int end_;  // of the columns that this block has; -1 beyond the last row
   unsigned reductions_ = 0;
+  float next_value_ = 0;
   int stage_offset_ = 0;  // of this row's cells within a slot's
   bool requested_ = false;
   bool loaded_ = false;

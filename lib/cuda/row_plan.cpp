@@ -115,7 +115,9 @@ class Planner {
 
   // A team within a warp. Too few lanes would touch small pieces of many cache lines at once.
   int lanes_for(int slots) const {
-    const int64_t contiguous = problem_.aligned ? 4 : 8;
+    // Direct loads, and single elements, need more lanes for that than staged packets do.
+    const bool direct = problem_.pattern != RowPattern::kMultiPass && packets_ > 8;
+    const int64_t contiguous = 4 * (direct ? 2 : 1) * (problem_.aligned ? 1 : 2);
     return static_cast<int>(std::max<int64_t>({power_of_two_from(ceil_div(packets_, slots)),
                                                std::min(power_of_two_from(packets_), contiguous),
                                                problem_.least_team}));

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/sum.cuh"
 #include "ops/group_norm/channel_tiles.cuh"
 #include "ops/group_norm/on_chip.cuh"
@@ -152,18 +154,42 @@ struct PartSums {
         });
   }
 
-  void write_parameter_gradients(const CudaCall& call) const {
+  // With a block a channel, a few channels would leave the GPU idle, so each is summed in shares.
+  void write_parameter_gradients(const CudaCall& call, Totals* share_sums) const {
     if (!op.wants_parameters()) return;
+    constexpr int64_t kLeastShare = 4096;
+    const int64_t channels = op.shape.channels;
+    const int64_t count = op.shape.batch * parts;
+    const int64_t shares = std::min(count / kLeastShare, GroupNormBackward::kMaxShares / channels);
+    const auto write = [*this] __device__(int64_t channel, const Totals& totals) {
+      if (op.dbias) op.dbias.write(channel, static_cast<float>(totals[0]));
+      if (op.dweight) op.dweight.write(channel, static_cast<float>(totals[1]));
+    };
+    if (shares < 2) {
+      return cuda::sum_each<Totals>(
+          call, channels, count,
+          [*this] __device__(int64_t channel, int64_t i) { return term(channel, i); }, write);
+    }
+    const int64_t share = ceil_div(count, shares);
     cuda::sum_each<Totals>(
-        call, op.shape.channels, op.shape.batch * parts,
-        [*this] __device__(int64_t channel, int64_t i) {
-          const Pair part = sums[(i / parts * op.shape.channels + channel) * parts + i % parts];
-          return Totals{part[0], part[1]};
+        call, channels * shares, share,
+        [*this, channels, count, share] __device__(int64_t item, int64_t i) {
+          const int64_t index = item / channels * share + i;
+          return index < count ? term(item % channels, index) : Totals{};
         },
-        [*this] __device__(int64_t channel, const Totals& totals) {
-          if (op.dbias) op.dbias.write(channel, static_cast<float>(totals[0]));
-          if (op.dweight) op.dweight.write(channel, static_cast<float>(totals[1]));
-        });
+        [share_sums] __device__(int64_t item, const Totals& totals) { share_sums[item] = totals; });
+    cuda::sum_each<Totals>(
+        call, channels, shares,
+        [share_sums, channels] __device__(int64_t channel, int64_t i) {
+          return share_sums[i * channels + channel];
+        },
+        write);
+  }
+
+  // A channel's index-th part, over the whole batch.
+  __device__ Totals term(int64_t channel, int64_t index) const {
+    const Pair part = sums[(index / parts * op.shape.channels + channel) * parts + index % parts];
+    return {part[0], part[1]};
   }
 };
 
@@ -177,13 +203,14 @@ void run(CudaCall call, const GroupNormBackward& op) {
                        op.wants_parameters() ? scratch.sums : nullptr,
                        cuda::group_rows(shape, op.dx)};
   if (on_chip.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
-    return PartSums{op, scratch.sums, op.on_chip_parts()}.write_parameter_gradients(call);
+    return PartSums{op, scratch.sums, op.on_chip_parts()}.write_parameter_gradients(call,
+                                                                                    scratch.shares);
   }
 
   const cuda::ChannelTiles tiles(shape, {op.dy, op.x, op.dx});
   const PartSums part_sums{op, scratch.sums, tiles.parts};
   cuda::run_tiles(call, tiles, SumPass{op}, scratch.sums);
-  part_sums.write_parameter_gradients(call);
+  part_sums.write_parameter_gradients(call, scratch.shares);
   if (!op.dx) return;
   part_sums.write_group_means(call, scratch.means);
   cuda::run_tiles(call, tiles, DxPass{op, scratch.means}, op.dx);

@@ -98,16 +98,19 @@ struct OnChip : Normalizer {
     const Statistics group = statistics(moments.pivot, row.sum(moments.sums()));
     if (row.leader()) save(row.index(), group);
 
+    const auto channel_at = [&](int column) {
+      const float2 own = affine.at(column);
+      return Channel::of(group, own.x, own.y);
+    };
     row.finish([&](const auto& slot) {
       auto y = slot.input(0);
-      Channel channel;
-      slot.each([&](int i) {
-        if (i == 0 || !Row::kIsAligned) {
-          const float2 own = affine.at(slot.column(i));
-          channel = Channel::of(group, own.x, own.y);
-        }
-        y[i] = channel(y[i]);
-      });
+      const int last = min(slot.column(slot.kCount - 1), row.width() - 1);
+      if (Row::kIsAligned || channels.within(slot.first) == channels.within(last)) {
+        const Channel channel = channel_at(slot.first);
+        y = slot.map([&](int i) { return channel(y[i]); });
+      } else {
+        slot.each([&](int i) { y[i] = channel_at(slot.column(i))(y[i]); });
+      }
       slot.store(out, y);
     });
   }

@@ -132,7 +132,7 @@ GroupNormBackward GroupNormBackward::parse(const stepfuse_group_norm_backward_ar
 int GroupNormBackward::channel_lanes() const {
   const int64_t bytes = shape.positions * size_of(x.dtype);
   const int64_t lanes = std::min<int64_t>((bytes & -bytes) / 16, 32);
-  return !shape.channels_last && lanes >= 4 ? static_cast<int>(lanes) : 0;
+  return !shape.channels_last && lanes >= 2 ? static_cast<int>(lanes) : 0;
 }
 
 int64_t GroupNormBackward::on_chip_parts() const {
@@ -143,7 +143,8 @@ GroupNormBackward::CudaScratch GroupNormBackward::take_scratch(Workspace& worksp
   if (!dx && !wants_parameters()) return {};
   const int64_t parts = std::max(shape.most_parts(), wants_parameters() ? on_chip_parts() : 0);
   return {workspace.take<std::array<float, 2>>(shape.batch * shape.channels * parts),
-          workspace.take<std::array<float, 2>>(shape.batch * shape.groups)};
+          workspace.take<std::array<float, 2>>(shape.batch * shape.groups),
+          workspace.take<std::array<double, 2>>(kMaxShares)};
 }
 
 WorkspaceSize GroupNormBackward::workspace(Backend backend) const {

@@ -81,9 +81,11 @@ struct GroupNormBackward {
   int64_t on_chip_parts() const;
 
   struct CudaScratch {
-    std::array<float, 2>* sums;   // [batch, channels, parts]: of dy and dy * h
-    std::array<float, 2>* means;  // [batch, groups]: of m and m * h
+    std::array<float, 2>* sums;     // [batch, channels, parts]: of dy and dy * h
+    std::array<float, 2>* means;    // [batch, groups]: of m and m * h
+    std::array<double, 2>* shares;  // [shares, channels]: of the sums, when channels are few
   };
+  static constexpr int64_t kMaxShares = 1024;
   CudaScratch take_scratch(Workspace& workspace) const;
 };
 
