@@ -3,42 +3,10 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # Everything but the command line, so that unit tests can link it.
-add_library(stepfuse-trainer STATIC
-  attention/attention.cpp
-  attention/fused_attention.cpp
-  attention/plain_attention.cpp
-  checkpoint/config_file.cpp
-  checkpoint/json.cpp
-  checkpoint/output_folder.cpp
-  checkpoint/pretrained.cpp
-  checkpoint/safetensors.cpp
-  common/files.cpp
-  common/tensor.cpp
-  common/text.cpp
-  data/batch.cpp
-  data/dataset.cpp
-  data/shuffle.cpp
-  data/token_file.cpp
-  device/cpu_device.cpp
-  device/device.cpp
-  memory/arena.cpp
-  memory/packing.cpp
-  memory/planned_arena.cpp
-  memory/recording_arena.cpp
-  model/block.cpp
-  model/config.cpp
-  model/initial_weights.cpp
-  model/layers.cpp
-  model/layout.cpp
-  model/model.cpp
-  model/rotary.cpp
-  ops/basic.cpp
-  ops/executor.cpp
-  optimizer/adamw.cpp
-  optimizer/local_store.cpp
-  step/fit.cpp
-  step/loop.cpp
-  step/step.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+# Files for an optional dependency, and their no_* stand-ins, are added below.
+list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|mpi|no)_[^/]*)$")
+add_library(stepfuse-trainer STATIC ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
@@ -63,10 +31,6 @@ else()
   target_sources(stepfuse-trainer PRIVATE attention/no_cudnn.cpp)
 endif()
 
-add_executable(stepfuse-train
-  cli/main.cpp
-  cli/options.cpp
-  cli/progress.cpp
-  cli/run.cpp
-  cli/summary.cpp)
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(stepfuse-train ${cli_sources})
 target_link_libraries(stepfuse-train PRIVATE stepfuse-trainer CLI11::CLI11)

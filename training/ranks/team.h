@@ -1,0 +1,52 @@
+// The ranks of a job as their hosts see each other: who is who, small exchanges, and deadlines.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/immovable.h"
+
+namespace trainer {
+
+struct Placement {
+  int rank = 0;
+  int ranks = 1;
+  int local_rank = 0;  // among the ranks on this machine
+  int local_ranks = 1;
+};
+
+struct TeamOptions {
+  std::optional<int> ranks;  // --ranks
+  std::string rendezvous;    // --rendezvous; may be empty
+  bool share_gpu = false;    // --share-gpu
+  bool on_gpu = false;
+  double timeout_seconds = 600;  // --timeout
+};
+
+class Team : Immovable {
+ public:
+  virtual ~Team() = default;
+
+  [[nodiscard]] virtual const Placement& placement() const = 0;
+
+  // Says what this rank is now doing ("step 3"), and gives it the timeout to get to its next call.
+  // Past that, or when another rank is lost, the process exits with a message that names it.
+  virtual void begin(const std::string& activity) = 0;
+
+  // Every rank's value, by rank. All must call, so it is a barrier too. Never inside a step.
+  virtual std::vector<std::string> exchange(const std::string& value) = 0;
+
+  // Ends the job in good order: from here on, a rank that leaves is not lost.
+  virtual void finish() = 0;
+};
+
+// If this process was asked to start ranks rather than be one, runs them and returns the exit
+// status.
+std::optional<int> launch_ranks(const TeamOptions& options, int argc, char** argv);
+
+// Meets the other ranks, if any launcher made this process one of several.
+std::unique_ptr<Team> join_team(const TeamOptions& options);
+
+}  // namespace trainer
