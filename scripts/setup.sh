@@ -45,6 +45,7 @@ missing_packages() {
       has_header CLI/CLI.hpp || echo libcli11-dev
       has_header nlohmann/json.hpp || echo nlohmann-json3-dev
       has_header fmt/format.h || echo libfmt-dev
+      has_header zlib.h || echo zlib1g-dev
       ;;
     gtest)
       has_header gtest/gtest.h || echo libgtest-dev
@@ -129,6 +130,12 @@ fetch_cudnn_frontend() {
     rm -rf $wheel
 }
 
+# Only several ranks on the CPU need MPI, so the build goes on without it.
+prepare_mpi() {
+  { has_program mpicc && has_program mpirun; } || apt_install libopenmpi-dev openmpi-bin ||
+    say "warning: no MPI, so the trainer will refuse --ranks on the CPU"
+}
+
 prepare_cuda() {
   if has_nvcc; then
     [[ -e $cudnn_frontend_folder/include/cudnn_frontend.h ]] || fetch_cudnn_frontend ||
@@ -146,7 +153,10 @@ packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
 for group; do
   [[ $group == build || $group == gtest || $group == bench ]] || create_venv
   case $group in
-    build) prepare_cuda ;;
+    build)
+      prepare_mpi
+      prepare_cuda
+      ;;
     pytest) install_test_requirements ;;
     lint) install_tools requirements/lint.txt requirements/abi.txt ;;
     format) install_tools requirements/lint.txt ;;

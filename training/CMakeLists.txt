@@ -1,6 +1,10 @@
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(MPI COMPONENTS C)
 
 # Everything but the command line, so that unit tests can link it.
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
@@ -11,13 +15,14 @@ target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
   PUBLIC stepfuse fmt::fmt-header-only
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-trainer PRIVATE device/cuda_device.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static)
   list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
   find_package(CudnnFrontend)
+  find_package(NCCL)
 else()
   target_sources(stepfuse-trainer PRIVATE device/no_cuda.cpp)
 endif()
@@ -29,6 +34,23 @@ if(CudnnFrontend_FOUND)
   set_source_files_properties(attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)
 else()
   target_sources(stepfuse-trainer PRIVATE attention/no_cudnn.cpp)
+endif()
+
+if(NCCL_FOUND)
+  target_sources(stepfuse-trainer PRIVATE collectives/nccl_collectives.cpp)
+  target_link_libraries(stepfuse-trainer PRIVATE NCCL::NCCL)
+else()
+  target_sources(stepfuse-trainer PRIVATE collectives/no_nccl.cpp)
+endif()
+
+if(MPI_FOUND)
+  target_sources(stepfuse-trainer PRIVATE ranks/mpi_world.cpp)
+  target_link_libraries(stepfuse-trainer PRIVATE MPI::MPI_C)
+  # The C++ bindings are obsolete, and would be one more library to find at run time.
+  set_source_files_properties(ranks/mpi_world.cpp
+    PROPERTIES COMPILE_DEFINITIONS "OMPI_SKIP_MPICXX;MPICH_SKIP_MPICXX")
+else()
+  target_sources(stepfuse-trainer PRIVATE ranks/no_mpi.cpp)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -25,6 +25,8 @@ struct TeamOptions {
   double timeout_seconds = 600;  // --timeout
 };
 
+class World;
+
 class Team : Immovable {
  public:
   virtual ~Team() = default;
@@ -35,8 +37,11 @@ class Team : Immovable {
   // Past that, or when another rank is lost, the process exits with a message that names it.
   virtual void begin(const std::string& activity) = 0;
 
-  // Every rank's value, by rank. All must call, so it is a barrier too. Never inside a step.
+  // Every rank's value, by rank. All must call, so it is a barrier too. Never inside a GPU's step.
   virtual std::vector<std::string> exchange(const std::string& value) = 0;
+
+  // What CPU ranks' tensors travel by. The team has more than one rank.
+  virtual World& world() = 0;
 
   // Ends the job in good order: from here on, a rank that leaves is not lost.
   virtual void finish() = 0;

@@ -1,0 +1,68 @@
+#include <nccl.h>
+
+#include <exception>
+
+#include "collectives/backends.h"
+#include "common/error.h"
+
+namespace trainer {
+namespace {
+
+void check_nccl(ncclResult_t status, const char* action) {
+  if (status == ncclSuccess) return;
+  fail("NCCL failed to {}: {}. {}", action, ncclGetErrorString(status), ncclGetLastError(nullptr));
+}
+
+ncclDataType_t type_of(const Tensor& tensor) {
+  return tensor.dtype == kBF16 ? ncclBfloat16 : ncclFloat32;
+}
+
+size_t count_of(const Tensor& tensor) { return element_count(tensor.sizes()); }
+
+cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(stream.handle()); }
+
+// NCCL may report nothing when a rank is lost, so its waits are left to the team's deadlines.
+class NcclCollectives final : public Collectives {
+ public:
+  explicit NcclCollectives(Team& team) {
+    const Placement& placement = team.placement();
+    team.begin("starting NCCL");
+    ncclUniqueId id{};
+    if (placement.rank == 0) check_nccl(ncclGetUniqueId(&id), "make the job's id");
+    team.exchange({id.internal, sizeof id.internal})[0].copy(id.internal, sizeof id.internal);
+    check_nccl(ncclCommInitRank(&communicator_, placement.ranks, id, placement.rank),
+               "connect the ranks");
+  }
+
+  // After a fault this would wait for ranks that are not coming. The process is about to exit.
+  ~NcclCollectives() override {
+    if (std::uncaught_exceptions() == 0) ncclCommDestroy(communicator_);
+  }
+
+  void all_gather(const Tensor& shard, const Tensor& whole, Stream& stream) override {
+    check_nccl(ncclAllGather(shard.data, whole.data, count_of(shard), type_of(shard), communicator_,
+                             handle_of(stream)),
+               "all-gather");
+  }
+  void reduce_scatter(const Tensor& whole, const Tensor& shard, Stream& stream) override {
+    check_nccl(ncclReduceScatter(whole.data, shard.data, count_of(shard), type_of(shard), ncclSum,
+                                 communicator_, handle_of(stream)),
+               "reduce-scatter");
+  }
+  void all_reduce(const Tensor& values, Stream& stream) override {
+    check_nccl(ncclAllReduce(values.data, values.data, count_of(values), ncclFloat32, ncclSum,
+                             communicator_, handle_of(stream)),
+               "all-reduce");
+  }
+
+ private:
+  ncclComm_t communicator_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Collectives> open_nccl_collectives(Team& team) {
+  return std::make_unique<NcclCollectives>(team);
+}
+
+}  // namespace trainer

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/immovable.h"
+#include "ranks/rendezvous.h"
+
+namespace trainer {
+
+// The connections between rank 0 and the others, once all have met. A thread serves them, so that a
+// lost rank ends this process at once, even while it waits inside NCCL or MPI. Rank 0 hears from
+// everyone, so it finds the cause of a fault and tells the rest.
+class Control : Immovable {
+ public:
+  Control(const Placement& placement, std::vector<Peer> peers, const Watchdog& watchdog);
+  ~Control();
+
+  // As Team's.
+  std::vector<std::string> exchange(const std::string& value);
+  void finish();
+
+ private:
+  struct Link {
+    Peer peer;
+    std::deque<std::string> values{};
+    std::string activity{};
+    Moment last_heard = now();
+  };
+
+  std::string next_value(Link& link, std::unique_lock<std::mutex>& lock);
+  void wake() const;
+
+  // The thread's, called with the mutex held.
+  void serve();
+  void read_from(Link& link);
+  void keep_time();
+  [[nodiscard]] std::string suspects(const std::string& overdue_activity) const;
+  [[noreturn]] void abort_job(const std::string& reason);
+
+  int rank_;
+  int ranks_;
+  const Watchdog& watchdog_;
+  Seconds heartbeat_interval_;
+  Descriptor wakeup_;
+  std::mutex mutex_;
+  std::condition_variable news_;
+  std::vector<Link> links_;
+  Moment last_heartbeat_{};
+  std::optional<Moment> reported_overdue_;
+  bool finished_ = false;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,161 @@
+// --ranks N: starts the ranks on this machine, passes on a request to stop, and outlives them all.
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "common/error.h"
+#include "ranks/assignment.h"
+#include "ranks/processes.h"
+#include "ranks/stop_signal.h"
+#include "ranks/team.h"
+#include "ranks/variables.h"
+#include "ranks/world.h"
+
+namespace trainer {
+namespace {
+
+constexpr Seconds kPollInterval{0.01};
+// For the other ranks to say what they saw, after one has failed.
+constexpr Seconds kGraceAfterAFailure{2};
+// A process that is stuck in a driver cannot be killed.
+constexpr Seconds kLongestWaitForTheKilled{30};
+
+void complain(const std::string& message) {
+  std::fputs(formatted("stepfuse-train: {}\n", message).c_str(), stderr);
+}
+
+class Launcher : Immovable {
+ public:
+  Launcher(const TeamOptions& options, std::vector<std::string> command)
+      : options_(options), ranks_(*options.ranks), command_(std::move(command)) {
+    // Should mpirun die, its ranks become our children rather than init's.
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    // An inherited SIG_IGN would discard the children's exit statuses.
+    std::signal(SIGCHLD, SIG_DFL);
+    catch_stop_signals();
+  }
+
+  ~Launcher() {
+    const Moment deadline = now() + kLongestWaitForTheKilled;
+    while (waitpid(-1, nullptr, WNOHANG) >= 0 && now() < deadline) {
+      for (const pid_t process : descendants()) kill(process, SIGKILL);
+      std::this_thread::sleep_for(kPollInterval);
+    }
+  }
+
+  // Each rank gets the variables that torchrun would give it.
+  void start_directly() {
+    Descriptor listener;
+    if (options_.rendezvous.empty()) {
+      const Address loopback{"127.0.0.1"};
+      listener = listen_at(loopback, false);
+      set_variable("MASTER_ADDR", loopback.host);
+      set_variable("MASTER_PORT", std::to_string(port_of(listener) - 1));
+      set_variable(kListenerVariable, std::to_string(listener.number()));
+    }
+    set_variable("WORLD_SIZE", std::to_string(ranks_));
+    set_variable("LOCAL_WORLD_SIZE", std::to_string(ranks_));
+    for (int rank = 0; rank < ranks_; ++rank) {
+      set_variable("RANK", std::to_string(rank));
+      set_variable("LOCAL_RANK", std::to_string(rank));
+      const pid_t child = spawn(command_, SIGKILL, rank == 0 ? listener.number() : -1);
+      children_[child] = formatted("rank {}", rank);
+    }
+  }
+
+  // Open MPI's settings go by variables, which other implementations ignore, as they would not
+  // flags.
+  void start_through_mpirun() {
+    require_mpi("--ranks on the CPU");
+    for (const char* name : {"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) unsetenv(name);
+    default_variable("OMP_NUM_THREADS", std::to_string(threads_per_rank(ranks_)));
+    default_variable("OMP_WAIT_POLICY", "passive");
+    default_variable("OMPI_ALLOW_RUN_AS_ROOT", "1");
+    default_variable("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+    default_variable("OMPI_MCA_orte_execute_quiet", "1");
+    default_variable("OMPI_MCA_mpi_yield_when_idle", "1");
+    // Shared memory only, and without the system call that containers forbid.
+    default_variable("OMPI_MCA_pml", "ob1");
+    default_variable("OMPI_MCA_btl", "self,vader");
+    default_variable("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
+    std::vector<std::string> command{"mpirun", "-n", std::to_string(ranks_), "-bind-to", "none"};
+    // Naming the slots allows more ranks than cores.
+    command.insert(command.end(), {"-host", formatted("localhost:{}", ranks_)});
+    command.insert(command.end(), command_.begin(), command_.end());
+    // At SIGTERM mpirun kills its ranks, paused ones too, and removes its files.
+    children_[spawn(command, SIGTERM)] = "mpirun";
+  }
+
+  // The exit status of the first child to fail, or 0.
+  int supervise() {
+    while (!children_.empty()) {
+      if (stop_requested()) pass_on_stop();
+      if (deadline_ && now() > *deadline_) {
+        for (const auto& child : children_) complain(child.second + " has not exited; killing it");
+        return std::max(status_, 1);
+      }
+      int outcome = 0;
+      const pid_t child = waitpid(-1, &outcome, WNOHANG);
+      if (children_.contains(child)) {
+        note_exit(children_.extract(child).mapped(), outcome);
+      } else {
+        std::this_thread::sleep_for(kPollInterval);
+      }
+    }
+    return status_;
+  }
+
+ private:
+  // Straight to the ranks: mpirun would pass the signal on, but kill them before they have saved.
+  void pass_on_stop() {
+    if (told_to_stop_.size() >= static_cast<size_t>(ranks_)) return;
+    for (const pid_t process : descendants()) {
+      if (runs_own_program(process) && told_to_stop_.insert(process).second) kill(process, SIGTERM);
+    }
+  }
+
+  void note_exit(const std::string& name, int outcome) {
+    if (WIFSIGNALED(outcome)) {
+      complain(formatted("{} was ended by signal {} ({})", name, WTERMSIG(outcome),
+                         strsignal(WTERMSIG(outcome))));
+    }
+    if (status_ != 0) return;
+    status_ = WIFSIGNALED(outcome) ? 1 : WEXITSTATUS(outcome);
+    deadline_ = now() + (status_ == 0 ? Seconds(options_.timeout_seconds) : kGraceAfterAFailure);
+  }
+
+  const TeamOptions& options_;
+  int ranks_;
+  std::vector<std::string> command_;
+  std::map<pid_t, std::string> children_;
+  std::set<pid_t> told_to_stop_;
+  std::optional<Moment> deadline_;
+  int status_ = 0;
+};
+
+}  // namespace
+
+std::optional<int> launch_ranks(const TeamOptions& options, int argc, char** argv) {
+  // A bad address is reported once, and even where one rank would have no use for it.
+  if (!options.rendezvous.empty()) read_rendezvous(options);
+  if (options.ranks.value_or(1) == 1 || read_assignment(options)) return std::nullopt;
+  std::vector<std::string> command(argv, argv + argc);
+  command[0] = own_program();
+  Launcher launcher(options, std::move(command));
+  if (options.on_gpu) {
+    launcher.start_directly();
+  } else {
+    launcher.start_through_mpirun();
+  }
+  return launcher.supervise();
+}
+
+}  // namespace trainer

@@ -1,0 +1,91 @@
+#include "ranks/processes.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <sstream>
+
+#include "common/error.h"
+#include "ranks/socket.h"
+#include "ranks/variables.h"
+
+namespace trainer {
+namespace {
+
+constexpr const char* kOwnProgram = "/proc/self/exe";
+
+// The line reads "pid (name) state parent ...", and the name may hold anything.
+pid_t parent_of(pid_t process) {
+  std::string line;
+  std::getline(std::ifstream(formatted("/proc/{}/stat", process)), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  char state = 0;
+  pid_t parent = 0;
+  fields >> state >> parent;
+  return parent;
+}
+
+}  // namespace
+
+std::string own_program() { return std::filesystem::read_symlink(kOwnProgram); }
+
+pid_t spawn(const std::vector<std::string>& command, int orphan_signal, int descriptor) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+
+  // The child reports a failed exec through this pipe, and a successful one closes it.
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot create a pipe: {}", std::strerror(errno));
+  const Descriptor reader(ends[0]);
+  Descriptor writer(ends[1]);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  int cause = errno;
+  if (child == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, orphan_signal);
+    if (descriptor >= 0) fcntl(descriptor, F_SETFD, 0);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    if (getppid() == parent) execvp(words[0], words.data());
+    cause = errno;
+    [[maybe_unused]] const ssize_t written = write(writer.number(), &cause, sizeof cause);
+    _exit(1);
+  }
+  writer = Descriptor();
+  if (child < 0 || read(reader.number(), &cause, sizeof cause) > 0) {
+    fail("cannot start {}: {}", command[0], std::strerror(cause));
+  }
+  return child;
+}
+
+std::vector<pid_t> descendants() {
+  std::map<pid_t, std::vector<pid_t>> children;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    if (const std::optional<int> process = parse_integer(entry.path().filename(), 1, INT_MAX)) {
+      children[parent_of(*process)].push_back(*process);
+    }
+  }
+  std::vector<pid_t> found = children[getpid()];
+  for (size_t i = 0; i < found.size(); ++i) {
+    const std::vector<pid_t>& more = children[found[i]];
+    found.insert(found.end(), more.begin(), more.end());
+  }
+  return found;
+}
+
+bool runs_own_program(pid_t process) {
+  std::error_code gone;
+  return std::filesystem::equivalent(formatted("/proc/{}/exe", process), kOwnProgram, gone);
+}
+
+}  // namespace trainer

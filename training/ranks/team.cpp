@@ -1,0 +1,175 @@
+#include "ranks/team.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <stdexcept>
+
+#include "common/error.h"
+#include "ranks/assignment.h"
+#include "ranks/control.h"
+#include "ranks/variables.h"
+#include "ranks/world.h"
+
+namespace trainer {
+namespace {
+
+constexpr unsigned kSecondsToExitAfterAFault = 10;
+constexpr size_t kAddressBytes = 320;
+
+// One rank waits for nobody, so it has no deadline.
+class LoneRank final : public Team {
+ public:
+  [[nodiscard]] const Placement& placement() const override { return placement_; }
+  void begin(const std::string& /*activity*/) override {}
+  std::vector<std::string> exchange(const std::string& value) override { return {value}; }
+  World& world() override { throw std::logic_error("one rank has no world"); }
+  void finish() override {}
+
+ private:
+  Placement placement_;
+};
+
+// For CPU ranks whose launcher, such as torchrun, MPI cannot join. All bytes pass through rank 0.
+class RelayedWorld final : public World {
+ public:
+  explicit RelayedWorld(Team& team) : team_(team) {}
+
+  void all_gather(const char* part, char* received, size_t part_bytes) override {
+    for (const std::string& value : team_.exchange({part, part_bytes})) {
+      received += value.copy(received, part_bytes);
+    }
+  }
+  void all_to_all(const char* parts, char* received, size_t part_bytes) override {
+    const Placement& placement = team_.placement();
+    for (const std::string& value : team_.exchange({parts, placement.ranks * part_bytes})) {
+      received += value.copy(received, part_bytes, placement.rank * part_bytes);
+    }
+  }
+  void finish() override {}
+
+ private:
+  Team& team_;
+};
+
+class ConnectedTeam final : public Team {
+ public:
+  ConnectedTeam(const TeamOptions& options, const Assignment& assignment)
+      : placement_(assignment.placement),
+        watchdog_(placement_.rank, Seconds(options.timeout_seconds), "start-up") {
+    const std::optional<Address> address = read_rendezvous(options);
+    // Meeting first, where there is an address, can name a missing rank. MPI_Init cannot.
+    if (address) meet(*address, assignment);
+    if (assignment.may_have_mpi && (!options.on_gpu || !address)) {
+      begin("starting MPI");
+      world_ = join_mpi_world(placement_);
+    }
+    if (!address) meet_through_mpi(assignment);
+    if (!world_) world_ = std::make_unique<RelayedWorld>(*this);
+    find_local_ranks(assignment);
+  }
+
+  // The watchdog goes with the team, but libraries' exit handlers may still wait for other ranks.
+  ~ConnectedTeam() override {
+    if (!finished_) alarm(kSecondsToExitAfterAFault);
+  }
+
+  [[nodiscard]] const Placement& placement() const override { return placement_; }
+  void begin(const std::string& activity) override { watchdog_.begin(activity); }
+  std::vector<std::string> exchange(const std::string& value) override {
+    return control_->exchange(value);
+  }
+  World& world() override { return *world_; }
+  void finish() override {
+    begin("shutting down");
+    control_->finish();
+    world_->finish();
+    finished_ = true;
+  }
+
+ private:
+  void meet(const Address& address, const Assignment& assignment) {
+    Descriptor listener;
+    if (placement_.rank == 0) {
+      const std::optional<int> inherited = integer_variable(kListenerVariable, 0, INT_MAX);
+      listener =
+          inherited ? Descriptor(*inherited) : listen_at(address, !assignment.on_one_machine());
+    }
+    connect(listener, address);
+  }
+
+  // Rank 0 takes any free port, and MPI tells the others which.
+  void meet_through_mpi(const Assignment& assignment) {
+    if (!world_) {
+      if (assignment.may_have_mpi) require_mpi("meeting with no --rendezvous HOST:PORT");
+      fail("{} ranks need --rendezvous HOST:PORT, or MASTER_ADDR and MASTER_PORT, to meet",
+           placement_.ranks);
+    }
+    Address address{assignment.on_one_machine() ? "127.0.0.1" : host_name()};
+    Descriptor listener;
+    if (placement_.rank == 0) {
+      listener = listen_at(address, !assignment.on_one_machine());
+      address.port = port_of(listener);
+    }
+    std::string own = address.text();
+    own.resize(kAddressBytes);
+    std::string all(placement_.ranks * kAddressBytes, '\0');
+    world_->all_gather(own.data(), all.data(), kAddressBytes);
+    begin("start-up");
+    connect(listener, parse_address(all.substr(0, all.find('\0'))).value());
+  }
+
+  void connect(const Descriptor& listener, const Address& address) {
+    std::vector<Peer> peers;
+    if (placement_.rank == 0) {
+      peers = admit_ranks(listener, placement_.ranks, watchdog_);
+    } else {
+      peers.push_back(join_rank_zero(address, placement_, watchdog_));
+    }
+    begin("start-up");
+    control_.emplace(placement_, std::move(peers), watchdog_);
+  }
+
+  void find_local_ranks(const Assignment& assignment) {
+    begin("start-up");
+    const std::vector<std::string> hosts = exchange(host_name());
+    if (assignment.knows_local_ranks) return;
+    const auto own = hosts.begin() + placement_.rank;
+    placement_.local_rank = static_cast<int>(std::count(hosts.begin(), own, *own));
+    placement_.local_ranks = static_cast<int>(std::count(hosts.begin(), hosts.end(), *own));
+  }
+
+  Placement placement_;
+  Watchdog watchdog_;
+  std::optional<Control> control_;
+  std::unique_ptr<World> world_;
+  bool finished_ = false;
+};
+
+// NCCL refuses two ranks on one GPU unless it takes them for different machines.
+void pose_as_own_machine(int rank) {
+  set_variable("NCCL_HOSTID", formatted("stepfuse-rank-{}", rank));
+  set_variable("NCCL_SOCKET_IFNAME", "lo");
+  set_variable("NCCL_IB_DISABLE", "1");
+}
+
+}  // namespace
+
+std::unique_ptr<Team> join_team(const TeamOptions& options) {
+  const std::optional<Assignment> assignment = read_assignment(options);
+  if (!assignment) return std::make_unique<LoneRank>();
+  if (options.on_gpu) {
+    if (options.share_gpu) pose_as_own_machine(assignment->placement.rank);
+    // NCCL then takes its buffers at once, before memory is planned, and not in the first step.
+    default_variable("NCCL_RUNTIME_CONNECT", "0");
+  }
+  auto team = std::make_unique<ConnectedTeam>(options, *assignment);
+  if (!variable("OMP_NUM_THREADS")) {
+    omp_set_num_threads(threads_per_rank(team->placement().local_ranks));
+  }
+  return team;
+}
+
+}  // namespace trainer

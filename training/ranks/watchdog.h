@@ -1,0 +1,51 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "common/immovable.h"
+
+namespace trainer {
+
+using Seconds = std::chrono::duration<double>;
+using Moment = std::chrono::time_point<std::chrono::steady_clock, Seconds>;
+
+inline Moment now() { return std::chrono::steady_clock::now(); }
+
+// Ends the process from any thread. No destructor runs, since one could wait for a lost rank.
+[[noreturn]] void exit_rank(int rank, const std::string& reason);
+
+// A thread that ends the process when an activity outlasts the timeout, whatever it is stuck in.
+class Watchdog : Immovable {
+ public:
+  // How long after overdue() turns true the process ends, so that others can first find the cause.
+  static constexpr Seconds kGrace{2};
+
+  Watchdog(int rank, Seconds timeout, std::string activity);
+  ~Watchdog();
+
+  void begin(const std::string& activity);
+
+  [[nodiscard]] Seconds timeout() const { return timeout_; }
+  [[nodiscard]] std::string activity() const;
+  [[nodiscard]] bool overdue() const;
+  // "step 3: timed out after 600 s (--timeout)".
+  [[nodiscard]] std::string timeout_text() const;
+
+ private:
+  void watch();
+
+  int rank_;
+  Seconds timeout_;
+  mutable std::mutex mutex_;
+  std::condition_variable dismissal_;
+  bool dismissed_ = false;
+  std::string activity_;
+  Seconds spent_{0};
+  std::thread thread_;
+};
+
+}  // namespace trainer
