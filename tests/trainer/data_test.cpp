@@ -71,7 +71,7 @@ class DatasetTest : public testing::Test {
       Tokens inputs(shape.step_tokens());
       Tokens targets(shape.step_tokens());
       Batch batch{inputs, targets};
-      batch.read(*dataset, shape, step);
+      batch.read(*dataset, shape, {.first_sequence = (step - 1) * shape.step_sequences()});
       EXPECT_EQ(batch.kept_targets, shape.step_tokens());
       for (size_t i = 0; i < inputs.size(); ++i) EXPECT_EQ(targets[i], inputs[i] + 1);
       all.insert(all.end(), inputs.begin(), inputs.end());

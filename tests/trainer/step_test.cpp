@@ -30,12 +30,15 @@ TEST(Schedule, WarmsUpThenFollowsACosine) {
 }
 
 // Plans for a GPU, which need not be there.
-FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1) {
+FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1,
+                        int ranks = 1) {
   const StepSettings settings{.model = model_presets().at("qwen3-8b"),
                               .batch = {seq_len, 1, micro_batches},
                               .backend = STEPFUSE_BACKEND_CUDA,
                               .dtype = kBF16,
-                              .adamw = {}};
+                              .adamw = {},
+                              .ranks = ranks,
+                              .reduce_dtype = kBF16};
   return fit_step(settings, {.budget_bytes = budget_bytes},
                   *make_dry_attention(settings.attention_request()), RandomWeights(0));
 }
@@ -47,6 +50,14 @@ TEST(Fit, Qwen3With8BParametersMeetsItsMemoryTargetsAtFullSpeed) {
     EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
     EXPECT_EQ(step.choices.activations.loss_workspace_share, 1);
   }
+}
+
+TEST(Fit, ARankOfEightHasFp32StateAndNoRecomputeWithin50GiB) {
+  const FittedStep step = fit_qwen3_8b(8192, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/8);
+  EXPECT_LE(step.plan.total_bytes(), 50 * kGiB);
+  EXPECT_EQ(step.choices.state_dtype, kF32);
+  EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
+  EXPECT_EQ(step.choices.activations.loss_workspace_share, 1);
 }
 
 TEST(Fit, TakesFp32WhereItFits) {

@@ -58,17 +58,19 @@ void PretrainedModel::check_against_config(const Path& folder) const {
   }
 }
 
-void PretrainedModel::write(Executor& executor, const Unit& unit, const Tensor& flat) const {
+void PretrainedModel::write(Executor& executor, const Unit& unit, const Range& range,
+                            const Tensor& flat) const {
   // Small beside a step's buffers, so that loading never sets the arena's size.
   constexpr int64_t kChunkElements = int64_t{1} << 24;
   for (const Parameter& parameter : unit.parameters) {
     const StoredTensor& stored = tensors_.at(parameter.name);
-    const Tensor destination = parameter.within(flat);
-    for (int64_t first = 0; first < destination.shape[0]; first += kChunkElements) {
-      const int64_t count = std::min(kChunkElements, destination.shape[0] - first);
+    const Range wanted = range.overlap(parameter.range());
+    for (int64_t first = wanted.begin; first < wanted.end; first += kChunkElements) {
+      const int64_t count = std::min(kChunkElements, wanted.end - first);
       const Buffer staging = executor.arena().allocate(stored.dtype, {count});
-      executor.upload(stored.bytes.data() + byte_count(stored.dtype, {first}), staging);
-      copy(executor, staging, destination.slice(0, first, count));
+      executor.upload(stored.bytes.data() + byte_count(stored.dtype, {first - parameter.offset}),
+                      staging);
+      copy(executor, staging, flat.slice(0, first - range.begin, count));
     }
   }
 }

@@ -19,7 +19,8 @@ class PretrainedModel final : public InitialWeights {
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const std::string& config_json() const { return config_json_; }
 
-  void write(Executor& executor, const Unit& unit, const Tensor& flat) const override;
+  void write(Executor& executor, const Unit& unit, const Range& range,
+             const Tensor& flat) const override;
 
  private:
   void drop_tied_head(const Path& folder);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "data/dataset.h"
@@ -17,14 +18,22 @@ struct BatchShape {
   [[nodiscard]] int64_t step_tokens() const { return step_sequences() * seq_len; }
 };
 
-// One step's tokens on the host, a micro-batch after another. A dry pass leaves it empty.
+// Which sequences a step takes. Each rank has a run of them, in the order of the ranks.
+struct BatchSource {
+  int64_t first_sequence = 0;  // of the first rank
+  int rank = 0;
+  int ranks = 1;
+  std::optional<int64_t> ignored_token{};  // as a target, it becomes kIgnoredTarget
+};
+
+// A rank's tokens for one step on the host, a micro-batch after another. A dry pass leaves it
+// empty.
 struct Batch {
   std::span<int64_t> inputs;
   std::span<int64_t> targets;
-  int64_t kept_targets = 0;  // those that are not ignored
+  int64_t kept_targets = 0;  // those that are not ignored, on all ranks
 
-  // Steps count from 1.
-  void read(const Dataset& dataset, const BatchShape& shape, int64_t step);
+  void read(const Dataset& dataset, const BatchShape& shape, const BatchSource& source);
 };
 
 }  // namespace trainer

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <fstream>
 #include <limits>
+#include <thread>
 
 #include "common/error.h"
 #include "device/device.h"
@@ -56,6 +57,7 @@ class CpuStream final : public Stream {
   void record(Event& event) override { dynamic_cast<CpuEvent&>(event).reach(); }
   void wait(const Event& /*event*/) override {}
   void synchronize() override {}
+  void stall(std::chrono::microseconds duration) override { std::this_thread::sleep_for(duration); }
 };
 
 class CpuDevice final : public Device {
@@ -78,6 +80,7 @@ class CpuDevice final : public Device {
   }
   Allocation allocate_pinned(size_t bytes) override { return allocate(bytes); }
   std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(); }
+  std::unique_ptr<Stream> make_urgent_stream() override { return make_stream(); }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
 };
 

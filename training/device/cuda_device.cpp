@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <thread>
 
 #include "common/error.h"
 #include "device/device.h"
@@ -49,8 +50,9 @@ class CudaEvent final : public Event {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream() {
-    check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+  explicit CudaStream(int priority) {
+    check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, priority),
+               "create a stream");
   }
   ~CudaStream() override { cudaStreamDestroy(stream_); }
 
@@ -69,6 +71,15 @@ class CudaStream final : public Stream {
   }
   void synchronize() override {
     check_cuda(cudaStreamSynchronize(stream_), "finish the queued work");
+  }
+  void stall(std::chrono::microseconds duration) override {
+    using Duration = std::chrono::microseconds;
+    const cudaHostFn_t sleep = [](void* argument) {
+      const std::unique_ptr<Duration> owned(static_cast<Duration*>(argument));
+      std::this_thread::sleep_for(*owned);
+    };
+    check_cuda(cudaLaunchHostFunc(stream_, sleep, std::make_unique<Duration>(duration).release()),
+               "stall a stream");
   }
 
  private:
@@ -104,7 +115,15 @@ class CudaDevice final : public Device {
     check_cuda(cudaMallocHost(&memory, bytes), "pin " + byte_size_text(bytes) + " on the host");
     return {memory, [](void* allocated) { cudaFreeHost(allocated); }};
   }
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(); }
+  std::unique_ptr<Stream> make_stream() override {
+    return std::make_unique<CudaStream>(/*priority=*/0);
+  }
+  std::unique_ptr<Stream> make_urgent_stream() override {
+    int least = 0;
+    int greatest = 0;
+    check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read stream priorities");
+    return std::make_unique<CudaStream>(greatest);
+  }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(); }
 
  private:
@@ -123,6 +142,11 @@ std::optional<std::string> why_no_gpu() {
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess) return cudaGetErrorString(status);
   return std::nullopt;
+}
+
+int gpu_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
 std::unique_ptr<Device> open_gpu(int index) { return std::make_unique<CudaDevice>(index); }

@@ -4,6 +4,7 @@
 
 #include <stepfuse.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -48,6 +49,8 @@ class Stream : Immovable {
   // Holds this stream's later work, not the host, until the event is reached.
   virtual void wait(const Event& event) = 0;
   virtual void synchronize() = 0;
+  // Queues a pause.
+  virtual void stall(std::chrono::microseconds duration) = 0;
 };
 
 class Device : Immovable {
@@ -64,6 +67,8 @@ class Device : Immovable {
   virtual Allocation allocate(size_t bytes) = 0;
   virtual Allocation allocate_pinned(size_t bytes) = 0;
   virtual std::unique_ptr<Stream> make_stream() = 0;
+  // Its work is scheduled ahead of what other streams have waiting.
+  virtual std::unique_ptr<Stream> make_urgent_stream() = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
  protected:
@@ -77,6 +82,7 @@ std::unique_ptr<Device> open_cpu();
 
 // Why no GPU can be opened, or nothing if one can.
 std::optional<std::string> why_no_gpu();
+int gpu_count();
 // Also makes the GPU this thread's current one.
 std::unique_ptr<Device> open_gpu(int index);
 

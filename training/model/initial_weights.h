@@ -9,15 +9,18 @@ namespace trainer {
 class InitialWeights : Immovable {
  public:
   virtual ~InitialWeights() = default;
-  // Fills a flat tensor of any float dtype. Runs inside a pass of the arena.
-  virtual void write(Executor& executor, const Unit& unit, const Tensor& flat) const = 0;
+  // Fills a flat tensor of any float dtype with a range of the unit. Runs inside a pass of the
+  // arena.
+  virtual void write(Executor& executor, const Unit& unit, const Range& range,
+                     const Tensor& flat) const = 0;
 };
 
 // As transformers starts a model: matrices normal(0, 0.02), norm weights 1.
 class RandomWeights final : public InitialWeights {
  public:
   explicit RandomWeights(uint64_t seed) : seed_(seed) {}
-  void write(Executor& executor, const Unit& unit, const Tensor& flat) const override;
+  void write(Executor& executor, const Unit& unit, const Range& range,
+             const Tensor& flat) const override;
 
  private:
   uint64_t seed_;

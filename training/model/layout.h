@@ -2,6 +2,7 @@
 // buffer that is stored, updated and moved as a whole.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -13,16 +14,25 @@ namespace trainer {
 inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 inline constexpr const char* kHeadName = "lm_head.weight";
 
+// Elements of a unit, from `begin` up to `end`.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] int64_t size() const { return end - begin; }
+  // The part of this range, perhaps empty, that lies in the other.
+  [[nodiscard]] Range overlap(const Range& other) const {
+    return {std::clamp(other.begin, begin, end), std::clamp(other.end, begin, end)};
+  }
+};
+
 struct Parameter {
   std::string name;  // as transformers has it
   Shape shape;
   int64_t offset = 0;  // in its unit
 
   [[nodiscard]] bool is_matrix() const { return shape.size() == 2; }
-  // Its elements within a flat tensor that is laid out as its unit is.
-  [[nodiscard]] Tensor within(const Tensor& flat) const {
-    return flat.slice(0, offset, element_count(shape));
-  }
+  [[nodiscard]] Range range() const { return {offset, offset + element_count(shape)}; }
 };
 
 // Matrices come before norm weights, so that weight decay covers one range.

@@ -19,6 +19,16 @@ Model::Model(Executor& executor, const ModelConfig& config, const ModelLayout& l
       policy_(std::move(policy)),
       rotary_(executor, config, attention.shape().seq) {}
 
+std::vector<size_t> Model::weight_order(const ModelConfig& config, const ModelLayout& layout) {
+  const auto layers = static_cast<size_t>(config.layers);
+  std::vector<size_t> order{kEmbeddingUnit};
+  for (size_t layer = 0; layer < layers; ++layer) order.push_back(ModelLayout::block_unit(layer));
+  if (config.tied_embeddings) order.push_back(kEmbeddingUnit);
+  order.push_back(layout.head_unit());
+  for (size_t layer = layers; layer-- > 0;) order.push_back(ModelLayout::block_unit(layer));
+  return order;
+}
+
 void Model::forward_backward(const MicroBatch& batch) {
   std::vector<BlockActivations> kept(config_.layers);
   Buffer residual = embed(batch);
@@ -72,6 +82,8 @@ Block Model::acquire_block(size_t layer) {
 Buffer Model::head_forward_backward(Buffer residual, const MicroBatch& batch,
                                     const WeightGradient& tied_gradient) {
   const bool tied = config_.tied_embeddings;
+  // The large table comes first, so that a store can fetch it during the last block.
+  const Tensor table = tied ? layout_.embedding(store_.acquire_weights(kEmbeddingUnit)) : Tensor();
   const HeadTensors weights = layout_.head(store_.acquire_weights(layout_.head_unit()));
   const GradientPlace place = store_.acquire_gradients(layout_.head_unit());
   const HeadTensors dweights = layout_.head(place.flat);
@@ -80,8 +92,7 @@ Buffer Model::head_forward_backward(Buffer residual, const MicroBatch& batch,
 
   auto args = default_args<stepfuse_linear_cross_entropy_forward_args>();
   args.x = norm.y();
-  args.weight =
-      tied ? layout_.embedding(store_.acquire_weights(kEmbeddingUnit)) : weights.projection;
+  args.weight = tied ? table : weights.projection;
   args.target = batch.targets;
   args.denominator.value = static_cast<double>(batch.step_targets);
   args.loss = batch.loss;

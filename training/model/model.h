@@ -33,6 +33,9 @@ class Model : Immovable {
 
   void build_tables() const { rotary_.build_tables(); }
 
+  // The units whose weights forward_backward acquires, in order.
+  static std::vector<size_t> weight_order(const ModelConfig& config, const ModelLayout& layout);
+
   // Hands the gradient of every unit to the store.
   void forward_backward(const MicroBatch& batch);
 

@@ -20,6 +20,11 @@ class Executor : Immovable {
       : backend_(backend), arena_(arena), context_(device.context()), stream_(&stream) {}
 
   [[nodiscard]] Arena& arena() const { return arena_; }
+  // A dry executor has none.
+  [[nodiscard]] Stream& stream() const { return *stream_; }
+
+  // For debugging: from here on, stalls the stream before each piece of work.
+  void delay_work() { delayed_ = true; }
 
   // Runs a library operator. A `workspace_share` of 1 gives it the workspace that it prefers, and 0
   // the least that it can work with.
@@ -44,6 +49,7 @@ class Executor : Immovable {
   Arena& arena_;
   stepfuse_context* context_ = nullptr;
   Stream* stream_ = nullptr;
+  bool delayed_ = false;
 };
 
 }  // namespace trainer

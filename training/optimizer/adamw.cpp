@@ -23,24 +23,48 @@ AdamW::AdamW(Executor& executor, const AdamWSettings& settings,
   }
 }
 
-const Tensor& AdamW::exact_weights(size_t unit) const {
-  const State& state = states_[unit];
-  return state.master.given() ? state.master : state.owned.weights;
-}
-
-void AdamW::start() {
+void AdamW::start(const InitialWeights& weights) {
   fill(executor_, updates_made_, 0);
   for (const State& state : states_) {
-    if (state.master.given()) copy(executor_, state.master, state.owned.weights);
+    const OwnedWeights& owned = state.owned;
+    const auto unpadded = [&](const Tensor& flat) { return flat.slice(0, 0, owned.range.size()); };
+    weights.write(executor_, *owned.unit, owned.range,
+                  unpadded(state.master.given() ? state.master : owned.weights));
+    if (state.master.given()) copy(executor_, unpadded(state.master), unpadded(owned.weights));
     fill(executor_, state.exp_avg, 0);
     fill(executor_, state.exp_avg_sq, 0);
   }
 }
 
-void AdamW::update(const std::vector<Tensor>& gradients, double learning_rate,
+std::vector<StateShard> AdamW::state() const {
+  std::vector<StateShard> shards;
+  for (const State& state : states_) {
+    const auto unpadded = [&](const Tensor& flat) {
+      return flat.given() ? flat.slice(0, 0, state.owned.range.size()) : flat;
+    };
+    shards.push_back({.unit = shards.size(),
+                      .first = state.owned.range.begin,
+                      .weights = unpadded(state.owned.weights),
+                      .master = unpadded(state.master),
+                      .exp_avg = unpadded(state.exp_avg),
+                      .exp_avg_sq = unpadded(state.exp_avg_sq)});
+  }
+  return shards;
+}
+
+void AdamW::sum_squares(const std::vector<Tensor>& gradients, const Tensor& sums) {
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    auto args = default_args<stepfuse_sum_squares_args>();
+    args.x = gradients[unit];
+    args.out = sums.select(0, static_cast<int64_t>(unit));
+    executor_.run(args);
+  }
+}
+
+void AdamW::update(const std::vector<Tensor>& gradients, const Tensor& sums, double learning_rate,
                    const Tensor& grad_norm, const Tensor& skipped) {
   const Buffer factor = executor_.arena().allocate(kF32, {});
-  clip(gradients, grad_norm, skipped, factor);
+  clip(sums, grad_norm, skipped, factor);
 
   auto args = default_args<stepfuse_adamw_args>();
   args.lr.value = learning_rate;
@@ -53,24 +77,16 @@ void AdamW::update(const std::vector<Tensor>& gradients, double learning_rate,
   args.seed = seed_;
   for (size_t unit = 0; unit < states_.size(); ++unit) {
     const OwnedWeights& owned = states_[unit].owned;
+    const int64_t decayed = owned.range.overlap({0, owned.unit->matrix_size}).size();
     args.weight_decay = settings_.weight_decay;
-    update_range(args, states_[unit], gradients[unit], 0, owned.decayed_size);
+    update_range(args, states_[unit], gradients[unit], 0, decayed);
     args.weight_decay = 0;
-    update_range(args, states_[unit], gradients[unit], owned.decayed_size, owned.weights.shape[0]);
+    update_range(args, states_[unit], gradients[unit], decayed, owned.range.size());
   }
 }
 
-void AdamW::clip(const std::vector<Tensor>& gradients, const Tensor& grad_norm,
-                 const Tensor& skipped, const Tensor& factor) {
-  const auto units = static_cast<int64_t>(gradients.size());
-  const Buffer sums = executor_.arena().allocate(kF32, {units});
-  for (int64_t unit = 0; unit < units; ++unit) {
-    auto args = default_args<stepfuse_sum_squares_args>();
-    args.x = gradients[unit];
-    args.out = sums.select(0, unit);
-    executor_.run(args);
-  }
-
+void AdamW::clip(const Tensor& sums, const Tensor& grad_norm, const Tensor& skipped,
+                 const Tensor& factor) {
   auto args = default_args<stepfuse_clip_factor_args>();
   args.sum_squares = sums;
   args.max_norm = settings_.max_grad_norm;
@@ -90,7 +106,7 @@ void AdamW::update_range(stepfuse_adamw_args args, const State& state, const Ten
   args.grad = range_of(gradient);
   args.exp_avg = range_of(state.exp_avg);
   args.exp_avg_sq = range_of(state.exp_avg_sq);
-  args.first_index = state.owned.first_index + begin;
+  args.first_index = state.owned.first_index() + begin;
   executor_.run(args);
 }
 

@@ -2,7 +2,9 @@
 
 #include <vector>
 
+#include "model/initial_weights.h"
 #include "ops/executor.h"
+#include "sharding/state_shard.h"
 
 namespace trainer {
 
@@ -16,9 +18,12 @@ struct AdamWSettings {
 
 // The stretch of a unit that this process updates.
 struct OwnedWeights {
-  Tensor weights;            // flat
-  int64_t decayed_size = 0;  // weight decay covers this many elements, from the start
-  int64_t first_index = 0;   // of the first element in the whole model
+  const Unit* unit = nullptr;
+  Range range;
+  Tensor weights;  // flat; any elements beyond the range's size are padding
+
+  // Of the first element in the whole model.
+  [[nodiscard]] int64_t first_index() const { return unit->first_index + range.begin; }
 };
 
 // AdamW with global-norm clipping. It decides everything on the device: the host never learns of a
@@ -29,14 +34,17 @@ class AdamW : Immovable {
   AdamW(Executor& executor, const AdamWSettings& settings, const std::vector<OwnedWeights>& owned,
         DType state_dtype, uint64_t seed);
 
-  // The most exact copy of a unit's weights. Write the starting values there, then call start().
-  [[nodiscard]] const Tensor& exact_weights(size_t unit) const;
-  void start();
+  void start(const InitialWeights& weights);
 
-  // Takes one gradient for each unit. Writes their norm before clipping (one F32), and whether it
+  [[nodiscard]] std::vector<StateShard> state() const;
+  [[nodiscard]] const Tensor& updates_made() const { return updates_made_; }
+
+  // Both take one gradient for each unit, and `sums` has one F32 for each.
+  void sum_squares(const std::vector<Tensor>& gradients, const Tensor& sums);
+  // The sums must by now cover all ranks. Writes the norm before clipping (one F32), and whether it
   // was not finite, in which case nothing changes (one I32).
-  void update(const std::vector<Tensor>& gradients, double learning_rate, const Tensor& grad_norm,
-              const Tensor& skipped);
+  void update(const std::vector<Tensor>& gradients, const Tensor& sums, double learning_rate,
+              const Tensor& grad_norm, const Tensor& skipped);
 
  private:
   struct State {
@@ -46,7 +54,7 @@ class AdamW : Immovable {
     Tensor exp_avg_sq;
   };
 
-  void clip(const std::vector<Tensor>& gradients, const Tensor& grad_norm, const Tensor& skipped,
+  void clip(const Tensor& sums, const Tensor& grad_norm, const Tensor& skipped,
             const Tensor& factor);
   void update_range(stepfuse_adamw_args args, const State& state, const Tensor& gradient,
                     int64_t begin, int64_t end);

@@ -4,13 +4,13 @@
 #include <vector>
 
 #include "model/layout.h"
-#include "model/unit_store.h"
-#include "optimizer/adamw.h"
+#include "optimizer/gradient_adder.h"
+#include "optimizer/parameter_store.h"
 
 namespace trainer {
 
 // Holds every unit whole on one device, so nothing is copied.
-class LocalStore final : public UnitStore {
+class LocalStore final : public ParameterStore {
  public:
   // With an `accumulator_dtype`, gradients are summed over micro-batches in resident tensors.
   // Without one, each gradient is a buffer that is allocated only when the backward pass reaches
@@ -23,22 +23,20 @@ class LocalStore final : public UnitStore {
   GradientPlace acquire_gradients(size_t unit) override;
   void release_gradients(size_t unit) override;
 
-  [[nodiscard]] const std::vector<OwnedWeights>& owned() const { return owned_; }
-
-  // `micro_batch` counts from 0 in each step.
-  void begin_micro_batch(int64_t step, int64_t micro_batch);
-  // The step's gradients, one for each unit, valid until end_step().
-  [[nodiscard]] std::vector<Tensor> gradients() const;
-  void end_step();
+  [[nodiscard]] std::vector<OwnedWeights> owned() const override { return owned_; }
+  void begin_micro_batch(int64_t step, int64_t micro_batch) override {
+    adder_.begin_micro_batch(step, micro_batch);
+  }
+  void end_micro_batch() override {}
+  [[nodiscard]] std::vector<Tensor> gradients() const override;
+  void end_step() override;
 
  private:
   Executor& executor_;
-  uint64_t seed_;
+  GradientAdder adder_;
   std::vector<OwnedWeights> owned_;
   std::vector<Tensor> accumulators_;  // empty with one micro-batch a step
   std::vector<Buffer> fresh_;         // gradients of the current micro-batch alone
-  bool adding_ = false;
-  uint64_t rounding_seed_ = 0;
 };
 
 }  // namespace trainer

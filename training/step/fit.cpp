@@ -60,7 +60,8 @@ FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
   for (const DType state : candidates(limits.state_dtype)) {
     for (const DType accumulator : candidates(may_sum_in_bf16 ? limits.accumulator_dtype : kF32)) {
       const auto plan_with = [&](const ActivationPolicy& activations) {
-        const MemoryChoices choices{state, accumulator, activations};
+        const MemoryChoices choices{state, accumulator, activations,
+                                    settings.ranks > 1 && limits.keep_gathered.value_or(false)};
         return FittedStep{choices, record_plan(settings, choices, attention, weights)};
       };
       // Packing is not quite monotonic, so the search below could pass over the first rung.
@@ -83,6 +84,7 @@ class Adviser {
 
   std::string advise() {
     if (limits_.recompute) attempt("--recompute", "auto", [&] { limits_.recompute.reset(); });
+    attempt("--keep-gathered", "off", [&] { limits_.keep_gathered = false; });
     attempt("--optimizer-state", "bf16", [&] { limits_.state_dtype = kBF16; });
     attempt("--dtype", "bf16", [&] { settings_.dtype = kBF16; });
     attempt("--grad-accum-dtype", "bf16", [&] { limits_.accumulator_dtype = kBF16; });
@@ -140,12 +142,22 @@ class Adviser {
 
 FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
                     const Attention& attention, const InitialWeights& weights) {
-  FittedStep step = closest_fit(settings, limits, attention, weights);
+  // Every rank chooses as the first does, whose shards are the fullest.
+  StepSettings first_rank = settings;
+  first_rank.rank = 0;
+  FittedStep step = closest_fit(first_rank, limits, attention, weights);
   if (step.plan.total_bytes() > limits.budget_bytes) {
     fail("the run does not fit: it needs {} of memory, and has {}. {}",
          byte_size_text(step.plan.total_bytes()), byte_size_text(limits.budget_bytes),
-         Adviser(settings, limits, weights).advise());
+         Adviser(first_rank, limits, weights).advise());
   }
+  if (settings.ranks > 1 && !limits.keep_gathered) {
+    MemoryChoices keeping = step.choices;
+    keeping.keep_gathered = true;
+    const MemoryPlan plan = record_plan(first_rank, keeping, attention, weights);
+    if (plan.total_bytes() <= limits.budget_bytes) step = {keeping, plan};
+  }
+  if (settings.rank != 0) step.plan = record_plan(settings, step.choices, attention, weights);
   return step;
 }
 

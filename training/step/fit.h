@@ -15,6 +15,7 @@ struct MemoryLimits {
   std::optional<DType> state_dtype{};
   std::optional<DType> accumulator_dtype{};
   std::optional<Recompute> recompute{};
+  std::optional<bool> keep_gathered = false;
 };
 
 struct FittedStep {
@@ -22,8 +23,9 @@ struct FittedStep {
   MemoryPlan plan;
 };
 
-// Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute. If
-// nothing fits, throws an Error that says what would.
+// Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute.
+// Weights stay gathered if there is still room. If nothing fits, throws an Error that says what
+// would. Ranks that give the same limits get the same choices.
 FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
                     const Attention& attention, const InitialWeights& weights);
 

@@ -18,6 +18,26 @@ struct StepReport {
   bool skipped = false;  // the gradient was not finite, so the weights were left as they were
 };
 
+// How far a run has come.
+struct RunPosition {
+  int64_t step = 0;       // the last one taken
+  int64_t sequences = 0;  // read so far, by all ranks
+};
+
+// All ranks must give the same numbers, and every function.
+struct LoopControl {
+  RunPosition start;
+  int64_t last_step = 0;
+  int64_t save_every = 0;  // 0 for never
+  // Called before the host waits for the given step.
+  std::function<void(int64_t)> on_wait;
+  std::function<void(const StepReport&)> on_step;
+  // Called with the device idle, after each multiple of save_every but the run's final step.
+  std::function<void(const RunPosition&)> save;
+  // Once this is true on any rank, all ranks end after the same step.
+  std::function<bool()> stop_requested;
+};
+
 // Runs the schedule's steps. The host reads and queues each step while the device runs the one
 // before, and only then waits for that one's result, so the device is never idle.
 class TrainingLoop {
@@ -26,12 +46,13 @@ class TrainingLoop {
                const Dataset& dataset)
       : device_(device), stream_(stream), step_(step), settings_(settings), dataset_(dataset) {}
 
-  void run(const Schedule& schedule, const std::function<void(const StepReport&)>& on_step);
+  // Returns with the device idle: at last_step, or short of it after a request to stop.
+  RunPosition run(const Schedule& schedule, const LoopControl& control);
 
  private:
   struct InFlight;
 
-  void enqueue(InFlight& slot, int64_t step, double learning_rate);
+  void enqueue(InFlight& slot, const RunPosition& before, double learning_rate, bool request_stop);
   [[nodiscard]] StepReport await(const InFlight& slot) const;
 
   Device& device_;

@@ -3,41 +3,80 @@
 #include <optional>
 
 #include "ops/basic.h"
+#include "optimizer/local_store.h"
+#include "sharding/sharded_store.h"
 
 namespace trainer {
+namespace {
+
+constexpr int64_t kResultWords = sizeof(StepResult) / sizeof(float);
+constexpr int64_t kSummedResultWords = offsetof(StepResult, grad_norm) / sizeof(float);
+
+int64_t unit_count(const ModelLayout& layout) { return std::ssize(layout.units()); }
+
+std::unique_ptr<ParameterStore> make_store(Executor& executor, Communicator& communicator,
+                                           const ModelLayout& layout, const StepSettings& settings,
+                                           const MemoryChoices& choices) {
+  std::optional<DType> accumulator_dtype;
+  if (settings.batch.micro_batches > 1) accumulator_dtype = choices.accumulator_dtype;
+  if (settings.ranks == 1) {
+    return std::make_unique<LocalStore>(executor, layout, settings.dtype, accumulator_dtype,
+                                        settings.seed);
+  }
+  return std::make_unique<ShardedStore>(
+      executor, communicator, layout,
+      ShardingSettings{.partition = {settings.rank, settings.ranks},
+                       .dtype = settings.dtype,
+                       .reduce_dtype = settings.reduce_dtype,
+                       .accumulator_dtype = accumulator_dtype,
+                       .weight_order = Model::weight_order(settings.model, layout),
+                       .keep_gathered = choices.keep_gathered,
+                       .seed = settings.seed});
+}
+
+}  // namespace
 
 TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
-                           const MemoryChoices& choices, const Attention& attention)
+                           const MemoryChoices& choices, const Attention& attention,
+                           const Interconnect* interconnect)
     : executor_(executor),
       shape_(settings.batch),
       layout_(settings.model),
-      store_(executor, layout_, settings.dtype,
-             shape_.micro_batches > 1 ? std::optional(choices.accumulator_dtype) : std::nullopt,
-             settings.seed),
-      optimizer_(executor, settings.adamw, store_.owned(), choices.state_dtype, settings.seed),
-      model_(executor, settings.model, layout_, attention, store_, choices.activations),
-      result_(executor.arena().resident("tables and scalars", kU8, {sizeof(StepResult)})) {}
-
-void TrainingStep::initialize(const InitialWeights& weights) {
-  executor_.arena().run_pass("initialize", [&] {
-    for (size_t unit = 0; unit < layout_.units().size(); ++unit) {
-      weights.write(executor_, layout_.units()[unit], optimizer_.exact_weights(unit));
-    }
-    optimizer_.start();
-    model_.build_tables();
-  });
+      communicator_(executor, interconnect, settings.debug_delay == StreamRole::kCommunication),
+      ranks_(settings.ranks),
+      store_(make_store(executor, communicator_, layout_, settings, choices)),
+      optimizer_(executor, settings.adamw, store_->owned(), choices.state_dtype, settings.seed),
+      model_(executor, settings.model, layout_, attention, *store_, choices.activations),
+      totals_(executor.arena().resident("tables and scalars", kF32,
+                                        {unit_count(layout_) + kResultWords})),
+      result_(totals_.select(0, unit_count(layout_)).data, kU8, {sizeof(StepResult)}),
+      invalid_count_(executor.arena().resident("tables and scalars", kI32, {})) {
+  if (settings.debug_delay == StreamRole::kCompute) executor.delay_work();
 }
 
-void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate) {
+void TrainingStep::initialize(const InitialWeights& weights) {
+  executor_.arena().run_pass("weights", [&] { optimizer_.start(weights); });
+  initialize_for_restore();
+}
+
+void TrainingStep::initialize_for_restore() {
+  executor_.arena().run_pass("tables", [&] { model_.build_tables(); });
+}
+
+void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate, bool request_stop) {
   for (int64_t micro_batch = 0; micro_batch < shape_.micro_batches; ++micro_batch) {
     const bool first = micro_batch == 0;
     const bool last = micro_batch == shape_.micro_batches - 1;
     // All micro-batches between the first and the last use memory alike, and share one plan.
     executor_.arena().run_pass(formatted("micro-batch, first {}, last {}", first, last), [&] {
-      if (first) fill(executor_, result_, 0);
-      store_.begin_micro_batch(step, micro_batch);
+      if (first) {
+        fill(executor_, result_, 0);
+        fill(executor_, invalid_count_, 0);
+      }
+      store_->begin_micro_batch(step, micro_batch);
       run_micro_batch(batch, micro_batch);
-      if (last) update(learning_rate);
+      store_->end_micro_batch();
+      if (last) update(learning_rate, request_stop);
     });
   }
 }
@@ -57,12 +96,11 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch) {
   const Buffer inputs = upload_tokens(batch.inputs, micro_batch);
   const Buffer targets = upload_tokens(batch.targets, micro_batch);
   const Buffer loss = executor_.arena().allocate(kF32, {});
-  model_.forward_backward(
-      {.inputs = inputs,
-       .targets = targets,
-       .step_targets = batch.kept_targets,
-       .loss = loss,
-       .invalid_count = result_field(offsetof(StepResult, invalid_tokens), kI32)});
+  model_.forward_backward({.inputs = inputs,
+                           .targets = targets,
+                           .step_targets = batch.kept_targets,
+                           .loss = loss,
+                           .invalid_count = invalid_count_});
 
   auto args = default_args<stepfuse_scale_add_args>();
   args.x = loss;
@@ -70,11 +108,30 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch) {
   executor_.run(args);
 }
 
-void TrainingStep::update(double learning_rate) {
-  optimizer_.update(store_.gradients(), learning_rate,
+void TrainingStep::sum_over_ranks(bool request_stop) {
+  fill(executor_, result_field(offsetof(StepResult, stop_requests), kF32), request_stop ? 1 : 0);
+  // Multiplying 1 by the count turns it into a float.
+  const Tensor invalid_tokens = result_field(offsetof(StepResult, invalid_tokens), kF32);
+  fill(executor_, invalid_tokens, 1);
+  auto args = default_args<stepfuse_scale_add_args>();
+  args.out = args.x = invalid_tokens;
+  args.alpha.tensor = invalid_count_;
+  executor_.run(args);
+
+  if (ranks_ == 1) return;
+  communicator_.await(
+      communicator_.all_reduce(totals_.slice(0, 0, unit_count(layout_) + kSummedResultWords)));
+}
+
+void TrainingStep::update(double learning_rate, bool request_stop) {
+  const std::vector<Tensor> gradients = store_->gradients();
+  const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
+  optimizer_.sum_squares(gradients, sums);
+  sum_over_ranks(request_stop);
+  optimizer_.update(gradients, sums, learning_rate,
                     result_field(offsetof(StepResult, grad_norm), kF32),
                     result_field(offsetof(StepResult, skipped), kI32));
-  store_.end_step();
+  store_->end_step();
 }
 
 }  // namespace trainer

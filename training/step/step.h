@@ -1,25 +1,37 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
 
 #include "attention/attention.h"
 #include "data/batch.h"
 #include "model/initial_weights.h"
 #include "model/model.h"
 #include "optimizer/adamw.h"
-#include "optimizer/local_store.h"
+#include "optimizer/parameter_store.h"
+#include "sharding/communicator.h"
+#include "sharding/state_shard.h"
 
 namespace trainer {
+
+enum class StreamRole : uint8_t { kCompute, kCommunication };
 
 // What a step computes, and where.
 struct StepSettings {
   ModelConfig model;
-  BatchShape batch;
+  BatchShape batch;  // of one rank
   stepfuse_backend backend = STEPFUSE_BACKEND_CPU;
   DType dtype = kF32;  // of weights, activations and one micro-batch's gradients
   AdamWSettings adamw;
   uint64_t seed = 0;
   bool deterministic = false;
+  int rank = 0;
+  int ranks = 1;
+  DType reduce_dtype = kF32;                // in which ranks sum gradients: F32, or `dtype`
+  std::optional<int64_t> ignored_token{};   // as a target, it adds nothing to the loss
+  std::optional<StreamRole> debug_delay{};  // stalls that stream, to expose a missing event
 
   [[nodiscard]] AttentionRequest attention_request() const {
     return {.shape = {batch.batch_size, batch.seq_len, model.heads, model.kv_heads, model.head_dim},
@@ -34,44 +46,61 @@ struct MemoryChoices {
   DType state_dtype = kF32;
   DType accumulator_dtype = kF32;  // of gradients summed over micro-batches
   ActivationPolicy activations;
+  bool keep_gathered = false;  // whole weights stay from a unit's forward pass to its backward pass
 };
 
-// What a step leaves on the device for the host to read later.
+// What a step leaves on the device for the host to read later. It is the same on every rank.
 struct StepResult {
   float loss;
+  float invalid_tokens;
+  float stop_requests;
   float grad_norm;
   int32_t skipped;
-  int32_t invalid_tokens;
 };
 
-// The model, its optimizer and all their device state. No method waits for the device.
+// One rank's part of the model, its optimizer and all their device state. No method waits for the
+// device, and each leaves the compute stream ordered after all that it gave to any other.
 class TrainingStep : Immovable {
  public:
+  // One rank, or a dry executor, needs no interconnect.
   TrainingStep(Executor& executor, const StepSettings& settings, const MemoryChoices& choices,
-               const Attention& attention);
+               const Attention& attention, const Interconnect* interconnect = nullptr);
 
+  // Call one of these two first. After the second, fill all of state() and updates_made().
   void initialize(const InitialWeights& weights);
+  void initialize_for_restore();
+
   // Steps count from 1. The batch must stay as it is until the device has finished the step.
-  void run(int64_t step, const Batch& batch, double learning_rate);
+  void run(int64_t step, const Batch& batch, double learning_rate, bool request_stop = false);
 
   // The bytes of the latest step's StepResult.
   [[nodiscard]] const Tensor& result() const { return result_; }
   [[nodiscard]] const ModelLayout& layout() const { return layout_; }
-  UnitStore& store() { return store_; }
+  // One for each unit.
+  [[nodiscard]] std::vector<StateShard> state() const { return optimizer_.state(); }
+  // One I64: the steps that were not skipped.
+  [[nodiscard]] const Tensor& updates_made() const { return optimizer_.updates_made(); }
 
  private:
   [[nodiscard]] Tensor result_field(size_t offset, DType dtype) const;
   Buffer upload_tokens(std::span<const int64_t> step_tokens, int64_t micro_batch);
   void run_micro_batch(const Batch& batch, int64_t micro_batch);
-  void update(double learning_rate);
+  void sum_over_ranks(bool request_stop);
+  void update(double learning_rate, bool request_stop);
 
   Executor& executor_;
   BatchShape shape_;
   ModelLayout layout_;
-  LocalStore store_;
+  Communicator communicator_;
+  int ranks_;
+  std::unique_ptr<ParameterStore> store_;
   AdamW optimizer_;
   Model model_;
+  // F32: each unit's sum of squared gradients, then the StepResult. One all-reduce covers the sums
+  // and the fields before grad_norm.
+  Tensor totals_;
   Tensor result_;
+  Tensor invalid_count_;  // I32, of this rank
 };
 
 }  // namespace trainer

@@ -1,0 +1,46 @@
+"""How closely two runs must agree, and how to read a run's gradients."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+
+from reference_model import Problem, relative_error, weights_of
+from trainer_cli import Run, Tensors, Trajectory
+
+Solve = Callable[..., Run]
+
+# Half the gap between neighbouring bf16 values, relative to them, at its widest.
+BF16_ROUNDING = 2.0**-8
+
+
+def assert_matches(actual: Trajectory, expected: Trajectory) -> None:
+    """The agreement of two correct fp32 runs."""
+    assert actual.losses == pytest.approx(expected.losses, rel=1e-5)
+    assert actual.grad_norms == pytest.approx(expected.grad_norms, rel=1e-5)
+    assert actual.weights.keys() == expected.weights.keys()
+    for name, weight in expected.weights.items():
+        assert relative_error(actual.weights[name], weight) <= 1e-4, name
+
+
+def assert_identical(actual: Trajectory, expected: Trajectory) -> None:
+    assert actual.losses == expected.losses
+    assert actual.grad_norms == expected.grad_norms
+    for name, weight in expected.weights.items():
+        assert torch.equal(actual.weights[name], weight), name
+
+
+def first_gradients(solve: Solve, problem: Problem, **flags: object) -> Tensors:
+    """Reads gradients from the weights after one step.
+
+    That step moves a weight by lr g / (|g| + eps). With eps far above |g|, it is -g lr / eps, and
+    with lr / eps large too, the starting weight's rounding is lost in it.
+    """
+    eps, gain = 2.0**10, 2.0**19
+    one_step = {"steps": 1, "warmup_steps": 0, "weight_decay": 0, "max_grad_norm": 0}
+    run = solve(problem, lr=gain * eps, adam_eps=eps, **one_step, **flags)
+    ratios = {
+        name: (start.double() - run.weights[name].double()) / (gain * eps)
+        for name, start in weights_of(problem.model).items()
+    }
+    return {name: eps * ratio / (1 - ratio.abs()) for name, ratio in ratios.items()}

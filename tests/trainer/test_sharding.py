@@ -1,0 +1,191 @@
+"""Several ranks against one: sharding must change where the work is done, and nothing else."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from comparisons import BF16_ROUNDING, Solve, assert_identical, assert_matches, first_gradients
+from reference_model import VOCAB, Problem, relative_error, weights_of, write_token_file
+from trainer_cli import Run, invoke, planned_bytes, succeed, summary_row, train
+
+GLOBAL_BATCH = 12
+SHORT_RUN = {"seq_len": 16, "steps": 4, "poison_memory": True}
+IGNORED = 0
+QWEN3_8B = {"model": "qwen3-8b", "device": "cuda", "seq_len": 8192}
+
+
+def placed(device: str, ranks: int) -> dict[str, object]:
+    if ranks == 1:
+        return {"device": device}
+    return {"device": device, "ranks": ranks} | ({"share_gpu": True} if device == "cuda" else {})
+
+
+def split(
+    solve: Solve, problem: Problem, device: str, ranks: int, grad_accum: int = 1, **flags: object
+) -> Run:
+    """Trains on the same global batch however it is cut."""
+    cut = {"batch_size": GLOBAL_BATCH // (ranks * grad_accum), "grad_accum": grad_accum}
+    return solve(problem, **placed(device, ranks), **cut, **SHORT_RUN, **flags)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "grad_accum", "keep_gathered"),
+    [
+        ("untied", 2, 1, "off"),
+        ("tied", 2, 3, "on"),
+        ("untied", 3, 4, "off"),
+        ("tied", 3, 1, "off"),
+        ("untied", 4, 1, "on"),
+    ],
+)
+def test_fp32_matches_one_rank(
+    request: pytest.FixtureRequest,
+    solve: Solve,
+    device: str,
+    model: str,
+    ranks: int,
+    grad_accum: int,
+    keep_gathered: str,
+) -> None:
+    problem = request.getfixturevalue(model)
+    run = split(solve, problem, device, ranks, grad_accum, keep_gathered=keep_gathered)
+    assert_matches(run, split(solve, problem, device, ranks=1))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "grad_accum", "reduction", "state"),
+    [(2, 1, "fp32", "fp32"), (3, 2, "bf16", "fp32"), (4, 3, "fp32", "bf16")],
+)
+def test_bf16_follows_one_rank(
+    solve: Solve,
+    tied: Problem,
+    device: str,
+    ranks: int,
+    grad_accum: int,
+    reduction: str,
+    state: str,
+) -> None:
+    dtypes = {"reduce_dtype": reduction, "optimizer_state": state, "grad_accum_dtype": state}
+    run = split(solve, tied, device, ranks, grad_accum, dtype="bf16", **dtypes)
+    exact = split(solve, tied, device, ranks=1)
+    assert run.losses == pytest.approx(exact.losses, rel=BF16_ROUNDING / 4)
+    assert run.grad_norms == pytest.approx(exact.grad_norms, rel=4 * BF16_ROUNDING)
+
+
+def test_random_weights_do_not_depend_on_the_rank_count(tmp_path: Path, device: str) -> None:
+    flags = {"model": "tiny", "dtype": "fp32", "steps": 0}
+    alone, sharded = (train(tmp_path / str(n), **placed(device, n), **flags) for n in (1, 3))
+    assert_identical(sharded, alone)
+
+
+@pytest.mark.parametrize("stream", ["compute", "communication"])
+def test_a_delayed_stream_changes_no_bit(
+    solve: Solve, tied: Problem, device: str, stream: str
+) -> None:
+    flags = {"dtype": "bf16", "deterministic": True}
+    delayed = split(solve, tied, device, 2, 2, debug_delay=stream, **flags)
+    assert_identical(delayed, split(solve, tied, device, 2, 2, **flags))
+
+
+def test_a_delayed_stream_changes_no_bit_of_a_projection(tmp_path: Path, device: str) -> None:
+    """Local copies finish at once, so here no slow network can cover for a missing event."""
+
+    def results(**flags: object) -> list[tuple[float, float]]:
+        path = tmp_path / "metrics.jsonl"
+        job = {"model": "tiny", "device": device, "project_ranks": 2, "deterministic": True}
+        succeed(metrics=path, **job, **SHORT_RUN, **flags)
+        steps = [json.loads(line) for line in path.read_text().splitlines()]
+        assert not any(step["skipped"] for step in steps)
+        return [(step["loss"], step["grad_norm"]) for step in steps]
+
+    assert results() == results(debug_delay="compute") == results(debug_delay="communication")
+
+
+@pytest.mark.parametrize(
+    ("kept", "ranks", "grad_accum"),
+    [
+        pytest.param((1, 7), 1, 1, id="one-batch"),
+        pytest.param((1, 7), 1, 2, id="two-micro-batches"),
+        pytest.param((1, 7), 2, 1, id="two-ranks"),
+        pytest.param((0, 7), 2, 1, id="everything-ignored-on-one-rank"),
+    ],
+)
+def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
+    tmp_path: Path,
+    untied: Problem,
+    device: str,
+    kept: tuple[int, int],
+    ranks: int,
+    grad_accum: int,
+) -> None:
+    seq_len = 8
+    targets = torch.full((2, seq_len), IGNORED)
+    for row, count in enumerate(kept):
+        targets[row, :count] = torch.arange(count) + 10 * (row + 1)
+    tokens = torch.cat([torch.tensor([1]), targets.flatten()])
+    logits = untied.model(tokens[:-1].view(2, seq_len), use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[1:], ignore_index=IGNORED)
+    expected = torch.autograd.grad(loss, list(untied.model.parameters()))
+
+    def solve_and_check_loss(problem: Problem, **changes: object) -> Run:
+        run = train(tmp_path / "run", **(problem.flags | changes))
+        assert run.losses == pytest.approx([loss.item()], rel=1e-5)
+        return run
+
+    gradients = first_gradients(
+        solve_and_check_loss,
+        untied,
+        data=write_token_file(tmp_path / "tokens.bin", tokens.tolist()),
+        ignore_token=IGNORED,
+        seq_len=seq_len,
+        batch_size=2 // (ranks * grad_accum),
+        grad_accum=grad_accum,
+        **placed(device, ranks),
+    )
+    for name, gradient in zip(weights_of(untied.model), expected, strict=True):
+        assert relative_error(gradients[name], gradient) <= 1e-5, name
+
+
+def test_a_step_with_everything_ignored_has_no_gradient(
+    tmp_path: Path, solve: Solve, untied: Problem, device: str
+) -> None:
+    data = write_token_file(tmp_path / "tokens.bin", [IGNORED] * 100)
+    run = split(solve, untied, device, 2, data=data, ignore_token=IGNORED)
+    assert set(run.losses) == set(run.grad_norms) == {0}
+
+
+def test_an_invalid_token_on_one_rank_stops_all(
+    tmp_path: Path, untied: Problem, device: str
+) -> None:
+    data = write_token_file(tmp_path / "tokens.bin", [1] * 12 + [VOCAB] + [1] * 4)
+    changes = {"data": data, "seq_len": 8, "batch_size": 1} | placed(device, 2)
+    result = invoke(**(untied.flags | changes))
+    assert result.returncode == 1
+    assert f"step 1: the data holds token {VOCAB}" in result.stderr
+
+
+def test_state_falls_as_one_over_the_rank_count() -> None:
+    def state_gibibytes(ranks: int) -> float:
+        log = succeed(dry_run=True, ranks=ranks, grad_accum=2, memory_budget="200GiB", **QWEN3_8B)
+        rows = re.findall(r"([\d.]+) GiB +(?:weights|master|optimizer|gradient sums)", log)
+        assert len(rows) == 4, log
+        return sum(map(float, rows))
+
+    whole = state_gibibytes(1)
+    for ranks in (2, 3, 8):
+        assert state_gibibytes(ranks) == pytest.approx(whole / ranks, abs=0.03)
+
+
+def test_weights_stay_gathered_only_where_there_is_room() -> None:
+    flags = QWEN3_8B | {"ranks": 8}
+    kept = planned_bytes(keep_gathered="on", memory_budget="78GiB", **flags)
+    regathered = planned_bytes(memory_budget="78GiB", **flags)
+    assert regathered <= 50 * 2**30 < kept
+    assert planned_bytes(keep_gathered="auto", memory_budget="78GiB", **flags) == kept
+
+    tight = succeed(dry_run=True, keep_gathered="auto", memory_budget="50GiB", **flags)
+    assert f"({regathered} bytes)" in summary_row(tight, "memory")
+    assert summary_row(tight, "recompute") == "none"
