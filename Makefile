@@ -16,7 +16,7 @@ trainer = $(abspath $(BUILD))/bin/stepfuse-train
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test bench sanitize lint format abi-record clean
+.PHONY: all train test bench bench-scaling sanitize lint format abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -41,6 +41,9 @@ bench:
 	cmake --build $(BUILD) --target stepfuse-bench
 	$(BUILD)/bin/stepfuse-bench --benchmark_out=$(BUILD)/bench.json $(ARGS)
 	python3 bench/report.py $(BUILD)/bench.json
+
+bench-scaling: all
+	python3 bench/scaling.py --trainer "$(trainer)" $(ARGS)
 
 sanitize:
 	@$(SETUP) build gtest bench

@@ -1,0 +1,126 @@
+"""Starts jobs of several ranks in the background, and finds their processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from trainer_cli import BINARY
+
+SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+}
+PATIENCE_SECONDS = 90
+ENDLESS = 10**6
+
+Process = subprocess.Popen[bytes]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+
+
+def torchrun(ranks: int) -> list[str]:
+    """The ranks meet at the port after torchrun's, so that one must be free too."""
+    while True:
+        port = free_port()
+        with suppress(OSError), socket.create_server(("127.0.0.1", port + 1)):
+            break
+    flags = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [sys.executable, "-m", "torch.distributed.run", *flags, "--no-python"]
+
+
+class Job:
+    """Its processes are known by a variable that they all inherit. Leaving the block kills them."""
+
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        self.folder = folder
+        self.device = device
+        self.port = free_port()
+        self.mark = uuid.uuid4().hex
+        self.metrics = folder / f"{self.mark}.jsonl"
+        self.logs: dict[Process, Path] = {}
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for process, log in self.logs.items():
+            process.wait()
+            print(log.read_text()[-3000:])
+
+    def start(
+        self, launcher: Sequence[str] = (), variables: dict[str, str] | None = None, **flags: object
+    ) -> Process:
+        defaults = {"model": "tiny", "device": self.device, "dtype": "fp32", "seq_len": 8}
+        defaults |= {"batch_size": 1, "steps": 3, "metrics": self.metrics}
+        command = [*launcher, str(BINARY), *(["--share-gpu"] if self.device == "cuda" else [])]
+        for name, value in (defaults | flags).items():
+            command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+        environment = os.environ | SETTINGS | {"TEST_JOB": self.mark} | (variables or {})
+        log = self.folder / f"{self.mark}-{len(self.logs)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+        self.logs[process] = log
+        return process
+
+    def start_rank(self, rank: int, of: int, **flags: object) -> Process:
+        """With no launcher, so that nothing but the rank itself can end it."""
+        variables = {"RANK": str(rank), "WORLD_SIZE": str(of)}
+        return self.start(variables=variables, rendezvous=f"127.0.0.1:{self.port}", **flags)
+
+    def outcome(self, process: Process, *statuses: int) -> str:
+        """What the process printed, once it has exited with one of the statuses."""
+        status = process.wait(PATIENCE_SECONDS)
+        log = self.logs[process].read_text()
+        assert status in statuses, log
+        return log
+
+    def losses(self) -> list[float]:
+        whole_lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        return [json.loads(line)["loss"] for line in whole_lines]
+
+    def await_step(self, step: int) -> None:
+        def reached() -> bool:
+            assert all(process.poll() is None for process in self.logs), "the job ended early"
+            return len(self.losses()) >= step
+
+        wait_until(reached, f"step {step}")
+
+    def processes(self) -> dict[int, list[str]]:
+        """The variables of each live process."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                variables = (path / "environ").read_text(errors="replace").split("\0")
+                if f"TEST_JOB={self.mark}" in variables:
+                    found[int(path.name)] = variables
+        return found
+
+    def signal_rank(self, rank: int, number: signal.Signals) -> None:
+        names = {f"{name}={rank}" for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")}
+        (pid,) = (pid for pid, variables in self.processes().items() if names & set(variables))
+        os.kill(pid, number)
