@@ -12,7 +12,8 @@
 namespace trainer {
 namespace {
 
-constexpr size_t kScratchBytes = size_t{1} << 20U;
+// Small enough to stay in cache, and for even the tiny model's blocks to take several pieces.
+constexpr size_t kScratchBytes = size_t{256} << 10U;
 
 using BFloat16Bits = uint16_t;
 
