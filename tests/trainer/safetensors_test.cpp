@@ -16,7 +16,7 @@ std::string file_with_tensor(const char* dtype, const char* shape, const char* o
 }
 
 TEST(Safetensors, ReadsWhatItWrites) {
-  const std::string header = safetensors_header({{"z", {1, 2}}, {"a", {3}}}, kBF16);
+  const std::string header = safetensors_header({{"z", kBF16, {1, 2}}, {"a", kBF16, {3}}});
   EXPECT_EQ(header.size() % 8, 0);
   const SafetensorsFile file(TemporaryFile(header + "0123456789").path());
 

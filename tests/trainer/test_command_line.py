@@ -1,5 +1,6 @@
 """Presets, reports, memory budgets and bad input."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -50,6 +51,22 @@ def test_a_dry_run_plans_for_a_gpu_that_need_not_be_there() -> None:
     assert state_and_gradients < planned_bytes(memory_budget="200GiB", **flags) < 63 * 2**30
 
 
+def test_a_dry_run_plans_one_of_several_ranks_and_predicts_the_drivers_count() -> None:
+    flags = {"model": "qwen3-0.6b", "device": "cuda", "seq_len": 128, "memory_budget": "78GiB"}
+    alone, of_four = planned_bytes(**flags), planned_bytes(ranks=4, **flags)
+    assert alone / 4 < of_four < alone / 2
+    assert f"({alone + 542 * 2**20} bytes)" in summary_row(succeed(dry_run=True, **flags), "driver")
+
+
+def test_a_projection_is_labelled(tmp_path: Path) -> None:
+    log = succeed(project_ranks=4, metrics=tmp_path / "metrics", **TINY)
+    assert "a projection" in summary_row(log, "ranks")
+    assert "tokens/s (projected)" in log
+    step = json.loads((tmp_path / "metrics").read_text().splitlines()[0])
+    assert step["projected_ranks"] == 4
+    assert step["tokens_per_s"] == pytest.approx(4 * 128 * 1000 / step["step_ms"])
+
+
 def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss(tmp_path: Path) -> None:
     flags = TINY | {"seq_len": 128, "optimizer_state": "fp32"}
     budget = (
@@ -96,6 +113,9 @@ def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str
         ("--model tiny --seq-len 100000 --batch-size 100000", "must be at most"),
         ("--model tiny --dtype fp32 --grad-accum-dtype bf16 --device cpu", "needs --dtype bf16"),
         ("--model tiny --memory-budget 1MiB --device cpu", "No flag helps"),
+        ("--model tiny --dtype fp32 --reduce-dtype bf16 --device cpu", "needs --dtype bf16"),
+        ("--model tiny --resume", "--resume requires --output"),
+        ("--model tiny --project-ranks 2 --output unused", "takes no --output"),
     ],
 )
 def test_bad_flags_are_named(words: str, message: str) -> None:

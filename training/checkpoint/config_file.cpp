@@ -1,7 +1,6 @@
 #include "checkpoint/config_file.h"
 
 #include <array>
-#include <utility>
 
 #include "checkpoint/json.h"
 #include "common/error.h"
@@ -24,55 +23,6 @@ constexpr std::array<SizeField, 7> kSizeFields{{
     {"num_key_value_heads", &ModelConfig::kv_heads, 1024},
     {"head_dim", &ModelConfig::head_dim, 512},
 }};
-
-// Checked access to one object of the file. A key that holds null counts as absent.
-class Section {
- public:
-  Section(const Json& json, std::string prefix) : json_(json), prefix_(std::move(prefix)) {}
-
-  [[nodiscard]] bool has(const char* key) const { return !member(json_, key).is_null(); }
-
-  [[nodiscard]] Section section(const char* key) const {
-    if (has(key) && !member(json_, key).is_object()) reject(key, "an object");
-    return {member(json_, key), formatted("{}{}.", prefix_, key)};
-  }
-
-  [[nodiscard]] int64_t integer(const char* key, int64_t least, int64_t most) const {
-    const Json& value = member(json_, key);
-    if (!value.is_number_integer() || value.get<double>() < static_cast<double>(least) ||
-        value.get<double>() > static_cast<double>(most)) {
-      reject(key, formatted("a whole number from {} to {}", least, most));
-    }
-    return value.get<int64_t>();
-  }
-
-  [[nodiscard]] double positive_number(const char* key, double fallback) const {
-    if (!has(key)) return fallback;
-    const Json& value = member(json_, key);
-    if (!value.is_number() || value.get<double>() <= 0) reject(key, "a positive number");
-    return value.get<double>();
-  }
-
-  [[nodiscard]] bool flag(const char* key) const {
-    if (has(key) && !member(json_, key).is_boolean()) reject(key, "true or false");
-    return member(json_, key) == true;
-  }
-
-  void allow_only(const char* key, const Json& supported) const {
-    if (!has(key) || member(json_, key) == supported) return;
-    fail("{}{} is {}, which is not supported; only {} is", prefix_, key, member(json_, key).dump(),
-         supported.dump());
-  }
-
-  [[noreturn]] void reject(const char* key, const std::string& expected) const {
-    fail("{}{} is {}, but must be {}", prefix_, key,
-         has(key) ? member(json_, key).dump() : "missing", expected);
-  }
-
- private:
-  const Json& json_;
-  std::string prefix_;
-};
 
 void refuse_unimplemented_options(const Section& file) {
   if (!file.has("model_type")) file.reject("model_type", "\"qwen3\"");
@@ -142,6 +92,16 @@ std::string config_text(const ModelConfig& config, DType dtype, std::string_view
   json["rope_parameters"] = {{"rope_type", "default"}, {"rope_theta", config.rope_theta}};
   json["dtype"] = json["torch_dtype"] = dtype == kF32 ? "float32" : "bfloat16";
   return json.dump(2) + "\n";
+}
+
+std::map<std::string, std::string> config_values(const ModelConfig& config) {
+  std::map<std::string, std::string> values{
+      {"tie_word_embeddings", formatted("{}", config.tied_embeddings)},
+      {"rms_norm_eps", formatted("{}", config.norm_eps)},
+      {"rope_theta", formatted("{}", config.rope_theta)},
+      {"pad_token_id", config.padding_token < 0 ? "null" : std::to_string(config.padding_token)}};
+  for (const SizeField& size : kSizeFields) values[size.key] = std::to_string(config.*size.field);
+  return values;
 }
 
 }  // namespace trainer

@@ -4,6 +4,9 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
+
+#include "common/error.h"
 
 namespace trainer {
 
@@ -14,5 +17,59 @@ Json parse_json_object(std::string_view text, const std::string& origin);
 
 // The value under `key`, or null if there is none or `object` is no object.
 const Json& member(const Json& object, const std::string& key);
+
+// Checked access to one object of a file. A key that holds null counts as absent.
+class Section {
+ public:
+  Section(const Json& json, std::string prefix) : json_(json), prefix_(std::move(prefix)) {}
+
+  [[nodiscard]] bool has(const char* key) const { return !member(json_, key).is_null(); }
+
+  [[nodiscard]] Section section(const char* key) const {
+    if (has(key) && !member(json_, key).is_object()) reject(key, "an object");
+    return {member(json_, key), formatted("{}{}.", prefix_, key)};
+  }
+
+  [[nodiscard]] int64_t integer(const char* key, int64_t least, int64_t most) const {
+    const Json& value = member(json_, key);
+    if (!value.is_number_integer() || value.get<double>() < static_cast<double>(least) ||
+        value.get<double>() > static_cast<double>(most)) {
+      reject(key, formatted("a whole number from {} to {}", least, most));
+    }
+    return value.get<int64_t>();
+  }
+
+  [[nodiscard]] double positive_number(const char* key, double fallback) const {
+    if (!has(key)) return fallback;
+    const Json& value = member(json_, key);
+    if (!value.is_number() || value.get<double>() <= 0) reject(key, "a positive number");
+    return value.get<double>();
+  }
+
+  [[nodiscard]] std::string text(const char* key) const {
+    if (!member(json_, key).is_string()) reject(key, "a string");
+    return member(json_, key).get<std::string>();
+  }
+
+  [[nodiscard]] bool flag(const char* key) const {
+    if (has(key) && !member(json_, key).is_boolean()) reject(key, "true or false");
+    return member(json_, key) == true;
+  }
+
+  void allow_only(const char* key, const Json& supported) const {
+    if (!has(key) || member(json_, key) == supported) return;
+    fail("{}{} is {}, which is not supported; only {} is", prefix_, key, member(json_, key).dump(),
+         supported.dump());
+  }
+
+  [[noreturn]] void reject(const char* key, const std::string& expected) const {
+    fail("{}{} is {}, but must be {}", prefix_, key,
+         has(key) ? member(json_, key).dump() : "missing", expected);
+  }
+
+ private:
+  const Json& json_;
+  std::string prefix_;
+};
 
 }  // namespace trainer

@@ -1,87 +1,83 @@
 #include "checkpoint/output_folder.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "checkpoint/config_file.h"
-#include "checkpoint/safetensors.h"
-#include "common/error.h"
+#include "checkpoint/together.h"
 
 namespace trainer {
 namespace {
 
-namespace fs = std::filesystem;
-
-void write_from_device(OutputFile& file, const Tensor& flat, Stream& stream) {
-  constexpr size_t kChunkBytes = size_t{64} << 20U;
-  std::string chunk;
-  for (size_t done = 0; done < flat.bytes(); done += chunk.size()) {
-    chunk.resize(std::min(kChunkBytes, flat.bytes() - done));
-    stream.copy(chunk.data(), static_cast<const char*>(flat.data) + done, chunk.size());
-    stream.synchronize();
-    file.write(chunk);
-  }
-}
-
-// The file lists the parameters in the layout's order, so each unit is written as it lies.
-void write_weights(const Path& path, const ModelLayout& layout, DType dtype, UnitStore& store,
-                   Stream& stream) {
-  std::vector<NamedShape> tensors;
+// The file lists the parameters in the layout's order, so an element's index in the whole model is
+// its place in the data.
+std::string weights_header(const ModelLayout& layout, DType dtype) {
+  std::vector<TensorEntry> entries;
   for (const Unit& unit : layout.units()) {
     for (const Parameter& parameter : unit.parameters) {
-      tensors.push_back({parameter.name, parameter.shape});
+      entries.push_back({parameter.name, dtype, parameter.shape});
     }
   }
-  OutputFile file(path);
-  file.write(safetensors_header(tensors, dtype));
-  for (size_t unit = 0; unit < layout.units().size(); ++unit) {
-    write_from_device(file, store.acquire_weights(unit), stream);
-    store.release_weights(unit);
-  }
-  file.sync();
-}
-
-// A folder cannot be renamed over another, so the old one steps aside and is deleted last.
-void replace_folder(const Path& finished, const Path& destination) {
-  const Path previous = destination.string() + ".previous";
-  if (exists(destination)) {
-    fs::remove_all(previous);
-    fs::rename(destination, previous);
-  }
-  fs::rename(finished, destination);
-  fs::remove_all(previous);
+  return safetensors_header(entries);
 }
 
 }  // namespace
 
-OutputFolder::OutputFolder(Path folder, bool overwrite)
-    : folder_(std::move(folder)), overwrite_(overwrite) {
-  if (!overwrite && exists(model_path())) {
-    fail("{} already holds a run; choose another --output, or pass --overwrite to replace {}",
-         folder_.string(), model_path().string());
-  }
+OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team)
+    : folder_(std::move(folder)),
+      existing_(existing),
+      team_(team),
+      checkpoints_(folder_ / "checkpoints", team) {
+  on_first_rank(team_, [&] { refuse_existing_run(); });
+}
+
+void OutputFolder::refuse_existing_run() const {
+  const bool resumable = !checkpoints_.steps().empty();
+  if (existing_ != ExistingRun::kRefuse || !(resumable || exists(model_path()))) return;
+  fail("{} already holds a run; {}choose another --output, or pass --overwrite to replace it",
+       folder_.string(), resumable ? "pass --resume to go on with it, " : "");
+}
+
+void OutputFolder::claim() {
+  on_first_rank(team_, [&] {
+    make_writable_folder(folder_);
+    lock_.emplace(folder_);
+    refuse_existing_run();  // another may have finished since the first look
+  });
+  on_every_rank(team_, [&] {
+    if (exists(folder_)) return;
+    fail("cannot see {}; all ranks must share --output", folder_.string());
+  });
+  // A later --resume must not find the old run's steps among this one's.
+  if (existing_ == ExistingRun::kOverwrite) checkpoints_.keep_latest(0);
 }
 
 void OutputFolder::export_model(const std::string& config_json, const ModelLayout& layout,
-                                DType dtype, UnitStore& store, Stream& stream) const {
-  const Path partial = model_path().string() + ".partial";
-  fs::remove_all(partial);
-  make_writable_folder(partial);
-  try {
-    OutputFile config(partial / kConfigFileName);
-    config.write(config_json);
-    config.sync();
-    write_weights(partial / kWeightsFileName, layout, dtype, store, stream);
-  } catch (const Error&) {
-    std::error_code ignored;
-    fs::remove_all(partial, ignored);
-    throw;
-  }
-  if (!overwrite_ && exists(model_path())) {
-    fail("another run has written {} meanwhile; this run's model is in {}", model_path().string(),
-         partial.string());
-  }
-  replace_folder(partial, model_path());
+                                DType dtype, const std::vector<StateShard>& state,
+                                Transfer& transfer) const {
+  const std::string header = weights_header(layout, dtype);
+  write_folder(team_, model_path(), [&](const Path& partial) {
+    on_first_rank(team_, [&] {
+      write_file(partial / kConfigFileName, config_json);
+      write_file(partial / kWeightsFileName, header);
+    });
+    on_every_rank(team_, [&] {
+      OutputFile file(partial / kWeightsFileName, header.size());
+      for (const StateShard& shard : state) {
+        const int64_t first = layout.units()[shard.unit].first_index + shard.first;
+        file.seek(header.size() + byte_count(dtype, {first}));
+        transfer.download(shard.weights, [&](std::string_view bytes) { file.write(bytes); });
+      }
+      file.sync();
+    });
+    // Not every file system can lock a folder.
+    on_first_rank(team_, [&] {
+      if (existing_ != ExistingRun::kRefuse || !exists(model_path())) return;
+      const Path aside = model_path().string() + ".other";
+      publish_folder(partial, aside);
+      fail("another run has written {} meanwhile; this run's model is in {}", model_path().string(),
+           aside.string());
+    });
+  });
 }
 
 }  // namespace trainer

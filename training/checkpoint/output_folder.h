@@ -1,32 +1,42 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "common/files.h"
-#include "device/device.h"
-#include "model/layout.h"
-#include "model/unit_store.h"
+#include "checkpoint/checkpoint.h"
 
 namespace trainer {
 
-// The folder that --output names. The trained model goes to its subfolder `model`.
+// What to do with a run that the folder already holds.
+enum class ExistingRun : uint8_t { kRefuse, kOverwrite, kResume };
+
+// The folder that --output names, which all ranks share. Every rank must make each call.
 class OutputFolder {
  public:
-  // Refuses a folder that holds a run, unless told to overwrite it. Changes nothing.
-  OutputFolder(Path folder, bool overwrite);
+  // Changes nothing.
+  OutputFolder(Path folder, ExistingRun existing, Team& team);
 
-  // Call before training, so that a folder that cannot be written costs no run.
-  void create() const { make_writable_folder(folder_); }
+  // Takes the folder for this run. Call before training, so that a folder that cannot be written
+  // costs no run.
+  void claim();
 
   [[nodiscard]] Path model_path() const { return folder_ / "model"; }
+  [[nodiscard]] const CheckpointFolder& checkpoints() const { return checkpoints_; }
 
-  // Streams the weights to a Hugging Face folder, which appears whole or not at all.
+  // Writes a Hugging Face folder, which appears whole or not at all. Each rank streams its own
+  // ranges into the one file.
   void export_model(const std::string& config_json, const ModelLayout& layout, DType dtype,
-                    UnitStore& store, Stream& stream) const;
+                    const std::vector<StateShard>& state, Transfer& transfer) const;
 
  private:
+  void refuse_existing_run() const;
+
   Path folder_;
-  bool overwrite_;
+  ExistingRun existing_;
+  Team& team_;
+  CheckpointFolder checkpoints_;
+  std::optional<FolderLock> lock_;  // held by rank 0
 };
 
 }  // namespace trainer

@@ -138,15 +138,15 @@ std::vector<Path> weight_files_in(const Path& folder) {
   return {files.begin(), files.end()};
 }
 
-std::string safetensors_header(const std::vector<NamedShape>& tensors, DType dtype) {
-  const auto* const named =
-      std::find_if(kDTypes.begin(), kDTypes.end(),
-                   [&](const NamedDType& known) { return known.dtype == dtype; });
+std::string safetensors_header(const std::vector<TensorEntry>& tensors) {
   Json header;
   header[kMetadataKey]["format"] = "pt";
   size_t offset = 0;
-  for (const NamedShape& tensor : tensors) {
-    const size_t end = offset + byte_count(dtype, tensor.shape);
+  for (const TensorEntry& tensor : tensors) {
+    const auto* const named =
+        std::find_if(kDTypes.begin(), kDTypes.end(),
+                     [&](const NamedDType& known) { return known.dtype == tensor.dtype; });
+    const size_t end = offset + byte_count(tensor.dtype, tensor.shape);
     header[tensor.name] = {
         {"dtype", named->name}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
     offset = end;

@@ -34,12 +34,13 @@ std::vector<Path> weight_files_in(const Path& folder);
 
 inline constexpr const char* kWeightsFileName = "model.safetensors";
 
-struct NamedShape {
+struct TensorEntry {
   std::string name;
+  DType dtype = kF32;
   Shape shape;
 };
 
 // All that comes before the data of these tensors, which must then follow in this order.
-std::string safetensors_header(const std::vector<NamedShape>& tensors, DType dtype);
+std::string safetensors_header(const std::vector<TensorEntry>& tensors);
 
 }  // namespace trainer

@@ -1,18 +1,77 @@
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
 #include <exception>
-#include <iostream>
+#include <memory>
 
-#include "cli/options.h"
-#include "cli/run.h"
+#include "checkpoint/together.h"
+#include "cli/job.h"
+#include "cli/training.h"
+#include "ranks/stop_signal.h"
+
+namespace trainer {
+namespace {
+
+// In one write, so that ranks' messages do not mix. Returns the exit status.
+int report(const std::exception& error, const Team* team) {
+  const bool usage = dynamic_cast<const UsageError*>(&error) != nullptr;
+  const bool several = team != nullptr && team->placement().ranks > 1;
+  const std::string message = formatted(
+      "stepfuse-train: {}{}\n{}", several ? formatted("rank {}: ", team->placement().rank) : "",
+      error.what(), usage ? "Run with --help for the flags.\n" : "");
+  static_cast<void>(std::fputs(message.c_str(), stderr));
+  return usage ? 2 : 1;
+}
+
+int run_rank(const Options& options, Team& team) {
+  Job job{};
+  try {
+    job.options = options;
+    prepare(job, team);
+    if (!options.dry_run) train(job, team);
+    team.finish();
+    return 0;
+  } catch (const SharedError& error) {
+    const int status = report(error, &team);
+    team.finish();
+    return status;
+  } catch (const std::exception& error) {
+    const int status = report(error, &team);
+    // Releasing a GPU may wait for the other ranks, which learn of the fault only once this one
+    // ends.
+    if (team.placement().ranks > 1) std::_Exit(status);
+    return status;
+  }
+}
+
+int run(int argc, char** argv) {
+  std::optional<Options> options = parse_options(argc, argv);
+  if (!options) return 0;
+  options->team.on_gpu = wants_gpu(*options);
+  TeamOptions team_options = options->team;
+  if (options->dry_run) {
+    team_options.ranks.reset();
+  } else if (!options->projected_ranks) {
+    if (const std::optional<int> status = launch_ranks(team_options, argc, argv)) return *status;
+  }
+  if (!options->dry_run) catch_stop_signals();
+  // A file that passes the size limit is then a failed write like any other.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+
+  const std::unique_ptr<Team> team = join_team(team_options);
+  if (options->projected_ranks && team->placement().ranks > 1) {
+    throw UsageError("--project-ranks runs as one process, with no launcher");
+  }
+  return run_rank(*options, *team);
+}
+
+}  // namespace
+}  // namespace trainer
 
 int main(int argc, char** argv) {
   try {
-    if (const auto options = trainer::parse_options(argc, argv)) trainer::run(*options);
-    return 0;
-  } catch (const trainer::UsageError& error) {
-    std::cerr << "stepfuse-train: " << error.what() << "\nRun with --help for the flags.\n";
-    return 2;
+    return trainer::run(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "stepfuse-train: " << error.what() << '\n';
-    return 1;
+    return trainer::report(error, nullptr);
   }
 }

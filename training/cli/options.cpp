@@ -21,6 +21,8 @@ constexpr int64_t kMaxStepTokens = 1 << 26;
 constexpr double kMaxSteps = 1e9;
 constexpr double kMaxSeed = 1e18;
 constexpr double kMaxRate = 1e9;
+constexpr double kMaxToken = 1 << 24;
+constexpr double kMaxRanks = 1 << 16;
 constexpr double kMaxBeta = 0.999999;
 
 // The flags whose defaults depend on the model.
@@ -76,6 +78,14 @@ class FlagGroup {
         ->transform(number_within(least, most, std::is_integral_v<Number>));
   }
 
+  template <class Number>
+  CLI::Option* number(const char* flag, std::optional<Number>& value, double least, double most,
+                      const char* help) {
+    const auto set = [&value](const Number& given) { value = given; };
+    return app_.add_option_function<Number>(flag, set, help)
+        ->transform(number_within(least, most, std::is_integral_v<Number>));
+  }
+
   // "auto" leaves the value unset.
   template <class Value>
   void choice(const char* flag, std::optional<Value>& value,
@@ -83,6 +93,7 @@ class FlagGroup {
     std::vector<std::string> names{"auto"};
     for (const auto& named : choices) names.push_back(named.first);
     const auto choose = [&value, choices](const std::string& name) {
+      value.reset();
       for (const auto& named : choices) {
         if (named.first == name) value = named.second;
       }
@@ -103,10 +114,12 @@ void add_model_flags(CLI::App& app, Options& options) {
   group.path("--data", "FILE", options.data, "Text, or llm.c tokens (default: random tokens)");
   app.add_flag_callback(
       "--no-shuffle", [&] { options.shuffle = false; }, "Read the data in order");
+  group.number("--ignore-token", options.ignored_token, -1, kMaxToken,
+               "As a target, this id adds nothing to the loss (default: -1, none)");
   group.number("--seq-len", options.batch.seq_len, 1, kMaxSeqLen,
                "Tokens in a sequence (default: 2048; tiny: 128)");
   group.number("--batch-size", options.batch.batch_size, 1, kMaxMicroBatchTokens,
-               "Sequences in a micro-batch (default: 1; tiny: 8)");
+               "Sequences in a rank's micro-batch (default: 1; tiny: 8)");
   group
       .number("--grad-accum", options.batch.micro_batches, 1, kMaxStepTokens,
               "Micro-batches in a step")
@@ -168,11 +181,53 @@ void add_device_flags(CLI::App& app, Options& options) {
   app.add_flag("--poison-memory", options.poison_memory, "For debugging: keep unused memory NaN");
 }
 
+void add_rank_flags(CLI::App& app, Options& options) {
+  FlagGroup group(app, "Ranks");
+  TeamOptions& team = options.team;
+  CLI::Option* ranks =
+      group.number("--ranks", team.ranks, 1, kMaxRanks, "Start this many ranks on this machine");
+  group.path("--rendezvous", "HOST:PORT", team.rendezvous,
+             "Where ranks meet (default: MASTER_ADDR, MASTER_PORT + 1)");
+  app.add_flag("--share-gpu", team.share_gpu, "Put all ranks on one GPU, for testing");
+  group
+      .number("--timeout", team.timeout_seconds, 0.1, kMaxSteps,
+              "Seconds that start-up, a step or a stalled rank may take")
+      ->capture_default_str();
+  group.choice("--reduce-dtype", options.reduce_dtype, {{"fp32", kF32}, {"bf16", kBF16}},
+               "In which gradients are summed over ranks");
+  options.memory.keep_gathered = false;
+  group.choice("--keep-gathered", options.memory.keep_gathered, {{"on", true}, {"off", false}},
+               "Keep whole weights for the backward pass (default: off); auto: if they fit");
+  group
+      .number("--project-ranks", options.projected_ranks, 2, kMaxRanks,
+              "Time one rank's share of so many, with no communication")
+      ->excludes(ranks);
+  group.choice("--debug-delay", options.debug_delay,
+               {{"compute", StreamRole::kCompute}, {"communication", StreamRole::kCommunication}},
+               "For debugging: hold one stream back");
+}
+
 void add_output_flags(CLI::App& app, Options& options) {
   FlagGroup group(app, "Output");
   CLI::Option* output =
-      group.path("--output", "DIR", options.output, "Write the trained model to DIR/model");
-  app.add_flag("--overwrite", options.overwrite, "Replace a run that DIR holds")->needs(output);
+      group.path("--output", "DIR", options.output, "Write DIR/model and DIR/checkpoints");
+  CLI::Option* overwrite =
+      app.add_flag("--overwrite", options.overwrite, "Replace a run that DIR holds");
+  for (CLI::Option* option : {
+           overwrite,
+           app.add_flag("--resume", options.resume, "Go on from DIR's last whole checkpoint")
+               ->excludes(overwrite),
+           group.number("--save-every", options.save_every, 1, kMaxSteps,
+                        "Steps between checkpoints (default: save only on a stop)"),
+           group
+               .number("--keep-checkpoints", options.keep_checkpoints, 1, kMaxSteps,
+                       "Delete all but the latest so many")
+               ->capture_default_str(),
+           group.number("--stop-after", options.stop_after, 1, kMaxSteps,
+                        "Save and stop after this step of the schedule"),
+       }) {
+    option->needs(output);
+  }
   group.path("--metrics", "FILE", options.metrics, "Write a line of JSON for each step");
   app.add_flag("--dry-run", options.dry_run, "Print the memory plan and stop; needs no GPU");
 }
@@ -210,6 +265,9 @@ void check_together(const Options& options) {
     throw UsageError(formatted("--grad-accum makes a step of {} tokens; the most is {}",
                                options.batch.step_tokens(), kMaxStepTokens));
   }
+  if (options.projected_ranks && !options.output.empty()) {
+    throw UsageError("--project-ranks trains no real model, so it takes no --output");
+  }
   check_metrics_spare_the_inputs(options);
 }
 
@@ -226,6 +284,7 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   add_model_flags(app, options);
   add_optimizer_flags(app, options);
   add_device_flags(app, options);
+  add_rank_flags(app, options);
   add_output_flags(app, options);
   try {
     app.parse(argc, argv);
@@ -237,7 +296,15 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   }
   fill_dependent_defaults(app, options);
   check_together(options);
+  options.arguments.assign(argv + 1, argv + argc);
   return options;
+}
+
+Options with_defaults(const Options& options, std::vector<std::string> defaults) {
+  defaults.insert(defaults.end(), options.arguments.begin(), options.arguments.end());
+  std::vector<const char*> words{"stepfuse-train"};
+  for (const std::string& word : defaults) words.push_back(word.c_str());
+  return parse_options(static_cast<int>(words.size()), words.data()).value();
 }
 
 }  // namespace trainer

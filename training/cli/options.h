@@ -2,10 +2,12 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "data/batch.h"
 #include "optimizer/adamw.h"
 #include "optimizer/schedule.h"
+#include "ranks/team.h"
 #include "step/fit.h"
 
 namespace trainer {
@@ -15,6 +17,7 @@ struct Options {
   std::string model;
   std::string data;
   bool shuffle = true;
+  int64_t ignored_token = -1;  // -1: none
   BatchShape batch;
 
   std::optional<stepfuse_backend> backend;
@@ -26,11 +29,22 @@ struct Options {
   int64_t seed = 0;
   bool deterministic = false;
 
+  TeamOptions team;  // on_gpu is for the caller to settle
+  std::optional<int> projected_ranks;
+  std::optional<DType> reduce_dtype;
+  std::optional<StreamRole> debug_delay;
+
   std::string output;
   bool overwrite = false;
+  bool resume = false;
+  int64_t save_every = 0;  // 0: only on a stop
+  int64_t keep_checkpoints = 2;
+  std::optional<int64_t> stop_after;
   std::string metrics;
   bool dry_run = false;
   bool poison_memory = false;
+
+  std::vector<std::string> arguments;  // as they were given
 };
 
 class UsageError : public Error {
@@ -40,5 +54,8 @@ class UsageError : public Error {
 
 // Returns nothing if it has answered --help or --version.
 std::optional<Options> parse_options(int argc, const char* const* argv);
+
+// The same command line, with these arguments before it, so that its own win.
+Options with_defaults(const Options& options, std::vector<std::string> defaults);
 
 }  // namespace trainer

@@ -1,5 +1,6 @@
 #include "cli/progress.h"
 
+#include <charconv>
 #include <cmath>
 #include <string>
 
@@ -15,9 +16,32 @@ std::string json_number(double value) {
   return std::isfinite(value) ? formatted("{:.9g}", value) : "null";
 }
 
+// The length of the whole lines with which a metrics file starts, up to that of `last_step`.
+size_t bytes_through_step(std::string_view text, int64_t last_step) {
+  constexpr std::string_view kLineStart = R"({"step": )";
+  size_t kept = 0;
+  while (text.substr(kept).starts_with(kLineStart)) {
+    const size_t end = text.find('\n', kept);
+    if (end == std::string_view::npos) break;
+    int64_t step = 0;
+    std::from_chars(&text[kept + kLineStart.size()], &text[end], step);
+    if (step > last_step) break;
+    kept = end + 1;
+  }
+  return kept;
+}
+
+OutputFile open_metrics(const Path& path, int64_t steps_done) {
+  if (steps_done == 0 || !is_regular_file(path)) return OutputFile(path);
+  const size_t kept = bytes_through_step(MappedFile(path).bytes(), steps_done);
+  resize_file(path, kept);
+  return {path, kept};
+}
+
 }  // namespace
 
 void ProgressPrinter::add(const StepReport& report) {
+  ++taken_steps_;
   if (report.skipped) {
     ++skipped_steps_;
     print_line(
@@ -27,39 +51,43 @@ void ProgressPrinter::add(const StepReport& report) {
   window_.loss_sum += report.loss;
   window_.milliseconds += report.milliseconds;
   const bool due = Clock::now() - window_.opened >= std::chrono::seconds(1);
-  if (!due && report.step != 1 && report.step != steps_) return;
+  if (!due && taken_steps_ != 1 && report.step != steps_) return;
 
   const auto count = static_cast<double>(window_.steps);
   const double step_ms = window_.milliseconds / count;
   print_line(formatted(
-      "step {:>{}}/{}  loss {:.4f}  grad norm {:6.3f}  lr {:.2e}  {:.1f} ms  {:.0f} tokens/s  {} "
-      "left",
+      "step {:>{}}/{}  loss {:.4f}  grad norm {:6.3f}  lr {:.2e}  {:.1f} ms  {:.0f} tokens/s{}  "
+      "{} left",
       report.step, std::to_string(steps_).size(), steps_, window_.loss_sum / count,
       report.grad_norm, report.learning_rate, step_ms, tokens_per_second(step_tokens_, step_ms),
-      duration_text(static_cast<double>(steps_ - report.step) * step_ms / 1000)));
+      label_, duration_text(static_cast<double>(steps_ - report.step) * step_ms / 1000)));
   window_ = Window();
 }
 
 void ProgressPrinter::finish() const {
-  if (steps_ > 0 && skipped_steps_ == steps_) {
-    fail("no step had a finite gradient, so nothing was trained; check the model's weights");
-  }
   const std::chrono::duration<double> elapsed = Clock::now() - started_;
   print_line(
-      formatted("trained {} steps on {} tokens in {}{}", steps_, steps_ * step_tokens_,
-                duration_text(elapsed.count()),
+      formatted("trained {} steps on {} tokens in {}{}{}", taken_steps_,
+                taken_steps_ * step_tokens_, duration_text(elapsed.count()), label_,
                 skipped_steps_ > 0 ? formatted("; updates skipped: {}", skipped_steps_) : ""));
 }
+
+MetricsFile::MetricsFile(const Path& path, int64_t steps_done, int64_t step_tokens,
+                         size_t peak_bytes, std::optional<int> projected_ranks)
+    : file_(open_metrics(path, steps_done)),
+      step_tokens_(step_tokens),
+      peak_bytes_(peak_bytes),
+      label_(projected_ranks ? formatted(R"(, "projected_ranks": {})", *projected_ranks) : "") {}
 
 void MetricsFile::add(const StepReport& report, size_t device_bytes) {
   file_.write(formatted(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "step_ms": {}, "tokens_per_s": {}, )"
-      R"("peak_bytes": {}, "device_bytes": {}, "skipped": {}}})"
+      R"("peak_bytes": {}, "device_bytes": {}, "skipped": {}{}}})"
       "\n",
       report.step, json_number(report.loss), json_number(report.grad_norm),
       json_number(report.learning_rate), json_number(report.milliseconds),
       json_number(tokens_per_second(step_tokens_, report.milliseconds)), peak_bytes_, device_bytes,
-      report.skipped));
+      report.skipped, label_));
 }
 
 }  // namespace trainer

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
+#include <string>
 
 #include "common/files.h"
 #include "step/loop.h"
@@ -10,10 +12,11 @@ namespace trainer {
 // Prints about a line a second, with the mean loss and speed of the steps since the line before.
 class ProgressPrinter {
  public:
-  ProgressPrinter(int64_t steps, int64_t step_tokens) : steps_(steps), step_tokens_(step_tokens) {}
+  // `step_tokens` counts all ranks'.
+  ProgressPrinter(int64_t steps, int64_t step_tokens, bool projected)
+      : steps_(steps), step_tokens_(step_tokens), label_(projected ? " (projected)" : "") {}
 
   void add(const StepReport& report);
-  // Throws an Error if every update was skipped: such a run has trained nothing.
   void finish() const;
 
  private:
@@ -28,6 +31,8 @@ class ProgressPrinter {
 
   int64_t steps_;
   int64_t step_tokens_;
+  const char* label_;
+  int64_t taken_steps_ = 0;
   int64_t skipped_steps_ = 0;
   Clock::time_point started_ = Clock::now();
   Window window_;
@@ -36,8 +41,9 @@ class ProgressPrinter {
 // JSON Lines, one object a step. Each line is in the file as soon as its step is known.
 class MetricsFile {
  public:
-  MetricsFile(const Path& path, int64_t step_tokens, size_t peak_bytes)
-      : file_(path), step_tokens_(step_tokens), peak_bytes_(peak_bytes) {}
+  // Keeps the file's lines for the first `steps_done` steps, and drops the rest.
+  MetricsFile(const Path& path, int64_t steps_done, int64_t step_tokens, size_t peak_bytes,
+              std::optional<int> projected_ranks);
 
   void add(const StepReport& report, size_t device_bytes);
 
@@ -45,6 +51,7 @@ class MetricsFile {
   OutputFile file_;
   int64_t step_tokens_;
   size_t peak_bytes_;
+  std::string label_;
 };
 
 }  // namespace trainer

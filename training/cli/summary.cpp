@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cli/settings.h"
+
 namespace trainer {
 namespace {
 
@@ -35,36 +37,85 @@ void print_memory_item(size_t bytes, const std::string& purpose) {
   print_summary_row("", formatted("{:>11}  {}", byte_size_text(bytes), purpose));
 }
 
+void print_ranks(const Job& job) {
+  const int ranks = job.settings.ranks;
+  if (job.options.projected_ranks) {
+    print_summary_row("ranks", formatted("a projection: one rank's share of {}, with local copies "
+                                         "in place of communication; its losses mean nothing",
+                                         ranks));
+  } else if (ranks > 1) {
+    const bool shared = job.options.team.on_gpu && job.options.team.share_gpu;
+    print_summary_row(
+        "ranks", formatted("{}{}; memory is for each", ranks, shared ? ", sharing one GPU" : ""));
+  }
+}
+
+void print_resume(const Job& job, const Checkpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest;
+  print_summary_row("resume",
+                    formatted("{}: after step {}, at sequence {}", checkpoint.folder.string(),
+                              manifest.step, manifest.next_sequence));
+  std::vector<std::string> changes = changed_flags(job.options, manifest);
+  if (manifest.shards.size() != static_cast<size_t>(job.settings.ranks)) {
+    changes.push_back(formatted("--ranks {} (was {})", job.settings.ranks, manifest.shards.size()));
+  }
+  for (const std::string& change : changes) print_summary_row("changed", change);
+}
+
+void print_driver_count(const Job& job) {
+  const DriverOverhead overhead = driver_overhead(job.options, job.settings.ranks);
+  const size_t bytes = job.fitted.plan.total_bytes() + overhead.cuda_bytes + overhead.nccl_bytes;
+  print_summary_row(
+      "driver",
+      formatted(
+          "about {} ({} bytes) by the driver's count: the plan, {} for CUDA{}",
+          byte_size_text(bytes), bytes, byte_size_text(overhead.cuda_bytes),
+          overhead.nccl_bytes > 0 ? ", " + byte_size_text(overhead.nccl_bytes) + " for NCCL" : ""));
+}
+
 }  // namespace
 
 void print_summary_row(const std::string& label, const std::string& text) {
   print_line(formatted("{:<11}{}", label, text));
 }
 
-void print_model(const std::string& name, const ModelConfig& config, bool pretrained) {
-  print_summary_row("model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
-                                       name, ModelLayout(config).parameter_count(), config.layers,
-                                       config.vocab, config.tied_embeddings ? " (tied)" : "",
-                                       pretrained ? "pretrained" : "random"));
-}
-
-void print_schedule(const BatchShape& batch, const Schedule& schedule) {
+void print_inputs(const Job& job) {
+  const ModelConfig& config = job.model.config;
+  const char* const origin = job.model.config_json ? "pretrained" : "random";
   print_summary_row(
-      "batch",
-      formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}", batch.step_tokens(),
-                batch.seq_len, batch.batch_size, batch.micro_batches));
-  print_summary_row("schedule", schedule_text(schedule));
+      "model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
+                         job.options.model, ModelLayout(config).parameter_count(), config.layers,
+                         config.vocab, config.tied_embeddings ? " (tied)" : "",
+                         job.resumed ? "the checkpoint's" : origin));
+  print_summary_row("data", job.dataset->description());
+  const BatchShape& batch = job.settings.batch;
+  const int ranks = job.settings.ranks;
+  print_summary_row(
+      "batch", formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}{}",
+                         batch.step_tokens() * ranks, batch.seq_len, batch.batch_size,
+                         batch.micro_batches, ranks > 1 ? formatted(" x ranks {}", ranks) : ""));
+  print_summary_row("schedule", schedule_text(job.options.schedule));
+  if (job.resumed) print_resume(job, *job.resumed);
+  print_summary_row("device", job.target.description);
+  print_ranks(job);
+  print_summary_row("attention", job.attention->description());
 }
 
-void print_memory(const StepSettings& settings, const FittedStep& fitted, size_t budget_bytes) {
-  const auto& [choices, plan] = fitted;
+void print_memory(const Job& job, size_t budget_bytes) {
+  const StepSettings& settings = job.settings;
+  const auto& [choices, plan] = job.fitted;
   const bool accumulates = settings.batch.micro_batches > 1;
-  std::string precision =
-      formatted("weights {}, optimizer state {}", settings.dtype == kF32 ? "fp32" : "bf16",
-                precision_text(choices.state_dtype));
+  std::string precision = formatted("weights {}, optimizer state {}", dtype_name(settings.dtype),
+                                    precision_text(choices.state_dtype));
   if (accumulates)
     precision += formatted(", gradient sums {}", precision_text(choices.accumulator_dtype));
+  if (settings.ranks > 1)
+    precision += formatted(", reduction {}", dtype_name(settings.reduce_dtype));
   print_summary_row("precision", precision);
+  if (settings.ranks > 1) {
+    print_summary_row("gathering", choices.keep_gathered ? "weights are kept for the backward pass"
+                                                         : "weights are gathered for each pass");
+  }
   print_summary_row("recompute", recompute_text(choices.activations));
 
   const bool limited = budget_bytes != MemoryLimits().budget_bytes;
@@ -80,6 +131,7 @@ void print_memory(const StepSettings& settings, const FittedStep& fitted, size_t
       plan.pass_bytes,
       formatted("activations{} and workspaces (at most {} alive at once)",
                 accumulates ? "" : ", gradients", byte_size_text(plan.live_pass_bytes)));
+  if (settings.backend == STEPFUSE_BACKEND_CUDA) print_driver_count(job);
 }
 
 }  // namespace trainer

@@ -1,6 +1,7 @@
 #include "common/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -15,6 +16,20 @@ namespace {
 
 [[noreturn]] void fail_to(std::string_view action, const Path& path, int error_number) {
   fail("cannot {} {}: {}", action, path.string(), std::generic_category().message(error_number));
+}
+
+int open_folder(const Path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) fail_to("open", folder, errno);
+  return descriptor;
+}
+
+void sync_folder(const Path& folder) {
+  const int descriptor = open_folder(folder);
+  const int error_number = fsync(descriptor) == 0 ? 0 : errno;
+  close(descriptor);
+  // Some network file systems cannot sync a folder.
+  if (error_number != 0 && error_number != EINVAL) fail_to("write", folder, error_number);
 }
 
 }  // namespace
@@ -51,9 +66,22 @@ OutputFile::OutputFile(Path path)
   if (descriptor_ < 0) fail_to("write", path_, errno);
 }
 
+OutputFile::OutputFile(Path path, size_t offset)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) fail_to("write", path_, errno);
+  seek(offset);
+}
+
 OutputFile::~OutputFile() { close(descriptor_); }
 
+void OutputFile::seek(size_t offset) {
+  if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) fail_to("write", path_, errno);
+}
+
 void OutputFile::write(std::string_view bytes) {
+  constexpr size_t kMostUnsyncedBytes = size_t{1} << 30U;
+  if (unsynced_bytes_ >= kMostUnsyncedBytes) sync();
+  unsynced_bytes_ += bytes.size();
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
     if (written >= 0) {
@@ -66,6 +94,7 @@ void OutputFile::write(std::string_view bytes) {
 
 void OutputFile::sync() {
   if (fsync(descriptor_) != 0) fail_to("write", path_, errno);
+  unsynced_bytes_ = 0;
 }
 
 void make_writable_folder(const Path& folder) {
@@ -74,5 +103,33 @@ void make_writable_folder(const Path& folder) {
   if (error) fail_to("create the folder", folder, error.value());
   if (access(folder.c_str(), W_OK | X_OK) != 0) fail_to("write in", folder, errno);
 }
+
+void write_file(const Path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.sync();
+}
+
+void publish_folder(const Path& finished, const Path& destination) {
+  sync_folder(finished);
+  // A folder cannot be renamed over another, so the old one steps aside and is deleted last.
+  const Path previous = destination.string() + ".previous";
+  if (exists(destination)) {
+    remove_all(previous);
+    std::filesystem::rename(destination, previous);
+  }
+  std::filesystem::rename(finished, destination);
+  sync_folder(destination.parent_path());
+  remove_all(previous);
+}
+
+FolderLock::FolderLock(const Path& folder) : descriptor_(open_folder(folder)) {
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(descriptor_);
+    fail("another run is writing to {}", folder.string());
+  }
+}
+
+FolderLock::~FolderLock() { close(descriptor_); }
 
 }  // namespace trainer

@@ -28,12 +28,16 @@ class MappedFile : Immovable {
 // The unsigned number that up to 8 bytes of a file hold.
 uint64_t little_endian(std::string_view bytes);
 
-// Creates or truncates a file. Writes are not buffered.
+// Writes are not buffered, and a large file is synced as it grows, so that no one call takes long.
 class OutputFile : Immovable {
  public:
+  // Creates or truncates the file.
   explicit OutputFile(Path path);
+  // Writes from `offset` on in a file that exists, and leaves its other bytes as they are.
+  OutputFile(Path path, size_t offset);
   ~OutputFile();
 
+  void seek(size_t offset);
   void write(std::string_view bytes);
   // Returns once all that was written is on the disk.
   void sync();
@@ -41,9 +45,27 @@ class OutputFile : Immovable {
  private:
   Path path_;
   int descriptor_;
+  size_t unsynced_bytes_ = 0;
 };
 
 // Creates the folder and its parents if need be, and checks that files can be made in it.
 void make_writable_folder(const Path& folder);
+
+// Returns once the file is on the disk.
+void write_file(const Path& path, std::string_view bytes);
+
+// Gives a folder of synced files its final name, in place of any folder that has it, and returns
+// once that is on the disk.
+void publish_folder(const Path& finished, const Path& destination);
+
+// Refuses a folder that another process has locked, where the file system has such locks.
+class FolderLock : Immovable {
+ public:
+  explicit FolderLock(const Path& folder);
+  ~FolderLock();
+
+ private:
+  int descriptor_;
+};
 
 }  // namespace trainer

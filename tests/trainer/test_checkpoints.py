@@ -1,0 +1,290 @@
+"""Saving, resuming, and the faults of both."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from jobs import ENDLESS, Job, wait_until
+from reference_model import Problem, relative_error, weights_of
+from saved_state import checkpoint, checkpoint_names, read_manifest, read_state, rewrite_manifest
+from trainer_cli import Run, Tensors, refusal, succeed, summary_row, train
+
+# Written by the first release, on two ranks. It must never be regenerated.
+VERSION_1 = Path(__file__).parent / "fixtures/checkpoint-v1"
+SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
+
+
+def on_ranks(ranks: int, device: str) -> dict[str, object]:
+    shared: dict[str, object] = {"share_gpu": True} if device == "cuda" else {}
+    return {"ranks": ranks, "device": device} | shared
+
+
+def assert_same_bits(actual: Tensors, expected: Tensors) -> None:
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory: pytest.TempPathFactory) -> Run:
+    return train(tmp_path_factory.mktemp("finished"), steps=6, save_every=2, **SMALL)
+
+
+@pytest.fixture
+def output(finished: Run, tmp_path: Path) -> Path:
+    """A run of six steps, with checkpoints of steps 4 and 6."""
+    return Path(shutil.copytree(finished.model_folder.parent, tmp_path / "run"))
+
+
+def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, device: str) -> None:
+    """An epoch has 33 sequences and a step takes 6, so one ends inside step 6."""
+    data = tmp_path / "text"
+    data.write_bytes(bytes(32 + index**2 % 89 for index in range(33 * 8 + 1)))
+    inputs = {"model": "tiny", "data": data, "save_every": 4, "keep_checkpoints": 3}
+    recipe = {"seq_len": 8, "batch_size": 2, "steps": 12, "seed": 7, "dtype": "fp32"}
+    three = inputs | on_ranks(3, device)
+    straight = train(tmp_path / "straight", **three, **recipe)
+
+    parts = tmp_path / "parts"
+    succeed(output=parts, metrics=parts / "metrics.jsonl", stop_after=4, **three, **recipe)
+    succeed(output=parts, metrics=parts / "metrics.jsonl", stop_after=8, resume=True, **three)
+    assert not (parts / "model").exists()
+    fewer = Path(shutil.copytree(parts, tmp_path / "fewer"))
+    resumed = train(parts, resume=True, **three)
+
+    assert [step["step"] for step in resumed.metrics] == list(range(1, 13))
+    assert (resumed.losses, resumed.grad_norms) == (straight.losses, straight.grad_norms)
+    expected = read_state(checkpoint(tmp_path / "straight", 12))
+    assert_same_bits(read_state(checkpoint(parts, 12)), expected)
+    assert_same_bits(resumed.weights, straight.weights)
+
+    on_two = train(fewer, resume=True, batch_size=3, **inputs, **on_ranks(2, device))
+    assert on_two.losses == pytest.approx(straight.losses, rel=1e-5)
+    assert on_two.grad_norms == pytest.approx(straight.grad_norms, rel=1e-5)
+    for name, tensor in read_state(checkpoint(fewer, 12)).items():
+        assert relative_error(tensor, expected[name]) < 1e-4, name
+
+
+@pytest.mark.parametrize("state", ["fp32", "bf16"])
+def test_a_resume_keeps_its_dtypes_and_its_rounding(
+    tmp_path: Path, device: str, state: str
+) -> None:
+    flags = SMALL | {"device": device, "seq_len": 64, "deterministic": True, "save_every": 2}
+    train(tmp_path, steps=4, dtype="bf16", optimizer_state=state, **flags)
+    expected = read_state(checkpoint(tmp_path, 4))
+    assert ("master/model.norm.weight" in expected) == (state == "fp32")
+
+    shutil.rmtree(checkpoint(tmp_path, 4))
+    run = train(tmp_path, resume=True, **flags)
+    assert f"weights bf16, optimizer state {state}" in summary_row(run.log, "precision")
+    assert_same_bits(read_state(checkpoint(tmp_path, 4)), expected)
+
+
+def test_tied_embeddings_stay_one_parameter_on_several_ranks(
+    tied: Problem, tmp_path: Path, device: str
+) -> None:
+    flags = tied.flags | on_ranks(2, device) | {"batch_size": 2}
+    succeed(output=tmp_path, metrics=tmp_path / "metrics.jsonl", stop_after=3, **flags)
+    assert not any("lm_head" in name for name in read_state(checkpoint(tmp_path, 3)))
+    run = train(tmp_path, resume=True, **flags)
+    assert run.grad_norms == pytest.approx(tied.reference.grad_norms, rel=1e-5)
+
+    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
+    assert not any(report.values())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for name, weight in weights_of(model).items():
+        assert relative_error(weight, tied.reference.weights[name]) < 1e-4, name
+
+
+def test_format_version_1_is_still_read(tmp_path: Path) -> None:
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    flags = {"model": tmp_path / "initial", "data": tmp_path / "text", "device": "cpu"}
+    run = train(tmp_path, resume=True, batch_size=2, **flags)
+    expected = json.loads((VERSION_1 / "losses.json").read_text())
+    assert [step["step"] for step in run.metrics] == [3, 4, 5]
+    assert run.losses == pytest.approx(expected[2:], rel=1e-5)
+
+
+def flip_a_bit(path: Path) -> None:
+    stored = bytearray(path.read_bytes())
+    stored[-100] ^= 1
+    path.write_bytes(stored)
+
+
+def change_the_position(path: Path) -> None:
+    path.write_text(path.read_text().replace('"next_sequence": 6', '"next_sequence": 7'))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("rank-00000-of-00001.safetensors", lambda path: os.truncate(path, 999), "has 999 bytes"),
+        ("rank-00000-of-00001.safetensors", flip_a_bit, "its checksum is"),
+        ("rank-00000-of-00001.safetensors", Path.unlink, "No such file"),
+        ("manifest.json", lambda path: os.truncate(path, 99), "not valid JSON"),
+        ("manifest.json", change_the_position, "does not match manifest.crc32"),
+    ],
+)
+def test_a_damaged_file_is_named_and_passed_over(
+    finished: Run, output: Path, name: str, damage: Callable[[Path], None], message: str
+) -> None:
+    damage(checkpoint(output, 6) / name)
+    run = train(output, resume=True, save_every=2, **SMALL)
+    assert str(checkpoint(output, 6) / name) in summary_row(run.log, "damaged")
+    assert message in summary_row(run.log, "damaged")
+    assert "step-00000004" in summary_row(run.log, "resume")
+    assert run.losses == finished.losses
+    assert checkpoint_names(output) == ["step-00000004", "step-00000006", "step-00000006.damaged"]
+
+
+def test_all_ranks_pass_over_a_shard_that_one_finds_damaged(tmp_path: Path) -> None:
+    flags = SMALL | {"ranks": 2, "steps": 2, "save_every": 1}
+    straight = train(tmp_path, **flags)
+    os.truncate(checkpoint(tmp_path, 2) / "rank-00001-of-00002.safetensors", 999)
+    run = train(tmp_path, resume=True, **flags)
+    assert "rank-00001-of-00002.safetensors is damaged" in summary_row(run.log, "damaged")
+    assert_same_bits(run.weights, straight.weights)
+
+
+def test_a_manifest_is_checked_against_its_files(output: Path) -> None:
+    model = read_manifest(checkpoint(output, 6))["model"]
+    rewrite_manifest(checkpoint(output, 6), model=model | {"vocab_size": 2**24})
+    rewrite_manifest(checkpoint(output, 4), shards=[])
+    message = refusal(output=output, resume=True, **SMALL)
+    assert "no checkpoint is whole" in message
+    assert "the pieces of weights/model.embed_tokens.weight do not make up" in message
+    assert "weights/model.embed_tokens.weight is missing" in message
+    assert checkpoint_names(output) == ["step-00000004", "step-00000006"]
+
+
+def test_a_later_format_is_refused_rather_than_passed_over(output: Path) -> None:
+    rewrite_manifest(checkpoint(output, 6), version=2)
+    assert "has format version 2" in refusal(output=output, resume=True, **SMALL)
+
+
+def test_a_kill_during_a_save_costs_only_that_save(tmp_path: Path) -> None:
+    def paused_in_a_save() -> bool:
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if any(tmp_path.glob("checkpoints/*.partial/*.safetensors")):
+            return True
+        process.send_signal(signal.SIGCONT)
+        return False
+
+    flags = SMALL | {"steps": ENDLESS, "save_every": 1, "keep_checkpoints": 1000}
+    flags |= {"output": tmp_path, "metrics": tmp_path / "metrics.jsonl"}
+    with Job(tmp_path) as job:
+        process = job.start(variables=None, launcher=(), **flags)
+        wait_until(checkpoint(tmp_path, 1).exists, "a checkpoint")
+        wait_until(paused_in_a_save, "a save")
+    *whole, debris = checkpoint_names(tmp_path)
+    assert debris == f"step-{len(whole) + 1:08}.partial"
+
+    succeed(resume=True, stop_after=len(whole) + 1, **flags)
+    assert checkpoint_names(tmp_path) == [*whole, debris.removesuffix(".partial")]
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, len(whole) + 2))
+
+
+def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(
+    tmp_path: Path,
+) -> None:
+    with Job(tmp_path) as job:
+        ranks = [
+            job.start_rank(rank, of=2, output=tmp_path, save_every=2, steps=ENDLESS)
+            for rank in range(2)
+        ]
+        job.await_step(3)
+        resource.prlimit(ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
+        for rank, process in enumerate(ranks):
+            log = job.outcome(process, 1)
+            assert f"stepfuse-train: rank {rank}: cannot write" in log
+            assert "rank-00001-of-00002.safetensors: File too large" in log
+    latest = checkpoint_names(tmp_path)[-1]
+    assert not latest.endswith(".partial")
+    assert latest in summary_row(
+        succeed(output=tmp_path, resume=True, dry_run=True, **SMALL), "resume"
+    )
+
+
+@pytest.mark.parametrize(("number", "rank"), [(signal.SIGINT, None), (signal.SIGTERM, 1)])
+def test_a_signal_saves_and_stops_all_ranks_at_one_step(
+    tmp_path: Path, number: signal.Signals, rank: int | None
+) -> None:
+    with Job(tmp_path) as job:
+        launcher = job.start(output=tmp_path, ranks=2, steps=ENDLESS)
+        job.await_step(1)
+        assert "another run is writing" in refusal(output=tmp_path, **SMALL)
+        if rank is None:
+            launcher.send_signal(number)
+        else:
+            job.signal_rank(rank, number)
+        log = job.outcome(launcher, 0)
+        step = len(job.losses())
+    assert f"stopped at step {step}" in log
+    assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name]
+    assert read_manifest(checkpoint(tmp_path, step))["updates_made"] == step
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": "qwen3-0.6b"}, "the model's head_dim is 128, but"),
+        ({"data": __file__}, "was saved with random tokens"),
+        ({"seed": 1}, "--seed is 1, but"),
+        ({"seq_len": 16}, "--seq-len is 16, but"),
+        ({"no_shuffle": True}, "--no-shuffle is true, but"),
+        ({"dtype": "bf16"}, "--dtype is bf16, but"),
+        ({"optimizer_state": "bf16"}, "--optimizer-state is bf16, but"),
+        ({"steps": 5}, "--steps is 5, but"),
+        ({"overwrite": True}, "excludes"),
+    ],
+)
+def test_resuming_as_another_run_is_refused_by_name(
+    finished: Run, change: dict[str, object], message: str
+) -> None:
+    assert message in refusal(output=finished.model_folder.parent, resume=True, **SMALL | change)
+
+
+def test_ranks_with_different_settings_say_which(tmp_path: Path) -> None:
+    with Job(tmp_path) as job:
+        for process in [job.start_rank(rank, of=2, seed=rank) for rank in range(2)]:
+            assert "--seed is 0 on rank 0, but 1 on rank 1" in job.outcome(process, 1)
+
+
+def test_a_run_can_be_made_longer(output: Path) -> None:
+    with (output / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 7, "lo')
+    run = train(output, resume=True, steps=9, save_every=2, keep_checkpoints=3, **SMALL)
+    assert summary_row(run.log, "changed") == "--steps 9 (was 6)"
+    assert [step["step"] for step in run.metrics] == list(range(1, 10))
+    assert checkpoint_names(output) == ["step-00000006", "step-00000008", "step-00000009"]
+
+
+def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
+    finished: Run, output: Path, tmp_path: Path
+) -> None:
+    weights = output / "model/model.safetensors"
+    before = weights.read_bytes()
+    with Job(tmp_path) as job:
+        process = job.start(["prlimit", "--fsize=65536"], output=output, resume=True, steps=6)
+        assert "model.safetensors: File too large" in job.outcome(process, 1)
+    assert weights.read_bytes() == before
+    assert not (output / "model.partial").exists()
+
+    shutil.rmtree(output / "model")
+    assert_same_bits(train(output, resume=True, **SMALL).weights, finished.weights)
+
+
+def test_checkpoints_are_replaced_only_on_request(output: Path) -> None:
+    shutil.rmtree(output / "model")
+    assert "already holds a run; pass --resume" in refusal(output=output, **SMALL)
+    succeed(output=output, overwrite=True, steps=1, **SMALL)
+    assert checkpoint_names(output) == []
+    assert "there is no checkpoint" in refusal(output=output, resume=True, **SMALL)

@@ -1,0 +1,88 @@
+#include "checkpoint/manifest.h"
+
+#include "checkpoint/checksum.h"
+#include "checkpoint/config_file.h"
+#include "checkpoint/json.h"
+
+namespace trainer {
+namespace {
+
+constexpr const char* kManifestFileName = "manifest.json";
+constexpr const char* kChecksumFileName = "manifest.crc32";
+constexpr const char* kFormatName = "stepfuse-checkpoint";
+constexpr int64_t kFormatVersion = 1;
+// Far beyond any real count, and far from overflow.
+constexpr int64_t kMaxCount = int64_t{1} << 60;
+
+DType read_dtype(const Section& file, const char* key) {
+  for (const DType dtype : {kF32, kBF16}) {
+    if (file.text(key) == dtype_name(dtype)) return dtype;
+  }
+  file.reject(key, "fp32 or bf16");
+}
+
+ShardRecord read_shard(const Section& shard) {
+  const std::string file = shard.text("file");
+  if (Path(file).has_parent_path()) shard.reject("file", "the name of a file in the folder");
+  return {file, static_cast<size_t>(shard.integer("bytes", 0, kMaxCount)), shard.text("crc32")};
+}
+
+}  // namespace
+
+const char* dtype_name(DType dtype) { return dtype == kF32 ? "fp32" : "bf16"; }
+
+void write_manifest(const Path& folder, const Manifest& manifest) {
+  Json json{{"format", kFormatName},
+            {"version", kFormatVersion},
+            {"step", manifest.step},
+            {"updates_made", manifest.updates_made},
+            {"next_sequence", manifest.next_sequence},
+            {"data", manifest.data},
+            {"model", parse_json_object(manifest.config_json, kConfigFileName)},
+            {"dtype", dtype_name(manifest.dtype)},
+            {"optimizer_state", dtype_name(manifest.state_dtype)},
+            {"flags", manifest.flags}};
+  for (const ShardRecord& shard : manifest.shards) {
+    json["shards"].push_back(
+        {{"file", shard.file}, {"bytes", shard.bytes}, {"crc32", shard.crc32}});
+  }
+  const std::string text = json.dump(2) + "\n";
+  write_file(folder / kManifestFileName, text);
+  write_file(folder / kChecksumFileName, Checksum().add(text).text() + "\n");
+}
+
+Manifest read_manifest(const Path& folder) {
+  const std::string origin = folder / kManifestFileName;
+  const MappedFile text(origin);
+  const Json json = parse_json_object(text.bytes(), origin);
+  const Section file(json, origin + ": ");
+  if (file.text("format") != kFormatName) file.reject("format", kFormatName);
+  // Before the checksum, which a later version may keep in another way.
+  if (const int64_t version = file.integer("version", 1, kMaxCount); version > kFormatVersion) {
+    throw NewerFormatError(formatted("{} has format version {}, and this release reads up to {}",
+                                     origin, version, kFormatVersion));
+  }
+  const MappedFile checksum(folder / kChecksumFileName);
+  if (!checksum.bytes().starts_with(Checksum().add(text.bytes()).text())) {
+    fail("{} is damaged: it does not match {}", origin, kChecksumFileName);
+  }
+
+  Manifest manifest;
+  manifest.step = file.integer("step", 0, kMaxCount);
+  manifest.updates_made = file.integer("updates_made", 0, manifest.step);
+  manifest.next_sequence = file.integer("next_sequence", 0, kMaxCount);
+  manifest.data = file.text("data");
+  manifest.config_json = member(json, "model").dump();
+  manifest.dtype = read_dtype(file, "dtype");
+  manifest.state_dtype = read_dtype(file, "optimizer_state");
+  const Section flags = file.section("flags");
+  for (const auto& flag : member(json, "flags").items()) {
+    manifest.flags[flag.key()] = flags.text(flag.key().c_str());
+  }
+  for (const Json& shard : member(json, "shards")) {
+    manifest.shards.push_back(read_shard(Section(shard, origin + ": a shard's ")));
+  }
+  return manifest;
+}
+
+}  // namespace trainer

@@ -1,0 +1,48 @@
+// A checkpoint's manifest.json. docs/checkpoints.md specifies it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "common/files.h"
+#include "common/tensor.h"
+
+namespace trainer {
+
+// Values by name, as text that keeps every bit.
+using Settings = std::map<std::string, std::string>;
+
+struct ShardRecord {
+  std::string file;
+  size_t bytes = 0;
+  std::string crc32;
+};
+
+struct Manifest {
+  int64_t step = 0;           // the last that was taken
+  int64_t updates_made = 0;   // the steps that were not skipped
+  int64_t next_sequence = 0;  // the data position, counted through all epochs
+  std::string data;           // what tells the data from other data
+  std::string config_json;
+  DType dtype = kF32;
+  DType state_dtype = kF32;
+  Settings flags;  // those that shape the training, by name without the dashes
+  std::vector<ShardRecord> shards;
+};
+
+// A checkpoint that is not damaged, but that a later release wrote.
+class NewerFormatError : public Error {
+ public:
+  using Error::Error;
+};
+
+// "fp32" or "bf16".
+const char* dtype_name(DType dtype);
+
+void write_manifest(const Path& folder, const Manifest& manifest);
+Manifest read_manifest(const Path& folder);
+
+}  // namespace trainer

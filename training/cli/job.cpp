@@ -1,0 +1,118 @@
+#include "cli/job.h"
+
+#include <utility>
+
+#include "checkpoint/pretrained.h"
+#include "checkpoint/together.h"
+#include "cli/settings.h"
+#include "cli/summary.h"
+
+namespace trainer {
+namespace {
+
+ModelSource open_model(const Options& options) {
+  if (model_presets().contains(options.model)) {
+    return {model_presets().at(options.model), std::make_unique<RandomWeights>(options.seed)};
+  }
+  if (!is_directory(Path(options.model))) {
+    fail("--model {} is neither a folder nor a preset ({})", options.model, preset_names());
+  }
+  auto pretrained = std::make_unique<PretrainedModel>(options.model);
+  ModelSource source{pretrained->config(), nullptr, pretrained->config_json()};
+  source.weights = std::move(pretrained);
+  return source;
+}
+
+ExistingRun existing_run(const Options& options) {
+  if (options.resume) return ExistingRun::kResume;
+  return options.overwrite ? ExistingRun::kOverwrite : ExistingRun::kRefuse;
+}
+
+void open_files(Job& job, Team& team) {
+  const Options& options = job.options;
+  team.begin("opening the model and the data");
+  on_every_rank(team, [&] {
+    job.model = open_model(options);
+    job.data_identity = data_identity(options);
+  });
+  check_ranks_agree(team, options, job.model.config, job.data_identity);
+
+  if (!options.output.empty()) {
+    job.output = std::make_unique<OutputFolder>(options.output, existing_run(options), team);
+  }
+  if (options.resume) {
+    job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
+      if (team.placement().rank == 0) print_summary_row("damaged", fault);
+    });
+  }
+  on_every_rank(team, [&] {
+    if (job.resumed) {
+      job.options = resumed_options(options, job.model.config, job.data_identity, *job.resumed);
+    }
+    job.dataset = options.data.empty() ? random_dataset(job.model.config.vocab, options.seed)
+                                       : open_dataset(options.data, options.batch.seq_len,
+                                                      options.shuffle, options.seed);
+  });
+}
+
+StepSettings step_settings(const Job& job, const Placement& place) {
+  const Options& options = job.options;
+  const DType dtype = options.dtype.value_or(options.team.on_gpu ? kBF16 : kF32);
+  if (dtype == kF32 && options.memory.accumulator_dtype == kBF16) {
+    throw UsageError("--grad-accum-dtype bf16 needs --dtype bf16");
+  }
+  if (dtype == kF32 && options.reduce_dtype == kBF16) {
+    throw UsageError("--reduce-dtype bf16 needs --dtype bf16");
+  }
+  StepSettings settings;
+  settings.model = job.model.config;
+  settings.batch = options.batch;
+  settings.backend = options.team.on_gpu ? STEPFUSE_BACKEND_CUDA : STEPFUSE_BACKEND_CPU;
+  settings.dtype = dtype;
+  settings.adamw = options.adamw;
+  settings.seed = static_cast<uint64_t>(options.seed);
+  settings.deterministic = options.deterministic;
+  settings.rank = place.rank;
+  // A dry run and a projection stand for ranks that are not there.
+  settings.ranks = options.projected_ranks.value_or(options.team.ranks.value_or(place.ranks));
+  settings.reduce_dtype = options.reduce_dtype.value_or(dtype);
+  if (options.ignored_token >= 0) settings.ignored_token = options.ignored_token;
+  settings.debug_delay = options.debug_delay;
+  return settings;
+}
+
+void open_device(Job& job, Team& team) {
+  team.begin("opening the device");
+  on_every_rank(team, [&] {
+    job.target = open_target(job.options, team.placement());
+    const AttentionRequest request = job.settings.attention_request();
+    job.attention = job.target.device ? make_attention(request) : make_dry_attention(request);
+  });
+  if (job.options.dry_run) return;
+  if (job.options.projected_ranks) {
+    job.collectives = projected_collectives();
+  } else if (job.settings.ranks > 1) {
+    job.collectives = open_collectives(team, job.settings.backend);
+  }
+}
+
+}  // namespace
+
+void prepare(Job& job, Team& team) {
+  const bool prints = team.placement().rank == 0;
+  // The files first, so that a mistake in them is reported at once.
+  open_files(job, team);
+  job.settings = step_settings(job, team.placement());
+  open_device(job, team);
+  if (prints) print_inputs(job);
+
+  team.begin("planning memory");
+  const MemoryLimits limits = agree_on_limits(job.options, job.target, team);
+  on_every_rank(team, [&] {
+    job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);
+  });
+  check_plans_agree(team, job.fitted.choices);
+  if (prints) print_memory(job, limits.budget_bytes);
+}
+
+}  // namespace trainer

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "checkpoint/output_folder.h"
+#include "cli/options.h"
+#include "cli/target.h"
+#include "collectives/collectives.h"
+#include "data/dataset.h"
+
+namespace trainer {
+
+struct ModelSource {
+  ModelConfig config;
+  std::unique_ptr<InitialWeights> weights;
+  std::optional<std::string> config_json{};  // a folder's own
+};
+
+// All that a rank settles before it trains. Nothing has been written, and no tensor allocated.
+struct Job {
+  Options options;  // with a resumed checkpoint's flags filled in
+  ModelSource model;
+  std::string data_identity;
+  std::unique_ptr<Dataset> dataset;
+  std::unique_ptr<OutputFolder> output;
+  std::optional<Checkpoint> resumed;
+  Target target;
+  std::unique_ptr<Collectives> collectives;  // null with one rank
+  StepSettings settings;
+  std::unique_ptr<Attention> attention;
+  FittedStep fitted;
+};
+
+// Fills in a job from its options: checks every input, plans memory and prints the summary.
+void prepare(Job& job, Team& team);
+
+}  // namespace trainer

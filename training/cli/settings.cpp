@@ -1,0 +1,169 @@
+#include "cli/settings.h"
+
+#include <sstream>
+
+#include "checkpoint/checksum.h"
+#include "checkpoint/config_file.h"
+#include "checkpoint/together.h"
+
+namespace trainer {
+namespace {
+
+template <class Value>
+std::string exact_text(const Value& value) {
+  return formatted("{}", value);
+}
+
+std::string choice_text(std::optional<DType> dtype) { return dtype ? dtype_name(*dtype) : "auto"; }
+
+std::string recompute_text(std::optional<Recompute> level) {
+  if (!level) return "auto";
+  if (level == Recompute::kNone) return "none";
+  return level == Recompute::kMlp ? "mlp" : "all";
+}
+
+// All that decides what the ranks compute, or which collectives and exchanges they make.
+Settings job_settings(const Options& options, const ModelConfig& config, const std::string& data) {
+  const MemoryLimits& memory = options.memory;
+  Settings flags = training_flags(options);
+  flags.insert(
+      {{"data", data},
+       {"device", options.team.on_gpu ? "cuda" : "cpu"},
+       {"dtype", choice_text(options.dtype)},
+       {"optimizer-state", choice_text(memory.state_dtype)},
+       {"grad-accum-dtype", choice_text(memory.accumulator_dtype)},
+       {"reduce-dtype", choice_text(options.reduce_dtype)},
+       {"recompute", recompute_text(memory.recompute)},
+       {"keep-gathered", memory.keep_gathered ? exact_text(*memory.keep_gathered) : "auto"},
+       {"deterministic", exact_text(options.deterministic)},
+       {"model", model_presets().contains(options.model) ? options.model : "a folder"},
+       {"output", options.output.empty() ? "not given" : "given"},
+       {"overwrite", exact_text(options.overwrite)},
+       {"resume", exact_text(options.resume)},
+       {"save-every", exact_text(options.save_every)},
+       {"stop-after", options.stop_after ? exact_text(*options.stop_after) : "not given"},
+       {"dry-run", exact_text(options.dry_run)}});
+  Settings settings;
+  for (const auto& [flag, value] : flags) settings["--" + flag] = value;
+  for (const auto& [key, value] : config_values(config)) settings["the model's " + key] = value;
+  return settings;
+}
+
+void require_agreement(Team& team, const Settings& settings) {
+  std::string values;
+  for (const auto& setting : settings) values += setting.second + '\n';
+  const std::vector<std::string> all = team.exchange(values);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    std::istringstream first_lines(all.front());
+    std::istringstream other_lines(all[rank]);
+    for (const auto& setting : settings) {
+      std::string first;
+      std::string other;
+      std::getline(first_lines, first);
+      std::getline(other_lines, other);
+      if (first == other) continue;
+      throw SharedError(
+          formatted("the ranks' settings differ: {} is {} on rank 0, but {} on rank {}",
+                    setting.first, first, other, rank));
+    }
+  }
+}
+
+void require_same(const std::string& name, const std::string& given, const std::string& saved,
+                  const Checkpoint& checkpoint) {
+  if (given == saved) return;
+  fail("--resume: {} is {}, but {} was saved with {}", name, given, checkpoint.folder.string(),
+       saved);
+}
+
+}  // namespace
+
+Settings training_flags(const Options& options) {
+  return {{"seed", exact_text(options.seed)},
+          {"no-shuffle", exact_text(!options.shuffle)},
+          {"ignore-token", exact_text(options.ignored_token)},
+          {"seq-len", exact_text(options.batch.seq_len)},
+          {"batch-size", exact_text(options.batch.batch_size)},
+          {"grad-accum", exact_text(options.batch.micro_batches)},
+          {"steps", exact_text(options.schedule.steps)},
+          {"warmup-steps", exact_text(options.schedule.warmup_steps)},
+          {"lr", exact_text(options.schedule.peak)},
+          {"min-lr-ratio", exact_text(options.schedule.final_ratio)},
+          {"weight-decay", exact_text(options.adamw.weight_decay)},
+          {"beta1", exact_text(options.adamw.beta1)},
+          {"beta2", exact_text(options.adamw.beta2)},
+          {"adam-eps", exact_text(options.adamw.eps)},
+          {"max-grad-norm", exact_text(options.adamw.max_grad_norm)}};
+}
+
+std::string data_identity(const Options& options) {
+  return options.data.empty() ? "random tokens" : fingerprint(MappedFile(options.data).bytes());
+}
+
+void check_ranks_agree(Team& team, const Options& options, const ModelConfig& config,
+                       const std::string& data) {
+  require_agreement(team, job_settings(options, config, data));
+}
+
+void check_plans_agree(Team& team, const MemoryChoices& choices) {
+  require_agreement(team,
+                    {{"the choice of --optimizer-state", dtype_name(choices.state_dtype)},
+                     {"the choice of --grad-accum-dtype", dtype_name(choices.accumulator_dtype)},
+                     {"the choice of --keep-gathered", exact_text(choices.keep_gathered)}});
+}
+
+Options resumed_options(const Options& given, const ModelConfig& config, const std::string& data,
+                        const Checkpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest;
+  const Settings saved_model = config_values(checkpoint.config);
+  for (const auto& [key, value] : config_values(config)) {
+    require_same("the model's " + key, value, saved_model.at(key), checkpoint);
+  }
+  require_same("--data", data, manifest.data, checkpoint);
+
+  std::vector<std::string> defaults;
+  for (const auto& flag : training_flags(given)) {
+    const auto saved = manifest.flags.find(flag.first);
+    if (saved == manifest.flags.end()) continue;
+    defaults.push_back(formatted("--{}={}", flag.first, saved->second));
+  }
+  Options options = with_defaults(given, defaults);
+  options.team = given.team;
+
+  // With other values, the saved data position would mean other sequences.
+  const Settings flags = training_flags(options);
+  for (const std::string flag : {"seed", "no-shuffle", "seq-len"}) {
+    const auto saved = manifest.flags.find(flag);
+    if (saved == manifest.flags.end()) fail("{} records no --{}", checkpoint.folder.string(), flag);
+    require_same("--" + flag, flags.at(flag), saved->second, checkpoint);
+  }
+
+  const auto keep = [&](const char* flag, std::optional<DType>& dtype, DType saved) {
+    require_same(flag, dtype_name(dtype.value_or(saved)), dtype_name(saved), checkpoint);
+    dtype = saved;
+  };
+  keep("--dtype", options.dtype, manifest.dtype);
+  keep("--optimizer-state", options.memory.state_dtype, manifest.state_dtype);
+
+  if (options.schedule.steps < manifest.step) {
+    fail("--resume: --steps is {}, but {} is past that", options.schedule.steps,
+         checkpoint.folder.string());
+  }
+  if (options.stop_after && *options.stop_after <= manifest.step) {
+    fail("--resume: --stop-after is {}, but {} has got that far", *options.stop_after,
+         checkpoint.folder.string());
+  }
+  return options;
+}
+
+std::vector<std::string> changed_flags(const Options& options, const Manifest& manifest) {
+  std::vector<std::string> changes;
+  for (const auto& [flag, value] : training_flags(options)) {
+    const auto saved = manifest.flags.find(flag);
+    if (saved == manifest.flags.end() || saved->second == value) continue;
+    changes.push_back(formatted("--{} {} (was {})", flag, value, saved->second));
+  }
+  return changes;
+}
+
+}  // namespace trainer

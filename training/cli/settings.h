@@ -1,0 +1,33 @@
+// The settings that must not differ between the ranks of a job, or between a run and its resume.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "cli/options.h"
+
+namespace trainer {
+
+// The flags that a checkpoint records.
+Settings training_flags(const Options& options);
+
+// What tells one --data from another, wherever the file lies.
+std::string data_identity(const Options& options);
+
+// Throws a SharedError that names a setting on which two ranks differ.
+void check_ranks_agree(Team& team, const Options& options, const ModelConfig& config,
+                       const std::string& data);
+
+// The same for what each rank chose to fit its memory, which different GPUs could make differ.
+void check_plans_agree(Team& team, const MemoryChoices& choices);
+
+// Fills what the command line leaves out from the checkpoint, and refuses by name whatever would
+// make this another run.
+Options resumed_options(const Options& given, const ModelConfig& config, const std::string& data,
+                        const Checkpoint& checkpoint);
+
+// Such as "--steps 20 (was 12)".
+std::vector<std::string> changed_flags(const Options& options, const Manifest& manifest);
+
+}  // namespace trainer
