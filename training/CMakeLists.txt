@@ -1,55 +1,28 @@
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(MPI COMPONENTS C)
 
 # Everything but the command line, so that unit tests can link it.
-add_library(stepfuse-trainer STATIC
-  attention/attention.cpp
-  attention/fused_attention.cpp
-  attention/plain_attention.cpp
-  checkpoint/config_file.cpp
-  checkpoint/json.cpp
-  checkpoint/output_folder.cpp
-  checkpoint/pretrained.cpp
-  checkpoint/safetensors.cpp
-  common/files.cpp
-  common/tensor.cpp
-  common/text.cpp
-  data/batch.cpp
-  data/dataset.cpp
-  data/shuffle.cpp
-  data/token_file.cpp
-  device/cpu_device.cpp
-  device/device.cpp
-  memory/arena.cpp
-  memory/packing.cpp
-  memory/planned_arena.cpp
-  memory/recording_arena.cpp
-  model/block.cpp
-  model/config.cpp
-  model/initial_weights.cpp
-  model/layers.cpp
-  model/layout.cpp
-  model/model.cpp
-  model/rotary.cpp
-  ops/basic.cpp
-  ops/executor.cpp
-  optimizer/adamw.cpp
-  optimizer/local_store.cpp
-  step/fit.cpp
-  step/loop.cpp
-  step/step.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+# Files for an optional dependency, and their no_* stand-ins, are added below.
+list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|mpi|no)_[^/]*)$")
+add_library(stepfuse-trainer STATIC ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
   PUBLIC stepfuse fmt::fmt-header-only
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-trainer PRIVATE device/cuda_device.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static)
   list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
   find_package(CudnnFrontend)
+  find_package(NCCL)
 else()
   target_sources(stepfuse-trainer PRIVATE device/no_cuda.cpp)
 endif()
@@ -63,10 +36,23 @@ else()
   target_sources(stepfuse-trainer PRIVATE attention/no_cudnn.cpp)
 endif()
 
-add_executable(stepfuse-train
-  cli/main.cpp
-  cli/options.cpp
-  cli/progress.cpp
-  cli/run.cpp
-  cli/summary.cpp)
+if(NCCL_FOUND)
+  target_sources(stepfuse-trainer PRIVATE collectives/nccl_collectives.cpp)
+  target_link_libraries(stepfuse-trainer PRIVATE NCCL::NCCL)
+else()
+  target_sources(stepfuse-trainer PRIVATE collectives/no_nccl.cpp)
+endif()
+
+if(MPI_FOUND)
+  target_sources(stepfuse-trainer PRIVATE ranks/mpi_world.cpp)
+  target_link_libraries(stepfuse-trainer PRIVATE MPI::MPI_C)
+  # The C++ bindings are obsolete, and would be one more library to find at run time.
+  set_source_files_properties(ranks/mpi_world.cpp
+    PROPERTIES COMPILE_DEFINITIONS "OMPI_SKIP_MPICXX;MPICH_SKIP_MPICXX")
+else()
+  target_sources(stepfuse-trainer PRIVATE ranks/no_mpi.cpp)
+endif()
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(stepfuse-train ${cli_sources})
 target_link_libraries(stepfuse-train PRIVATE stepfuse-trainer CLI11::CLI11)
