@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from jobs import ENDLESS, Job, wait_until
 from reference_model import Problem, relative_error, weights_of
 from saved_state import checkpoint, checkpoint_names, read_manifest, read_state, rewrite_manifest
-from trainer_cli import Run, Tensors, refusal, succeed, summary_row, train
+from trainer_cli import BINARY, Run, Tensors, refusal, succeed, summary_row, train
 
 # Written by the first release, on two ranks. It must never be regenerated.
 VERSION_1 = Path(__file__).parent / "fixtures/checkpoint-v1"
@@ -262,7 +264,8 @@ def test_a_run_can_be_made_longer(output: Path) -> None:
     with (output / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "lo')
     run = train(output, resume=True, steps=9, save_every=2, keep_checkpoints=3, **SMALL)
-    assert summary_row(run.log, "changed") == "--steps 9 (was 6)"
+    changes = re.findall(r"^changed +(.*)$", run.log, re.MULTILINE)
+    assert changes == ["--keep-checkpoints 3 (was 2)", "--steps 9 (was 6)"]
     assert [step["step"] for step in run.metrics] == list(range(1, 10))
     assert checkpoint_names(output) == ["step-00000006", "step-00000008", "step-00000009"]
 
@@ -288,3 +291,41 @@ def test_checkpoints_are_replaced_only_on_request(output: Path) -> None:
     succeed(output=output, overwrite=True, steps=1, **SMALL)
     assert checkpoint_names(output) == []
     assert "there is no checkpoint" in refusal(output=output, resume=True, **SMALL)
+
+
+def test_a_resume_saves_its_end_and_keeps_as_many_checkpoints_as_before(tmp_path: Path) -> None:
+    succeed(output=tmp_path, steps=3, save_every=1, keep_checkpoints=10, **SMALL)
+    succeed(output=tmp_path, steps=5, resume=True, **SMALL)
+    assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name for step in (1, 2, 3, 5)]
+
+
+def test_overwrite_deletes_nothing_for_a_run_that_cannot_start(output: Path) -> None:
+    before = checkpoint_names(output)
+    assert "metrics" in refusal(
+        output=output, overwrite=True, metrics=output / "a/metrics", **SMALL
+    )
+    assert checkpoint_names(output) == before
+
+
+def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(output: Path) -> None:
+    before = checkpoint_names(output)
+    shard = next(checkpoint(output, 6).glob("*.safetensors"))
+    shard.unlink()
+    shard.symlink_to(shard)
+    assert shard.name in refusal(output=output, resume=True, **SMALL)
+    assert checkpoint_names(output) == before
+
+
+def test_a_signal_saves_even_when_the_log_has_lost_its_reader(tmp_path: Path) -> None:
+    metrics = tmp_path / "metrics.jsonl"
+    flags = ["--model=tiny", "--device=cpu", f"--steps={ENDLESS}", f"--metrics={metrics}"]
+    with subprocess.Popen([BINARY, *flags, f"--output={tmp_path}"], stdout=subprocess.PIPE) as run:
+        try:
+            wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0, "a step")
+            assert run.stdout is not None
+            run.stdout.close()
+            run.send_signal(signal.SIGINT)
+            assert run.wait(timeout=60) == 0
+        finally:
+            run.kill()
+    assert len(checkpoint_names(tmp_path)) == 1

@@ -54,14 +54,24 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
   const auto renew_deadline = [&] { team_.begin("checking " + name); };
   renew_deadline();
 
-  std::string newer_format;
-  on_every_rank(team_, [&] {
-    try {
-      checkpoint.manifest = read_manifest(checkpoint.folder);
-    } catch (const NewerFormatError& error) {
-      newer_format = error.what();
-      return;
+  // Only damage may send a resume back to an earlier checkpoint, so other faults are kept apart.
+  const auto check_on_every_rank = [&](const std::function<void()>& work) {
+    std::string other_fault;
+    on_every_rank(team_, [&] {
+      try {
+        work();
+      } catch (const NewerFormatError& error) {
+        other_fault = error.what();
+      } catch (const AccessError& error) {
+        other_fault = error.what();
+      }
+    });
+    for (const std::string& fault : team_.exchange(other_fault)) {
+      if (!fault.empty()) throw Error(fault);
     }
+  };
+  check_on_every_rank([&] {
+    checkpoint.manifest = read_manifest(checkpoint.folder);
     if (manifest.step != step) fail("{} holds step {}", name, manifest.step);
     checkpoint.config = parse_config(manifest.config_json, "the model of " + name);
     // Each file is read through by one rank.
@@ -70,8 +80,7 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
       verify_shard_file(checkpoint.folder, manifest.shards[shard], renew_deadline);
     }
   });
-  if (!newer_format.empty()) throw NewerFormatError(newer_format);
-  on_every_rank(team_, [&] {
+  check_on_every_rank([&] {
     checkpoint.files =
         std::make_unique<ShardFiles>(checkpoint.folder, manifest, ModelLayout(checkpoint.config));
   });

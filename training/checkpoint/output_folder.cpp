@@ -1,5 +1,6 @@
 #include "checkpoint/output_folder.h"
 
+#include <cstdint>
 #include <utility>
 
 #include "checkpoint/config_file.h"
@@ -40,15 +41,24 @@ void OutputFolder::refuse_existing_run() const {
 void OutputFolder::claim() {
   on_first_rank(team_, [&] {
     make_writable_folder(folder_);
-    lock_.emplace(folder_);
+    if (!lock_) lock_.emplace(folder_);
     refuse_existing_run();  // another may have finished since the first look
   });
   on_every_rank(team_, [&] {
     if (exists(folder_)) return;
     fail("cannot see {}; all ranks must share --output", folder_.string());
   });
+}
+
+void OutputFolder::lock_if_present() {
+  on_first_rank(team_, [&] {
+    if (is_directory(folder_)) lock_.emplace(folder_);
+  });
+}
+
+void OutputFolder::clear_for_training() const {
   // A later --resume must not find the old run's steps among this one's.
-  if (existing_ == ExistingRun::kOverwrite) checkpoints_.keep_latest(0);
+  checkpoints_.keep_latest(existing_ == ExistingRun::kOverwrite ? 0 : SIZE_MAX);
 }
 
 void OutputFolder::export_model(const std::string& config_json, const ModelLayout& layout,
@@ -60,7 +70,7 @@ void OutputFolder::export_model(const std::string& config_json, const ModelLayou
       write_file(partial / kConfigFileName, config_json);
       write_file(partial / kWeightsFileName, header);
     });
-    on_every_rank(team_, [&] {
+    const auto write_own_ranges = [&] {
       OutputFile file(partial / kWeightsFileName, header.size());
       for (const StateShard& shard : state) {
         const int64_t first = layout.units()[shard.unit].first_index + shard.first;
@@ -68,7 +78,16 @@ void OutputFolder::export_model(const std::string& config_json, const ModelLayou
         transfer.download(shard.weights, [&](std::string_view bytes) { file.write(bytes); });
       }
       file.sync();
-    });
+    };
+    // On a network file system, machines that write parts of one page at once can undo each other.
+    const Placement& place = team_.placement();
+    const int turns = place.local_ranks == place.ranks ? 1 : place.ranks;
+    for (int turn = 0; turn < turns; ++turn) {
+      team_.begin("writing " + model_path().string());
+      on_every_rank(team_, [&] {
+        if (place.rank % turns == turn) write_own_ranges();
+      });
+    }
     // Not every file system can lock a folder.
     on_first_rank(team_, [&] {
       if (existing_ != ExistingRun::kRefuse || !exists(model_path())) return;

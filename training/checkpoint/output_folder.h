@@ -20,6 +20,9 @@ class OutputFolder {
   // Takes the folder for this run. Call before training, so that a folder that cannot be written
   // costs no run.
   void claim();
+  void lock_if_present();
+  // Deletes half-written checkpoints, and with --overwrite all. Call once the run is sure to start.
+  void clear_for_training() const;
 
   [[nodiscard]] Path model_path() const { return folder_ / "model"; }
   [[nodiscard]] const CheckpointFolder& checkpoints() const { return checkpoints_; }

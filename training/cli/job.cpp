@@ -41,6 +41,8 @@ void open_files(Job& job, Team& team) {
     job.output = std::make_unique<OutputFolder>(options.output, existing_run(options), team);
   }
   if (options.resume) {
+    // Locked first, or a run that is still ending could save a later checkpoint than the one taken.
+    if (!options.dry_run) job.output->lock_if_present();
     job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
       if (team.placement().rank == 0) print_summary_row("damaged", fault);
     });

@@ -47,6 +47,8 @@ int run_rank(const Options& options, Team& team) {
 int run(int argc, char** argv) {
   std::optional<Options> options = parse_options(argc, argv);
   if (!options) return 0;
+  // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   options->team.on_gpu = wants_gpu(*options);
   TeamOptions team_options = options->team;
   if (options->dry_run) {

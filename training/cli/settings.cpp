@@ -93,7 +93,8 @@ Settings training_flags(const Options& options) {
           {"beta1", exact_text(options.adamw.beta1)},
           {"beta2", exact_text(options.adamw.beta2)},
           {"adam-eps", exact_text(options.adamw.eps)},
-          {"max-grad-norm", exact_text(options.adamw.max_grad_norm)}};
+          {"max-grad-norm", exact_text(options.adamw.max_grad_norm)},
+          {"keep-checkpoints", exact_text(options.keep_checkpoints)}};
 }
 
 std::string data_identity(const Options& options) {

@@ -67,12 +67,15 @@ class Training : Immovable {
     const int64_t steps = options_.schedule.steps;
     const int64_t step_tokens = job_.settings.batch.step_tokens() * job_.settings.ranks;
     ProgressPrinter progress(steps, step_tokens, options_.projected_ranks.has_value());
+
     std::optional<MetricsFile> metrics;
     on_first_rank(team_, [&] {
       if (options_.metrics.empty()) return;
       metrics.emplace(options_.metrics, start.step, step_tokens, job_.fitted.plan.total_bytes(),
                       options_.projected_ranks);
     });
+
+    if (job_.output) job_.output->clear_for_training();
 
     const LoopControl control{
         .start = start,
@@ -165,9 +168,9 @@ void train(Job& job, Team& team) {
 
   const RunPosition end = training.take_steps(start);
   const bool stopped = end.step < job.options.schedule.steps;
-  if (job.output && end.step > start.step && (stopped || job.options.save_every > 0)) {
-    training.save(end);
-  }
+  // A resumed run always saves, or a later resume would put an older model in place of this one.
+  const bool saves = stopped || job.options.save_every > 0 || job.options.resume;
+  if (job.output && end.step > start.step && saves) training.save(end);
   if (stopped) {
     training.say(formatted("stopped at step {}; {}", end.step,
                            job.output ? "--resume goes on from there"

@@ -15,6 +15,12 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The system refused or failed to reach a file, which says nothing of what the file holds.
+class AccessError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Arguments>
 [[noreturn]] void fail(fmt::format_string<Arguments...> pattern, Arguments&&... arguments) {
   throw Error(formatted(pattern, std::forward<Arguments>(arguments)...));

@@ -15,7 +15,10 @@ namespace trainer {
 namespace {
 
 [[noreturn]] void fail_to(std::string_view action, const Path& path, int error_number) {
-  fail("cannot {} {}: {}", action, path.string(), std::generic_category().message(error_number));
+  const std::string message = formatted("cannot {} {}: {}", action, path.string(),
+                                        std::generic_category().message(error_number));
+  if (error_number == ENOENT) throw Error(message);
+  throw AccessError(message);
 }
 
 int open_folder(const Path& folder) {
@@ -113,7 +116,7 @@ void write_file(const Path& path, std::string_view bytes) {
 void publish_folder(const Path& finished, const Path& destination) {
   sync_folder(finished);
   // A folder cannot be renamed over another, so the old one steps aside and is deleted last.
-  const Path previous = destination.string() + ".previous";
+  const Path previous = destination.string() + ".replaced.partial";
   if (exists(destination)) {
     remove_all(previous);
     std::filesystem::rename(destination, previous);
