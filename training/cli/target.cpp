@@ -8,7 +8,7 @@ namespace {
 
 // The context, loaded kernels and libraries' handles, as measured on Hopper with one rank.
 constexpr size_t kCudaOverheadBytes = size_t{542} << 20U;
-// An estimate of NCCL's kernels and buffers, which grow with the number of links.
+// NCCL's kernels and buffers for two ranks on loopback. They grow with the number of links.
 constexpr size_t kNcclOverheadBytes = size_t{400} << 20U;
 
 int gpu_index(const Options& options, const Placement& place) {
