@@ -88,6 +88,8 @@ void add_others(CaseList list) {
   list.both("log_softmax", log_softmax, 1024, kVocab);
   list.group_norms(32, {512, 4096, 32, true});
   list.group_norms(1, {128, 1048576, 4});
+  list.group_norms(512, {512, int64_t{14} * 14, 32});
+  list.group_norms(32, {512, int64_t{65} * 65, 32});
   list.both("embedding", embedding, 16384, list.shrunk(4096));
   list.add("copy", "cast", kF32, 32768, 4096, cast(kF32, kBF16, 4096));
   list.add("scale_add", "forward", kBF16, 32768, 4096, scale_add(kBF16, 4096));

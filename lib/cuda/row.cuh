@@ -15,14 +15,13 @@
 namespace stepfuse::cuda {
 
 // Kept is one of the classes of row_columns.cuh.
-template <class T, size_t kInputs, RowPattern kPattern, bool kAligned, bool kStaged, class Kept>
+template <class T, size_t kInputs, RowPattern kPattern, Gang kGang, bool kStaged, class Kept>
 class Row {
  public:
-  using Slot = cuda::Slot<T, kInputs, kAligned, kStaged, typename Kept::View>;
+  using Slot = cuda::Slot<T, kInputs, kGang, kStaged, typename Kept::View>;
   using Element = T;
-  static constexpr bool kIsAligned = kAligned;
 
-  __device__ __forceinline__ Row(const RowJob<kInputs>& job, const RowThread<T, kAligned>& thread,
+  __device__ __forceinline__ Row(const RowJob<kInputs>& job, const RowThread<T, kGang>& thread,
                                  Kept& kept)
       : job_(job), thread_(thread), kept_(kept) {
     if constexpr (kPattern != RowPattern::kMap) {
@@ -134,6 +133,7 @@ class Row {
   }
 
  private:
+  static constexpr bool kAligned = Slot::kAligned;
   static constexpr bool kLoops = Kept::kLoops;
   // Slots loaded into registers together.
   static constexpr int kBatch = (kInputs == 1 ? 4 : 2) / (kAligned ? 1 : 2);
@@ -282,7 +282,7 @@ class Row {
   }
 
   const RowJob<kInputs>& job_;
-  const RowThread<T, kAligned>& thread_;
+  const RowThread<T, kGang>& thread_;
   Kept& kept_;
   unsigned block_row_;
   unsigned index_;

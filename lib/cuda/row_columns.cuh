@@ -17,7 +17,7 @@ struct NoColumns {
   __device__ View view(int /*slot*/) const { return {}; }
 };
 
-template <class T, bool kAligned, class Kernel, int kSums>
+template <class T, Gang kGang, class Kernel, int kSums>
 class HeldColumns {
  public:
   static constexpr int kHeldSlots = kHeldColumns / kLanes<T>;
@@ -28,16 +28,16 @@ class HeldColumns {
     Lanes held_constants;
     std::array<Lanes, kSums>& sums;
 
-    __device__ Lanes constants(const SlotColumns<T, kAligned>& /*columns*/) const {
+    __device__ Lanes constants(const SlotColumns<T, kGang>& /*columns*/) const {
       return held_constants;
     }
-    __device__ void add(const SlotColumns<T, kAligned>& /*columns*/, int sum,
+    __device__ void add(const SlotColumns<T, kGang>& /*columns*/, int sum,
                         const Lanes& values) const {
       sums[sum] = Add{}(sums[sum], values);
     }
   };
 
-  __device__ __forceinline__ HeldColumns(const RowThread<T, kAligned>& thread, const Kernel& kernel)
+  __device__ __forceinline__ HeldColumns(const RowThread<T, kGang>& thread, const Kernel& kernel)
       : thread_(thread) {
     each_slot([&](int slot, const auto& columns) { constants_[slot] = kernel.constants(columns); });
   }
@@ -92,22 +92,22 @@ class HeldColumns {
     });
   }
 
-  const RowThread<T, kAligned>& thread_;
+  const RowThread<T, kGang>& thread_;
   std::array<Lanes, kHeldSlots> constants_{};
   std::array<std::array<Lanes, kSums>, kHeldSlots> sums_{};
 };
 
 // For rows too wide to hold: constants are loaded each time, and sums go straight to the workspace.
-template <class T, bool kAligned, class Kernel, int kSums>
+template <class T, Gang kGang, class Kernel, int kSums>
 class StreamedColumns {
  public:
   static constexpr int kHeldSlots = 0;
   static constexpr bool kLoops = true;
   using Lanes = Floats<kLanes<T>>;
-  using Columns = SlotColumns<T, kAligned>;
+  using Columns = SlotColumns<T, kGang>;
   using View = const StreamedColumns&;
 
-  __device__ __forceinline__ StreamedColumns(const RowThread<T, kAligned>& thread,
+  __device__ __forceinline__ StreamedColumns(const RowThread<T, kGang>& thread,
                                              const Kernel& kernel)
       : thread_(thread), kernel_(kernel) {
     if (thread.grid.partials == nullptr) return;
@@ -130,7 +130,7 @@ class StreamedColumns {
   }
 
  private:
-  const RowThread<T, kAligned>& thread_;
+  const RowThread<T, kGang>& thread_;
   const Kernel& kernel_;
 };
 

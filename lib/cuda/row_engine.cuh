@@ -32,23 +32,23 @@ concept SumsColumns = requires(const Kernel& kernel) {
   kernel.column_sums();
 };
 
-template <class Kernel, class T, size_t kInputs, bool kAligned, bool kStaged>
+template <class Kernel, class T, size_t kInputs, Gang kGang, bool kStaged>
 __global__ void __launch_bounds__(SumsColumns<Kernel> ? kMaxLoopingThreads : kMaxRowThreads, 1)
     row_kernel(const __grid_constant__ Kernel kernel, const __grid_constant__ RowJob<kInputs> job) {
-  const RowThread<T, kAligned> thread(job);
+  const RowThread<T, kGang> thread(job);
   await_earlier_kernels();
 
   if constexpr (SumsColumns<Kernel>) {
     constexpr int kSums = std::tuple_size_v<decltype(kernel.column_sums())>;
-    using Kept = std::conditional_t<kStaged, HeldColumns<T, kAligned, Kernel, kSums>,
-                                    StreamedColumns<T, kAligned, Kernel, kSums>>;
+    using Kept = std::conditional_t<kStaged, HeldColumns<T, kGang, Kernel, kSums>,
+                                    StreamedColumns<T, kGang, Kernel, kSums>>;
     Kept kept(thread, kernel);
-    Row<T, kInputs, Kernel::kPattern, kAligned, kStaged, Kept> row(job, thread, kept);
+    Row<T, kInputs, Kernel::kPattern, kGang, kStaged, Kept> row(job, thread, kept);
     for (row.prefetch(); row.block_has_row(); row.advance()) kernel(row);
     if (job.partials != nullptr) kept.flush();
   } else {
     NoColumns kept;
-    Row<T, kInputs, Kernel::kPattern, kAligned, kStaged, NoColumns> row(job, thread, kept);
+    Row<T, kInputs, Kernel::kPattern, kGang, kStaged, NoColumns> row(job, thread, kept);
     kernel(row);
   }
 }
@@ -105,9 +105,9 @@ auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& ke
   return RowJob<inputs.size()>{row_grid(problem, call.device.limits()), inputs};
 }
 
-template <class T, bool kAligned, bool kStaged, class Kernel, size_t kInputs>
+template <class T, Gang kGang, bool kStaged, class Kernel, size_t kInputs>
 void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
-  constexpr auto kKernel = row_kernel<Kernel, T, kInputs, kAligned, kStaged>;
+  constexpr auto kKernel = row_kernel<Kernel, T, kInputs, kGang, kStaged>;
   lift_limits<kKernel>(call.device);
   const RowPlan& plan = job.plan;
   LaunchShape shape{plan.row_blocks, plan.block_threads, static_cast<size_t>(plan.shared_bytes()),
@@ -140,16 +140,26 @@ void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
   }
 }
 
+// With kStagedOnly, the caller has seen that the plan is staged, and no other form is compiled.
+template <bool kStagedOnly = false, class Kernel, size_t kInputs>
+void run_job(const CudaCall& call, const Kernel& kernel, const RowJob<kInputs>& job) {
+  dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
+    const auto run_with = [&]<Gang kGang>(std::integral_constant<Gang, kGang>) {
+      constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
+      // A row that part of a warp can take always fits on chip.
+      constexpr bool kMustStage = kStagedOnly || (kMayStage && kGang == Gang::kTeam);
+      if (job.plan.staged()) return launch_rows<T, kGang, kMayStage>(call, kernel, job);
+      launch_rows<T, kGang, kMustStage>(call, kernel, job);
+    };
+    if (job.aligned) return run_with(std::integral_constant<Gang, Gang::kNone>{});
+    if (job.plan.gang_threads < kWarp) return run_with(std::integral_constant<Gang, Gang::kTeam>{});
+    run_with(std::integral_constant<Gang, Gang::kWholeWarp>{});
+  });
+}
+
 template <class Kernel>
 void run_rows(const CudaCall& call, int64_t rows, int64_t width, const Kernel& kernel) {
-  const auto job = row_job(call, rows, width, kernel);
-  dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
-    dispatch_bool(job.aligned, [&]<bool kAligned>(std::bool_constant<kAligned>) {
-      constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
-      if (job.plan.staged()) return launch_rows<T, kAligned, kMayStage>(call, kernel, job);
-      launch_rows<T, kAligned, false>(call, kernel, job);
-    });
-  });
+  run_job(call, kernel, row_job(call, rows, width, kernel));
 }
 
 }  // namespace stepfuse::cuda

@@ -29,7 +29,7 @@ struct RowJob : RowGrid {
   std::array<Rows, kInputs> inputs;
 };
 
-template <class T, bool kAligned>
+template <class T, Gang kGang>
 struct RowThread {
   const RowGrid& grid;
   unsigned group = blockIdx.x;  // counts the sets of blocks that share rows
@@ -40,19 +40,21 @@ struct RowThread {
   int end_column;
 
   __device__ __forceinline__ explicit RowThread(const RowGrid& of) : grid(of) {
-    if (grid.plan.row_blocks > 1) {
-      group /= grid.plan.row_blocks;
+    if (const unsigned blocks = grid.plan.row_blocks; blocks > 1) {
+      // A division takes twenty instructions, and a cluster's size never needs one.
+      group = (blocks & (blocks - 1)) == 0 ? group >> (31 - __clz(blocks)) : group / blocks;
       rank = blockIdx.x - group * grid.plan.row_blocks;
     }
     first_column = rank * grid.segment_columns + (member - gang_lane()) * kLanes<T> + gang_lane();
     end_column = min((rank + 1) * grid.segment_columns, grid.width);
   }
 
-  __device__ int gang() const { return kAligned ? 1 : grid.plan.gang_threads; }
-  __device__ int gang_lane() const { return threadIdx.x & (gang() - 1); }
-  __device__ SlotColumns<T, kAligned> columns(int first) const {
-    return {first, gang(), grid.width};
+  __device__ int gang() const {
+    if constexpr (kGang == Gang::kTeam) return grid.plan.gang_threads;
+    return kGang == Gang::kWholeWarp ? kWarp : 1;
   }
+  __device__ int gang_lane() const { return threadIdx.x & (gang() - 1); }
+  __device__ SlotColumns<T, kGang> columns(int first) const { return {first, gang(), grid.width}; }
 
   // Slots follow each other in shared memory. Each has a cell a thread for every input of every
   // stage, so that a warp's accesses meet no bank conflict.

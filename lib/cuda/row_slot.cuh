@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 
 namespace stepfuse::cuda {
@@ -13,11 +14,19 @@ __device__ __forceinline__ T* element_at(const Rows& rows, unsigned row, unsigne
   return static_cast<T*>(rows.data) + (uint64_t{row} * static_cast<unsigned>(rows.stride) + column);
 }
 
-// Which columns a slot holds. Aligned, they are adjacent and all exist. Otherwise each element is
-// moved on its own, so a gang of neighbouring lanes shares a run of columns, a gang's size apart,
-// which keeps each access contiguous.
-template <class T, bool kAligned>
+// In an aligned row a slot's columns are adjacent and all exist. Otherwise each element is moved on
+// its own, so a gang of neighbouring lanes shares a run of columns, a gang's size apart, which
+// keeps each access contiguous.
+enum class Gang {
+  kNone,       // aligned
+  kWholeWarp,  // its size is a constant, which saves an address for each element
+  kTeam,       // less than a warp
+};
+
+// Which columns a slot holds.
+template <class T, Gang kGang>
 struct SlotColumns {
+  static constexpr bool kAligned = kGang == Gang::kNone;
   static constexpr int kCount = kLanes<T>;
   using Lanes = Floats<kCount>;
 
@@ -25,7 +34,7 @@ struct SlotColumns {
   int gang;
   int width;
 
-  __device__ int offset(int lane) const { return lane * (kAligned ? 1 : gang); }
+  __device__ int offset(int lane) const { return lane * gang; }
   __device__ int column(int lane) const { return first + offset(lane); }
   __device__ bool has(int lane) const {
     return kAligned || lane == 0 || offset(lane) < width - first;
@@ -121,9 +130,10 @@ struct SlotColumns {
 };
 
 // Lanes that have no column hold anything at all.
-template <class T, size_t kInputs, bool kAligned, bool kStaged, class KeptView>
-struct Slot : SlotColumns<T, kAligned> {
-  using Columns = SlotColumns<T, kAligned>;
+template <class T, size_t kInputs, Gang kGang, bool kStaged, class KeptView>
+struct Slot : SlotColumns<T, kGang> {
+  using Columns = SlotColumns<T, kGang>;
+  using Columns::kAligned;
   using typename Columns::Lanes;
 
   unsigned row;

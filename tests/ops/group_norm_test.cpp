@@ -267,16 +267,26 @@ TEST_P(GroupNorm, KeepsANanWithinItsGroup) {
   }
 }
 
-// On chip, the backward pass sums a channel with as many lanes as the greatest power of two, from 4
-// to 32, that divides its 16-byte packets. Other sizes take the tiles.
+// On chip, the backward pass sums a channel in runs of 2 to 32 packets, which may straddle
+// channels.
 TEST_P(GroupNorm, TakesChannelsOfEachNumberOfPackets) {
   uint64_t seed = 0;
-  for (const int64_t packets : {1, 2, 4, 12, 8, 24, 16, 48, 32, 96}) {
+  for (const int64_t packets : {1, 2, 3, 4, 7, 12, 8, 24, 16, 48, 32, 33, 96}) {
     // Part of a warp, or a block whose last warp is not full.
     for (const int64_t group_channels : {1, 3, 35}) {
       Rig rig = MakeRig({.seed = ++seed, .sharing = true});
       const Dtype dtype = rig.random().FloatDtype();
       CheckBothDirections(rig, {dtype, {3, 3 * group_channels, packets * 16 / SizeOf(dtype)}, 3});
+    }
+  }
+}
+
+TEST_P(GroupNorm, TakesChannelsThatEndWithinAPacket) {
+  uint64_t seed = 0;
+  for (const int64_t positions : {17, 49, 63, 65, 127, 196, 257, 513}) {
+    for (const int64_t group_channels : {1, 2, 35}) {
+      Rig rig = MakeRig({.seed = ++seed, .sharing = true});
+      CheckBothDirections(rig, {rig.random().FloatDtype(), {3, 2 * group_channels, positions}, 2});
     }
   }
 }

@@ -95,6 +95,9 @@ const char* Fault(const RowProblem& problem, const RowPlan& plan,
     if (plan.row_blocks > limits.max_cluster_blocks) return "a cluster is too big";
   }
 
+  if (problem.pattern == RowPattern::kMultiPass && team < kWarp && !plan.staged()) {
+    return "a narrow row is not staged";
+  }
   if (!plan.staged()) return plan.shared_bytes() == 0 ? nullptr : "shared memory goes unused";
   if (problem.pattern != RowPattern::kMultiPass) return "a row is staged for one pass";
   if (plan.stages > 2) return "there are too many stages";

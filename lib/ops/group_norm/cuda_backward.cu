@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/sum.cuh"
+#include "ops/group_norm/channel_parts.cuh"
 #include "ops/group_norm/channel_tiles.cuh"
 #include "ops/group_norm/on_chip.cuh"
 
@@ -32,67 +33,82 @@ __device__ Channel saved_statistics(const GroupNormBackward& op, int64_t group) 
 struct OnChip {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
   static constexpr int kSlots = 4;
-  static constexpr bool kAlignedOnly = true;
   GroupNormBackward op;
   cuda::ColumnChannels channels;
-  int lanes;
-  Pair* part_sums;  // optional: of dy, one for each `lanes` packets of the tensor
+  cuda::ChannelParts parts;  // of dy
   Rows out;
 
   auto inputs() const {
     return std::array{cuda::group_rows(op.shape, op.dy), cuda::group_rows(op.shape, op.x)};
   }
   bool aligned() const { return cuda::is_aligned(out); }
-  int least_team() const { return lanes; }
+  // Only whole gangs hold a run of adjacent columns.
+  bool takes(const cuda::RowGrid& grid) const {
+    return grid.aligned || channels.group_channels == 1 || parts.lanes >= grid.plan.gang_threads;
+  }
+  int least_team() const { return parts.lanes; }
 
   template <class Row>
   __device__ void operator()(Row& row) const {
-    Channel channel = saved_statistics(op, row.index());
+    Channel group = saved_statistics(op, row.index());
     const cuda::RowAffine<Row> affine(row, channels, op.weight, {});
-    const int part_shift = __ffs(lanes * cuda::kLanes<typename Row::Element>) - 1;
-    Pair* const row_parts = part_sums + uint64_t{row.index()} * (row.width() >> part_shift);
-    Pair sums{};
-    row.for_each([&](const auto& slot) {
-      const float weight = affine.at(slot.first).x;
-      const auto dy = slot.input(kDy);
-      const auto x = slot.input(kX);
-      const Pair own{
-          slot.sum(dy),
-          channel.rstd * slot.sum(slot.map([&](int i) { return dy[i] * (x[i] - channel.mean); }))};
-      sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
-      if (part_sums != nullptr) write_part(row_parts[slot.first >> part_shift], own);
-    });
-    sums = row.sum(sums);
+    const Pair sums = channels.group_channels == 1 ? sum_one_channel(row, affine, group)
+                                                   : sum_channels(row, affine, group);
     const float inverse_size = fast_reciprocal(static_cast<float>(row.width()));
-    channel.means = {sums[0] * inverse_size, sums[1] * inverse_size};
+    group.means = {sums[0] * inverse_size, sums[1] * inverse_size};
 
-    row.finish([&](const auto& slot) {
-      channel.weight = affine.at(slot.first).x;
-      const auto dy = slot.input(kDy);
-      const auto x = slot.input(kX);
-      slot.store(out, slot.map([&](int i) { return channel.dx(dy[i], x[i]); }));
-    });
+    affine.finish(
+        row, out,
+        [&](float2 own) {
+          return Channel{group.mean, group.rstd, own.x, group.means};
+        },
+        [](const auto& slot) {
+          return [dy = slot.input(kDy), x = slot.input(kX)](const Channel& channel, int i) {
+            return channel.dx(dy[i], x[i]);
+          };
+        });
   }
 
  private:
-  // The lanes of a part have a slot together or not at all, but the rest of their warp may differ.
-  __device__ __forceinline__ void write_part(Pair& part, Pair own) const {
-    const int lane = threadIdx.x & (lanes - 1);
-    const unsigned callers = cuda::kWholeWarp >> (cuda::kWarp - lanes)
-                                                     << (threadIdx.x % cuda::kWarp - lane);
-    const float sum = lanes == cuda::kWarp ? sum_by_parity(own, cuda::kWarp, cuda::kWholeWarp)
-                                           : sum_by_parity(own, lanes, callers);
-    if (lane < 2) part[lane] = sum;
+  // Of dy, over the slot's lanes for which counted(lane) holds.
+  template <class Slot, class Counted>
+  __device__ __forceinline__ static Pair slot_sums(const Slot& slot, const Channel& group,
+                                                   const Counted& counted) {
+    const auto dy = slot.input(kDy);
+    const auto x = slot.input(kX);
+    Pair sums{-0.0F, -0.0F};  // unlike 0, adding to it compiles to nothing
+    slot.each([&](int i) {
+      if (counted(i)) sums = {sums[0] + dy[i], sums[1] + dy[i] * (x[i] - group.mean)};
+    });
+    return {sums[0], sums[1] * group.rstd};
   }
 
-  // Even lanes get the total of the pairs' first halves and odd lanes of the second, which takes
-  // half the shuffles of giving both to all.
-  __device__ __forceinline__ static float sum_by_parity(Pair own, int lanes, unsigned callers) {
-    const bool odd = threadIdx.x % 2 == 1;
-    float sum = (odd ? own[1] : own[0]) + __shfl_xor_sync(callers, odd ? own[0] : own[1], 1);
-    for (int distance = 2; distance < lanes; distance *= 2)
-      sum += __shfl_xor_sync(callers, sum, distance);
-    return sum;
+  // These two return the row's sums of m, and write the parts.
+
+  template <class Row>
+  __device__ __forceinline__ Pair sum_one_channel(Row& row, const cuda::RowAffine<Row>& affine,
+                                                  const Channel& group) const {
+    const float weight = affine.of(0).x;
+    Pair sums{};
+    row.for_each([&](const auto& slot) {
+      sums = cuda::Add{}(sums, slot_sums(slot, group, [](int) { return true; }));
+    });
+    sums = row.sum(sums);
+    if (parts.sums != nullptr && row.leader()) parts.sums[row.index()] = sums;
+    return {weight * sums[0], weight * sums[1]};
+  }
+
+  template <class Row>
+  __device__ __forceinline__ Pair sum_channels(Row& row, const cuda::RowAffine<Row>& affine,
+                                               const Channel& group) const {
+    Pair sums{};
+    parts.sum(row, channels, [&](const auto& slot, int channel, const auto& holds) {
+      const Pair own = slot_sums(slot, group, holds);
+      const float weight = affine.of(channel).x;
+      sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
+      return own;
+    });
+    return row.sum(sums);
   }
 };
 
@@ -199,12 +215,11 @@ void run(CudaCall call, const GroupNormBackward& op) {
   if (!op.dx && !op.wants_parameters()) return;
   const GroupShape& shape = op.shape;
   const GroupNormBackward::CudaScratch scratch = op.take_scratch(call.workspace);
-  const OnChip on_chip{op, cuda::ColumnChannels(shape), op.channel_lanes(),
-                       op.wants_parameters() ? scratch.sums : nullptr,
+  const cuda::ChannelParts parts(op, op.wants_parameters() ? scratch.sums : nullptr);
+  const OnChip on_chip{op, cuda::ColumnChannels(shape, op.x.dtype), parts,
                        cuda::group_rows(shape, op.dx)};
-  if (on_chip.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
-    return PartSums{op, scratch.sums, op.on_chip_parts()}.write_parameter_gradients(call,
-                                                                                    scratch.shares);
+  if (parts.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
+    return PartSums{op, scratch.sums, parts.count}.write_parameter_gradients(call, scratch.shares);
   }
 
   const cuda::ChannelTiles tiles(shape, {op.dy, op.x, op.dx});

@@ -71,16 +71,14 @@ struct Normalizer {
 struct OnChip : Normalizer {
   static constexpr auto kPattern = cuda::RowPattern::kMultiPass;
   static constexpr int kSlots = 8;
-  static constexpr bool kAlignedOnly = false;
+
   cuda::ColumnChannels channels;
   Rows x_rows;
   Rows out;
 
   auto inputs() const { return std::array{x_rows}; }
-  // The aligned path also needs each slot within one channel.
-  bool aligned() const {
-    return cuda::all_aligned(out, Rows{nullptr, out.dtype, op.shape.positions});
-  }
+  bool aligned() const { return cuda::is_aligned(out); }
+  bool takes(const cuda::RowGrid& /*grid*/) const { return true; }
 
   template <class Row>
   __device__ void operator()(Row& row) const {
@@ -98,21 +96,11 @@ struct OnChip : Normalizer {
     const Statistics group = statistics(moments.pivot, row.sum(moments.sums()));
     if (row.leader()) save(row.index(), group);
 
-    const auto channel_at = [&](int column) {
-      const float2 own = affine.at(column);
-      return Channel::of(group, own.x, own.y);
-    };
-    row.finish([&](const auto& slot) {
-      auto y = slot.input(0);
-      const int last = min(slot.column(slot.kCount - 1), row.width() - 1);
-      if (Row::kIsAligned || channels.within(slot.first) == channels.within(last)) {
-        const Channel channel = channel_at(slot.first);
-        y = slot.map([&](int i) { return channel(y[i]); });
-      } else {
-        slot.each([&](int i) { y[i] = channel_at(slot.column(i))(y[i]); });
-      }
-      slot.store(out, y);
-    });
+    affine.finish(
+        row, out, [&](float2 own) { return Channel::of(group, own.x, own.y); },
+        [](const auto& slot) {
+          return [x = slot.input(0)](const Channel& normalize, int i) { return normalize(x[i]); };
+        });
   }
 };
 
@@ -147,8 +135,8 @@ struct NormalizePass : Normalizer {
 void run(CudaCall call, const GroupNormForward& op) {
   const GroupShape& shape = op.shape;
   const Normalizer normalizer{op, 1 / static_cast<double>(shape.group_size())};
-  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape), cuda::group_rows(shape, op.x),
-                       cuda::group_rows(shape, op.y)};
+  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape, op.x.dtype),
+                       cuda::group_rows(shape, op.x), cuda::group_rows(shape, op.y)};
   if (cuda::run_on_chip(call, shape, on_chip)) return;
 
   const GroupNormForward::CudaScratch scratch = op.take_scratch(call.workspace);

@@ -1,10 +1,24 @@
 #include <algorithm>
+#include <bit>
 
 #include "core/entry.h"
+
 #include "ops/group_norm/op.h"
 
 namespace stepfuse {
 namespace {
+
+// How many lanes, each with `packet` columns, sum a channel together.
+uint64_t run_lanes(const GroupShape& shape, int64_t packet) {
+  constexpr uint64_t kWarp = 32;
+  // In a group that is not whole packets, the columns of a whole warp interleave.
+  if (shape.group_size() % packet != 0) return kWarp;
+  // A run no longer than a channel meets at most two. One that divides it is cheaper still, unless
+  // it is so short that its parts are many.
+  const uint64_t fitting = std::bit_floor(static_cast<uint64_t>(shape.positions / packet));
+  const auto dividing = static_cast<uint64_t>((shape.positions & -shape.positions) / packet);
+  return std::min(dividing >= 4 || (dividing == 2 && fitting < kWarp) ? dividing : fitting, kWarp);
+}
 
 bool has_dense_samples(const Tensor& tensor, bool channels_last) {
   int64_t expected = 1;
@@ -129,19 +143,20 @@ GroupNormBackward GroupNormBackward::parse(const stepfuse_group_norm_backward_ar
   return op;
 }
 
-int GroupNormBackward::channel_lanes() const {
-  const int64_t bytes = shape.positions * size_of(x.dtype);
-  const int64_t lanes = std::min<int64_t>((bytes & -bytes) / 16, 32);
-  return !shape.channels_last && lanes >= 2 ? static_cast<int>(lanes) : 0;
-}
-
-int64_t GroupNormBackward::on_chip_parts() const {
-  return channel_lanes() > 0 ? shape.positions * size_of(x.dtype) / 16 / channel_lanes() : 0;
+GroupNormBackward::OnChipParts GroupNormBackward::on_chip_parts() const {
+  const int64_t packet = 16 / size_of(x.dtype);
+  if (shape.channels_last || shape.positions < 2 * packet) return {};
+  if (shape.group_channels == 1) return {1, 0, 1};
+  const uint64_t lanes = run_lanes(shape, packet);
+  const int64_t run = static_cast<int64_t>(lanes) * packet;
+  return {static_cast<int>(lanes), std::countr_zero(static_cast<uint64_t>(run)),
+          ceil_div(shape.positions, run) + (shape.positions % run == 0 ? 0 : 1)};
 }
 
 GroupNormBackward::CudaScratch GroupNormBackward::take_scratch(Workspace& workspace) const {
   if (!dx && !wants_parameters()) return {};
-  const int64_t parts = std::max(shape.most_parts(), wants_parameters() ? on_chip_parts() : 0);
+  const int64_t parts =
+      std::max(shape.most_parts(), wants_parameters() ? on_chip_parts().count : 0);
   return {workspace.take<std::array<float, 2>>(shape.batch * shape.channels * parts),
           workspace.take<std::array<float, 2>>(shape.batch * shape.groups),
           workspace.take<std::array<double, 2>>(kMaxShares)};

@@ -26,11 +26,8 @@ bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& ke
   const auto job = row_job(call, rows, shape.group_size(), kernel);
   const bool fills_gpu = rows * job.plan.row_blocks >= call.device.limits().multiprocessors;
   if (!job.plan.staged() || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
-  if (Kernel::kAlignedOnly && !job.aligned) return false;
-  dispatch_float(inputs[0].dtype, [&]<class T>(T) {
-    if (job.aligned) return launch_rows<T, true, true>(call, kernel, job);
-    launch_rows<T, Kernel::kAlignedOnly, true>(call, kernel, job);
-  });
+  if (!kernel.takes(job)) return false;
+  run_job<true>(call, kernel, job);
   return true;
 }
 
@@ -39,11 +36,13 @@ struct ColumnChannels {
   unsigned groups;
   int group_channels;
   float inverse_positions;
+  bool whole_packets;  // whether each channel is
 
-  explicit ColumnChannels(const GroupShape& shape)
+  ColumnChannels(const GroupShape& shape, DType dtype)
       : groups(shape.groups),
         group_channels(shape.group_channels),
-        inverse_positions(1 / static_cast<float>(shape.positions)) {}
+        inverse_positions(1 / static_cast<float>(shape.positions)),
+        whole_packets(shape.positions * size_of(dtype) % sizeof(Packet) == 0) {}
 
   __device__ int first_of(unsigned row) const { return row % groups * group_channels; }
   // Exact below 2^22 columns, which is more than a cluster holds.
@@ -70,10 +69,38 @@ class RowAffine {
     __syncthreads();
   }
 
-  // x is the weight and y the bias.
-  __device__ __forceinline__ float2 at(int column) const {
-    const int channel = channels_.within(column);
+  // Of a channel of the group: x is the weight and y the bias.
+  __device__ __forceinline__ float2 of(int channel) const {
     return on_chip_ ? table()[channel] : load(channel);
+  }
+
+  // The row's last pass. Stores value(slot)(state, lane), where the state is prepare(the lane's
+  // weight and bias). The usual case has its own loop, which halves the instructions spent on this.
+  template <class Prepare, class Value>
+  __device__ __forceinline__ void finish(Row& row, const Rows& out, const Prepare& prepare,
+                                         const Value& value) const {
+    const auto store_one_channel = [&](const auto& slot, float2 own) {
+      const auto state = prepare(own);
+      const auto of_lane = value(slot);
+      slot.store(out, slot.map([&](int i) { return of_lane(state, i); }));
+    };
+    if (Row::Slot::kAligned && on_chip_ && channels_.whole_packets) {
+      return row.finish([&](const auto& slot) {
+        store_one_channel(slot, table()[channels_.within(slot.first)]);
+      });
+    }
+    row.finish([&](const auto& slot) {
+      const int first = channels_.within(slot.first);
+      if (channels_.group_channels == 1 || (slot.kAligned && channels_.whole_packets) ||
+          first == channels_.within(min(slot.column(slot.kCount - 1), slot.width - 1))) {
+        return store_one_channel(slot, of(first));
+      }
+      const auto of_lane = value(slot);
+      typename Row::Slot::Lanes values{};
+      slot.each(
+          [&](int i) { values[i] = of_lane(prepare(of(channels_.within(slot.column(i)))), i); });
+      slot.store(out, values);
+    });
   }
 
  private:

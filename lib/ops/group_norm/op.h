@@ -75,10 +75,14 @@ struct GroupNormBackward {
 
   constexpr bool wants_parameters() const { return dweight || dbias; }
 
-  // With a group on chip, this many neighbouring lanes always hold one channel and sum it together.
-  // 0 if they would be too few for that path to pay.
-  int channel_lanes() const;
-  int64_t on_chip_parts() const;
+  // With a group on chip, each channel is summed in parts: its overlaps with the runs of columns
+  // that `lanes` neighbouring lanes hold.
+  struct OnChipParts {
+    int lanes = 0;      // 0 if channels are too short for that path to pay
+    int run_shift = 0;  // log2 of a run's columns
+    int64_t count = 0;  // for each channel
+  };
+  OnChipParts on_chip_parts() const;
 
   struct CudaScratch {
     std::array<float, 2>* sums;     // [batch, channels, parts]: of dy and dy * h
