@@ -1,0 +1,1 @@
+"""Fused LLM-training kernels."""

@@ -1,0 +1,31 @@
+"""Generates the raw Python and Rust declarations from the headers, or checks them."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from abi import HEADER, python
+from abi.parser import parse
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def generated_files() -> dict[Path, str]:
+    api = parse(HEADER)
+    return {ROOT / "bindings/python/stepfuse/abi.py": python.render(api)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing; fail if out of date")
+    check = parser.parse_args().check
+    for path, text in generated_files().items():
+        if path.exists() and path.read_text() == text:
+            continue
+        if check:
+            sys.exit(f"{path.relative_to(ROOT)} is out of date; run `make bindings`")
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
