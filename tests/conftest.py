@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-_BUILT = Path(__file__).resolve().parents[2] / "build/lib/libstepfuse.so"
+_BUILT = Path(__file__).resolve().parents[1] / "build/lib/libstepfuse.so"
 os.environ.setdefault("STEPFUSE_LIBRARY", str(_BUILT))
 
 
