@@ -90,6 +90,7 @@ void add_others(CaseList list) {
   list.group_norms(1, {128, 1048576, 4});
   list.group_norms(512, {512, int64_t{14} * 14, 32});
   list.group_norms(32, {512, int64_t{65} * 65, 32});
+  list.group_norms(8192, {96, int64_t{7} * 7, 32});
   list.both("embedding", embedding, 16384, list.shrunk(4096));
   list.add("copy", "cast", kF32, 32768, 4096, cast(kF32, kBF16, 4096));
   list.add("scale_add", "forward", kBF16, 32768, 4096, scale_add(kBF16, 4096));
@@ -99,7 +100,7 @@ void add_others(CaseList list) {
   list.add("matmul", "forward", kBF16, 4096, "12288x4096", matmul(12288, 4096));
 }
 
-// One group of `width` a sample, in 8 channels where the width allows.
+// One group of `width` a sample: in 8 channels if that is a multiple of 256, and otherwise in one.
 Builder group_norm_of_width(Pass pass, stepfuse_dtype dtype, int64_t width) {
   const int64_t channels = width % 256 == 0 ? 8 : 1;
   return group_norm(pass, dtype, {channels, width / channels, 1});

@@ -149,6 +149,7 @@ GroupNormBackward::OnChipParts GroupNormBackward::on_chip_parts() const {
   if (shape.group_channels == 1) return {1, 0, 1};
   const uint64_t lanes = run_lanes(shape, packet);
   const int64_t run = static_cast<int64_t>(lanes) * packet;
+  if (run > 8 * shape.positions) return {};  // each channel in a run costs a pass over it
   return {static_cast<int>(lanes), std::countr_zero(static_cast<uint64_t>(run)),
           ceil_div(shape.positions, run) + (shape.positions % run == 0 ? 0 : 1)};
 }
