@@ -32,9 +32,10 @@
  * STEPFUSE_UNSUPPORTED. A row holds at most 2^30 elements; the number of rows and their stride are
  * below 2^31. Data may be null in a tensor with no elements.
  *
- * Aliasing. Inputs are never written. An output may share memory with an input only where the
- * operator says "may be", and must then be the very same view. No tensor may lie in the workspace.
- * Overlaps are refused where they are plain to see, which interleaved views may not be.
+ * Aliasing. An output is a tensor whose comment begins, after any "optional", with "out" or "in and
+ * out". The others are inputs, and are never written. An output may share memory with an input only
+ * where its comment says "may be", and must then be the very same view. No tensor may lie in the
+ * workspace. Overlaps are refused where they are plain to see, which interleaved views may not be.
  *
  * Gradients. Every gradient output is optional and costs nothing when absent. The gradient of a
  * parameter is T or F32, is summed in fp32 or better in a fixed order, and is overwritten unless

@@ -16,7 +16,7 @@ extern "C" {
 typedef struct stepfuse_copy_args {
   uint64_t struct_size;
   stepfuse_tensor x;
-  stepfuse_tensor out; /* may be x */
+  stepfuse_tensor out; /* out; may be x */
 } stepfuse_copy_args;
 
 stepfuse_status stepfuse_copy_init(stepfuse_copy_args* args, size_t size);
@@ -29,7 +29,7 @@ typedef struct stepfuse_scale_add_args {
   uint64_t struct_size;
   stepfuse_tensor x;
   stepfuse_tensor y;                 /* optional */
-  stepfuse_tensor out;               /* may be x or y */
+  stepfuse_tensor out;               /* out; may be x or y */
   stepfuse_scalar alpha;             /* default 1 */
   stepfuse_scalar beta;              /* default 1 */
   stepfuse_flag stochastic_rounding; /* without bias, so small terms add up; out must be BF16 */
@@ -54,7 +54,7 @@ enum {
 /* out = shift + scale * draw. The back ends agree to fp32 rounding. */
 typedef struct stepfuse_fill_args {
   uint64_t struct_size;
-  stepfuse_tensor out;                /* float; with CONSTANT, any dtype that holds shift */
+  stepfuse_tensor out;                /* out, float; with CONSTANT, any dtype that holds shift */
   stepfuse_distribution distribution; /* default CONSTANT */
   double shift;                       /* default 0 */
   double scale;                       /* default 1 */

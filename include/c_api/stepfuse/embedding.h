@@ -16,7 +16,7 @@ typedef struct stepfuse_embedding_forward_args {
   stepfuse_tensor ids;           /* [...] index, at any one constant stride */
   stepfuse_tensor weight;        /* [vocab, width], of y's dtype or F32 */
   stepfuse_tensor y;             /* out [..., width] float */
-  stepfuse_tensor invalid_count; /* optional, one I32, added to */
+  stepfuse_tensor invalid_count; /* optional in and out, one I32: added to */
 } stepfuse_embedding_forward_args;
 
 stepfuse_status stepfuse_embedding_forward_init(stepfuse_embedding_forward_args* args, size_t size);

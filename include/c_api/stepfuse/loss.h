@@ -53,7 +53,7 @@ typedef struct stepfuse_cross_entropy_forward_args {
   stepfuse_tensor token_loss;    /* out [...] F32 */
   stepfuse_tensor lse;           /* out [...] F32: L, for the backward pass */
   stepfuse_tensor prediction;    /* out [...] index: argmax z, the lowest on a tie */
-  stepfuse_tensor invalid_count; /* one I32, added to, so that one counter can serve a whole step */
+  stepfuse_tensor invalid_count; /* in and out, one I32: added to, so one can serve a step */
   stepfuse_scalar dloss;         /* default 1 */
   stepfuse_tensor dlogits;       /* out, like logits; may be logits */
 } stepfuse_cross_entropy_forward_args;
@@ -122,12 +122,12 @@ typedef struct stepfuse_linear_cross_entropy_forward_args {
   /* An upper bound on the tokens that are not ignored: they are packed on the device and no GEMM
    * work goes to the rest. If more are kept, the last of them are invalid. Default -1, no bound. */
   int64_t max_kept_tokens;
-  stepfuse_tensor loss;
-  stepfuse_tensor z_loss;
-  stepfuse_tensor token_loss;
-  stepfuse_tensor lse;
-  stepfuse_tensor prediction;
-  stepfuse_tensor invalid_count;
+  stepfuse_tensor loss;          /* out */
+  stepfuse_tensor z_loss;        /* out */
+  stepfuse_tensor token_loss;    /* out */
+  stepfuse_tensor lse;           /* out */
+  stepfuse_tensor prediction;    /* out */
+  stepfuse_tensor invalid_count; /* in and out */
   stepfuse_scalar dloss;
   stepfuse_tensor dx;       /* out, like x */
   stepfuse_tensor dweight;  /* out [vocab, hidden] parameter */
@@ -163,9 +163,9 @@ typedef struct stepfuse_linear_cross_entropy_backward_args {
   stepfuse_tensor lse;
   stepfuse_scalar dloss;
   stepfuse_tensor dtoken_loss;
-  stepfuse_tensor dx;
-  stepfuse_tensor dweight;
-  stepfuse_tensor dbias;
+  stepfuse_tensor dx;      /* out */
+  stepfuse_tensor dweight; /* out */
+  stepfuse_tensor dbias;   /* out */
   stepfuse_flag accumulate;
 } stepfuse_linear_cross_entropy_backward_args;
 

@@ -37,7 +37,7 @@ typedef struct stepfuse_clip_factor_args {
   stepfuse_tensor norm;        /* out, one F32 */
   stepfuse_tensor factor;      /* out, one F32 */
   stepfuse_tensor skip;        /* out, one I32: 0 or 1 */
-  stepfuse_tensor step;        /* one index, raised by 1 unless skip: the updates made */
+  stepfuse_tensor step;        /* in and out, one index: the updates made; + 1 unless skip */
 } stepfuse_clip_factor_args;
 
 stepfuse_status stepfuse_clip_factor_init(stepfuse_clip_factor_args* args, size_t size);
