@@ -1,0 +1,58 @@
+"""Argument handling that several functions share."""
+
+import torch
+from torch import Tensor
+
+from stepfuse.errors import UnsupportedError
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def refuse(function: str, **given: bool) -> None:
+    """Raises for the first of PyTorch's arguments that was given but cannot be honoured."""
+    for name, is_given in given.items():
+        if is_given:
+            raise UnsupportedError(f"stepfuse.torch.{function} does not support {name}")
+
+
+def as_parameter(parameter: Tensor | None, activation: Tensor) -> Tensor | None:
+    """The library takes the activation's dtype or fp32; any other 16-bit dtype is widened."""
+    if parameter is None or parameter.dtype == activation.dtype:
+        return parameter
+    return parameter.float() if parameter.dtype in HALF_DTYPES else parameter
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products, if autocast is on for this tensor."""
+    if tensor.dtype != torch.float32 and tensor.dtype not in HALF_DTYPES:
+        return None
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would pass it to a matrix product."""
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def split_scalar(value: float | Tensor) -> tuple[float, Tensor | None]:
+    """A schema has no type for "number or tensor", so operators take one of each."""
+    return (0.0, value) if isinstance(value, Tensor) else (float(value), None)
+
+
+def join_scalar(number: float, tensor: Tensor | None) -> float | Tensor:
+    return number if tensor is None else tensor
+
+
+def new_counter(like: Tensor, wanted: bool) -> Tensor | None:
+    """A zero for the library to add invalid indices to."""
+    return like.new_zeros((), dtype=torch.int32) if wanted else None
+
+
+def promote(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the dtype that PyTorch's arithmetic on them would have."""
+    if first.dtype == second.dtype:
+        return first, second
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)

@@ -1,0 +1,152 @@
+"""Declaring a function as `torch.ops.stepfuse.<name>`, with a short cut for eager calls."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from typing_extensions import TypeVarTuple, Unpack
+
+from stepfuse.errors import UnsupportedError
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+_LIBRARY = torch.library.Library("stepfuse", "DEF")  # type: ignore[no-untyped-call]
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    str: "str",
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
+    Sequence[bool]: "bool[]",
+    Sequence[int]: "SymInt[]",
+}
+
+
+def is_plain_eager(tensors: Iterable[object]) -> bool:
+    """Whether these are ordinary tensors (or None), and nothing traces or intercepts operators."""
+    if (
+        is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+class CustomOp(Generic[Unpack[Args], Result]):
+    """A registered operator. Plain eager calls skip the dispatcher, which would double their cost."""
+
+    def __init__(
+        self,
+        function: Callable[[Unpack[Args]], Result],
+        returns: Sequence[str],
+        mutates: Sequence[str],
+        options: type | None,
+    ) -> None:
+        self.name = function.__name__
+        self.options = options
+        self.inputs = _parameter_types(function, options)
+        self.outputs = returns
+        self.tensor_slots = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
+        self._function = function
+
+        schema = self.name + _schema(self.inputs, returns, mutates)
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(self.name, function, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        self.overload = getattr(torch.ops.stepfuse, self.name).default
+        torch.library.register_fake(self.overload, function, lib=_LIBRARY)
+
+        # An operator with a derivative replaces these two.
+        self.save: Callable[[Any, Sequence[Any], Any], None] = lambda ctx, inputs, output: None
+        self.backward: Callable[..., tuple[Tensor | None, ...]] = self._refuse_backward
+        self._apply = self._eager_autograd()
+        if not mutates:
+            torch.library.register_autograd(
+                self.overload,
+                lambda ctx, *gradients: self.backward(ctx, *gradients),
+                setup_context=lambda ctx, inputs, output: self.save(ctx, inputs, output),
+                lib=_LIBRARY,
+            )
+
+    def __call__(self, *args: Unpack[Args]) -> Result:
+        result: Result
+        values: Sequence[Any] = args
+        if is_compiling() or not is_plain_eager(tensors := [values[i] for i in self.tensor_slots]):
+            result = self.overload(*args)
+        elif (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)  # type: ignore[attr-defined]
+        ) or forward_ad._current_level >= 0:
+            result = self._apply(*args)
+        else:
+            result = self._function(*args)
+        return result
+
+    def _eager_autograd(self) -> Any:
+        def forward(ctx: Any, *args: Unpack[Args]) -> Result:
+            output = self._function(*args)
+            self.save(ctx, args, output)
+            return output
+
+        def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            return self.backward(ctx, *gradients)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        node: Any = type(f"stepfuse_{self.name}", (torch.autograd.Function,), methods)
+        # Function.apply only adds checks for functorch, which is_plain_eager has ruled out.
+        return super(torch.autograd.Function, node).apply  # type: ignore[misc]
+
+    def _refuse_backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        reason = ": double backward is not supported" if self.name.endswith("_backward") else ""
+        raise UnsupportedError(f"stepfuse_{self.name} has no derivative{reason}")
+
+
+def custom_op(
+    *, returns: str = "", mutates: str = "", options: type | None = None
+) -> Callable[[Callable[[Unpack[Args]], Result]], CustomOp[Unpack[Args], Result]]:
+    """Registers a function under its own name, with a schema made from its annotations.
+
+    `returns` names its results, any of which may be None, and `mutates` the inputs that it writes.
+    The fields of `options`, a NamedTuple, are further inputs, which it receives as `*options`.
+    """
+    return lambda function: CustomOp(function, returns.split(), mutates.split(), options)
+
+
+def fields(options: Any, values: Sequence[Any]) -> dict[str, Any]:
+    """An operator's `*options` by name."""
+    return dict(zip(options._fields, values, strict=True))
+
+
+def _parameter_types(function: Callable[..., object], options: type | None) -> dict[str, str]:
+    hints = get_type_hints(function)
+    types = {
+        name: hints[name]
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is not parameter.VAR_POSITIONAL
+    }
+    if options is not None:
+        types |= get_type_hints(options)
+    return {name: _SCHEMA_TYPES[hint] for name, hint in types.items()}
+
+
+def _schema(inputs: dict[str, str], returns: Sequence[str], mutates: Sequence[str]) -> str:
+    parameters = [
+        f"{kind.replace('Tensor', f'Tensor(a{index}!)') if name in mutates else kind} {name}"
+        for index, (name, kind) in enumerate(inputs.items())
+    ]
+    return f"({', '.join(parameters)}) -> ({', '.join(f'Tensor {name}' for name in returns)})"

@@ -1,0 +1,110 @@
+"""Running the library's operators on tensors, with PyTorch's stream and allocator."""
+
+from functools import cache
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from stepfuse import abi
+from stepfuse._context import context_for
+from stepfuse._operator import Operator, pack_tensor
+from stepfuse.errors import InvalidArgumentError, UnsupportedError
+
+_DTYPES = {
+    torch.float32: abi.STEPFUSE_DTYPE_F32,
+    torch.bfloat16: abi.STEPFUSE_DTYPE_BF16,
+    torch.float16: abi.STEPFUSE_DTYPE_F16,
+    torch.int32: abi.STEPFUSE_DTYPE_I32,
+    torch.int64: abi.STEPFUSE_DTYPE_I64,
+    torch.uint8: abi.STEPFUSE_DTYPE_U8,
+    torch.bool: abi.STEPFUSE_DTYPE_U8,
+}
+
+
+class _DeviceOperator:
+    """An operator that takes the tensors of one device."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(
+                f"stepfuse_{name}: a tensor is on {device}, expected cpu or cuda"
+            )
+        self._device = device
+        self._gpu = device.index if device.type == "cuda" else None
+        self._operator = Operator(name, self._encode)
+        self._context = context_for(self._gpu)
+
+    def _encode(self, tensor: Tensor) -> bytes:
+        if tensor.device != self._device:
+            raise InvalidArgumentError(
+                f"is on {tensor.device}, expected {self._device}, where the first tensor is"
+            )
+        dtype = _DTYPES.get(tensor.dtype)
+        if dtype is None:
+            raise UnsupportedError(
+                f"has dtype {tensor.dtype}, expected float32, bfloat16 or float16"
+                " for values and int32 or int64 for indices"
+            )
+        return pack_tensor(tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
+
+    def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> None:
+        operator, context = self._operator, self._context
+        args = operator.pack(fields)
+        size = operator.workspace(context, args)[1]
+        if max_workspace_bytes is not None:
+            size = max(min(size, max_workspace_bytes), 0)
+        stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        if size == 0:
+            operator.run(context, args, stream)
+            return
+        # Freed on return: the allocator hands it only to later work on the same stream.
+        workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+        operator.run(context, args, stream, workspace.data_ptr(), size)
+
+
+_operator_on = cache(_DeviceOperator)
+
+
+def launch(
+    name: str, outputs: dict[str, Any], /, max_workspace_bytes: int | None = None, **inputs: Any
+) -> None:
+    """Runs `stepfuse_<name>` on the first tensor's device. Keys are its argument struct's fields.
+
+    An input whose layout the library refuses is copied. Fake and meta tensors launch nothing, so a
+    function that allocates outputs and launches is also its own shape function.
+    """
+    fields = inputs | outputs
+    for first in fields.values():
+        if isinstance(first, Tensor):
+            break
+    if first.is_meta or type(first) is FakeTensor:
+        return
+    operator = _operator_on(name, first.device)
+    while True:
+        try:
+            return operator.run(fields, max_workspace_bytes)
+        except UnsupportedError as error:
+            # A refused call has done nothing, and its message is "<function>: <field> ...".
+            field = str(error).split()[1]
+            refused = fields[field] if field in inputs else None
+            if not isinstance(refused, Tensor) or refused.is_contiguous():
+                raise
+            fields[field] = refused.contiguous()
+
+
+@overload
+def empty_as(like: Tensor) -> Tensor: ...
+@overload
+def empty_as(like: Tensor | None, wanted: bool) -> Tensor | None: ...
+def empty_as(like: Tensor | None, wanted: bool = True) -> Tensor | None:
+    """A contiguous output of `like`'s shape and dtype, or None if it is absent or not wanted."""
+    if like is None or not wanted:
+        return None
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
+def empty_floats(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """An fp32 output on `like`'s device."""
+    return like.new_empty(shape, dtype=torch.float32)

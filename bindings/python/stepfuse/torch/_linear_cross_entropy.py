@@ -1,0 +1,180 @@
+"""A linear layer and cross-entropy together, never holding all the logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse.torch._arguments import as_parameter, autocast
+from stepfuse.torch._autograd import Derivative, Gradients, backward_of
+from stepfuse.torch._custom_op import custom_op, is_plain_eager
+from stepfuse.torch._launch import empty_as, launch
+from stepfuse.torch._token_loss import (
+    LOSS_RESULTS,
+    LossOptions,
+    Reduction,
+    deliver,
+    loss_fields,
+    loss_options,
+    loss_outputs,
+    upstream_field,
+)
+
+
+@custom_op(returns=f"{LOSS_RESULTS} early_dx early_dweight early_dbias", options=LossOptions)
+def linear_cross_entropy_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    max_kept_tokens: int | None,
+    max_workspace_bytes: int | None,
+    reports: Sequence[bool],
+    early: Sequence[bool],
+    *options: Any,
+) -> tuple[Tensor | None, ...]:
+    """`early` picks gradients to make now, for an upstream gradient of 1. Autograd owns them."""
+    inputs = loss_fields(options)
+    outputs = loss_outputs(x, inputs["reduction"], reports) | _gradients(x, weight, bias, early)
+    launch(
+        "linear_cross_entropy_forward",
+        outputs,
+        max_workspace_bytes,
+        x=x,
+        weight=weight,
+        bias=bias,
+        max_kept_tokens=max_kept_tokens,
+        **inputs,
+    )
+    return tuple(outputs.values())
+
+
+class _FromEarlyGradients(Derivative):
+    """Scales the gradients that the forward pass made, and recomputes only if there are none."""
+
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Any, *extra: Tensor | None) -> None:
+        early = output[-3:]
+        super().save(ctx, inputs, output, *early)
+        ctx.has_early = [gradient is not None for gradient in early] == ctx.wanted
+
+    def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
+        dloss, early = upstream[0], saved[-3:]
+        # With create_graph, the backward operator is what refuses a second derivative.
+        if not ctx.has_early or dloss is None or torch.is_grad_enabled():
+            return super().compute(ctx, saved, upstream)
+        if not is_plain_eager((dloss, *early)):
+            return tuple(g if g is None else (g.float() * dloss).to(g.dtype) for g in early)
+
+        ctx.has_early = False
+        for gradient in early:
+            if gradient is not None:
+                launch("scale_add", {"out": gradient}, x=gradient, alpha=dloss)
+        # Nothing else refers to these aliases, so autograd can keep them as .grad with no copy, and
+        # writing to them does not invalidate a retained graph.
+        return tuple(g if g is None else g.data for g in early)
+
+
+@backward_of(
+    linear_cross_entropy_forward, gradients="x weight bias", derivative=_FromEarlyGradients
+)
+def linear_cross_entropy_backward(
+    dloss: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    lse: Tensor,
+    max_kept_tokens: int | None,
+    max_workspace_bytes: int | None,
+    wanted: Sequence[bool],
+    *options: Any,
+) -> Gradients:
+    inputs = loss_fields(options)
+    outputs = _gradients(x, weight, bias, wanted)
+    launch(
+        "linear_cross_entropy_backward",
+        outputs,
+        max_workspace_bytes,
+        x=x,
+        weight=weight,
+        bias=bias,
+        lse=lse,
+        max_kept_tokens=max_kept_tokens,
+        **inputs,
+        **upstream_field(dloss, inputs["reduction"]),
+    )
+    return tuple(outputs.values())
+
+
+def _gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool]
+) -> dict[str, Tensor | None]:
+    return {
+        "dx": empty_as(x, wanted[0]),
+        "dweight": empty_as(weight, wanted[1]),
+        "dbias": empty_as(bias, wanted[2]),
+    }
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss_scale: float = 0.0,
+    softcap: float | None = None,
+    token_weight: Tensor | None = None,
+    denominator: float | Tensor | None = None,
+    max_kept_tokens: int | None = None,
+    max_workspace_bytes: int | None = None,
+    z_loss_out: Tensor | None = None,
+    prediction_out: Tensor | None = None,
+    invalid_count: Tensor | None = None,
+) -> Tensor:
+    """`cross_entropy` of `linear(input, linear_weight, linear_bias)`, a piece at a time.
+
+    `input` is [..., hidden] and `target` is [...]. The other arguments are `cross_entropy`'s, and:
+
+    Args:
+        max_kept_tokens: a bound on the targets that are not ignored, so that no GEMM work goes to
+            the rest. If more are kept, the loss is NaN.
+        max_workspace_bytes: a limit on scratch memory, which sets the size of the pieces.
+    """
+    input = autocast(input)
+    if linear_weight.dtype != torch.float32:  # the library rounds an fp32 weight itself
+        linear_weight = autocast(linear_weight)
+    linear_bias = as_parameter(linear_bias, input)
+    options = loss_options(
+        input,
+        target,
+        weight,
+        token_weight,
+        -100 if ignore_index is None else ignore_index,
+        reduction,
+        label_smoothing,
+        z_loss_scale,
+        softcap,
+        denominator,
+    )
+    # fp16 gradients would underflow without the loss scale, which arrives only in backward.
+    one_pass = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
+    early = [
+        one_pass and tensor is not None and tensor.requires_grad
+        for tensor in (input, linear_weight, linear_bias)
+    ]
+    reports = [z_loss_out is not None, prediction_out is not None, invalid_count is not None]
+    results = linear_cross_entropy_forward(
+        input,
+        linear_weight,
+        linear_bias,
+        max_kept_tokens,
+        max_workspace_bytes,
+        reports,
+        early,
+        *options,
+    )
+    return deliver(results, z_loss_out, prediction_out, invalid_count)
