@@ -24,21 +24,25 @@ def library_path() -> str:
 
 @cache
 def load_library() -> ctypes.CDLL:
-    """The library, with every function of `stepfuse.abi` declared."""
+    """The library, with every function of `stepfuse.abi` declared. It is loaded on first use."""
     path = library_path()
     try:
         library = ctypes.CDLL(path)
-        if (major := library.stepfuse_abi_major()) != abi.STEPFUSE_ABI_MAJOR:
-            raise errors.LibraryError(
-                f"{path} has ABI {major}, but this package needs ABI {abi.STEPFUSE_ABI_MAJOR}"
-            )
-        for name, (result, *parameters) in abi.PROTOTYPES.items():
-            function = getattr(library, name)
-            function.restype, function.argtypes = result, parameters
     except OSError as error:
-        raise errors.LibraryError(f"cannot load libstepfuse: {error}") from None
-    except AttributeError as error:
-        raise errors.LibraryError(f"{path} is older than this package: {error}") from None
+        raise errors.LibraryError(
+            f"cannot load libstepfuse from {path}: {error}. STEPFUSE_LIBRARY sets its path"
+        ) from None
+    if not hasattr(library, "stepfuse_abi_major"):
+        raise errors.LibraryError(f"{path} is not libstepfuse")
+    if (major := library.stepfuse_abi_major()) != abi.STEPFUSE_ABI_MAJOR:
+        raise errors.LibraryError(
+            f"{path} has ABI {major}, but this package needs ABI {abi.STEPFUSE_ABI_MAJOR}"
+        )
+    for name, (result, *parameters) in abi.PROTOTYPES.items():
+        if not hasattr(library, name):
+            raise errors.LibraryError(f"{path} is older than this package: it lacks {name}")
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
     return library
 
 

@@ -1,0 +1,199 @@
+"""One call of an operator on NumPy or CuPy arrays."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from functools import cache
+from itertools import zip_longest
+from typing import Any
+
+from stepfuse import _arrays
+from stepfuse._context import Context, context_for
+from stepfuse._operator import Operator
+from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
+from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
+
+
+def shape_of(array: Array | None) -> tuple[int, ...]:
+    """Lets a missing array get as far as the library, which names it."""
+    return () if array is None else array.shape
+
+
+def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """What the shapes broadcast to. Where they clash the first wins, and the library objects."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
+
+
+@cache
+def _operator(name: str) -> Operator:
+    return Operator(name, _arrays.encode)
+
+
+class Call:
+    """Gathers the fields of `stepfuse_<name>_args`, then runs the operator.
+
+    It checks what the library cannot see: types, devices, byte order and write permission. Shapes
+    and options are the library's to judge. None leaves a field at its default.
+    """
+
+    def __init__(self, name: str, **inputs: Array | None) -> None:
+        self._name = name
+        self._fields: dict[str, Any] = {}
+        self._inputs: set[str] = set()
+        self._allocated: set[str] = set()
+        self._first_array: str | None = None
+        self._gpu: int | None = None
+        for field, array in inputs.items():
+            self._read(field, array)
+
+    def __getitem__(self, field: str) -> MaybeArray:
+        """The array that the library will be given."""
+        return self._fields[field]
+
+    def error(self, field: str, problem: str, kind: type[Error] = InvalidArgumentError) -> Error:
+        return kind(f"stepfuse_{self._name}: {field} {problem}")
+
+    def check(self, field: str, array: Any, *, written: bool = False) -> None:
+        """Refuses all but an array that suits this call. The first one decides the device."""
+        try:
+            gpu = _arrays.gpu_of(array)
+            _arrays.dtype_code(array.dtype)
+            if written:
+                _arrays.check_writable(array)
+        except Error as error:
+            raise self.error(field, str(error), type(error)) from None
+        if self._first_array is None:
+            self._first_array, self._gpu = field, gpu
+        elif gpu != self._gpu:
+            here, there = _arrays.device_name(gpu), _arrays.device_name(self._gpu)
+            raise self.error(field, f"is on {here}, but {self._first_array} is on {there}")
+
+    def count(self, field: str, value: object, least: int = 0, multiple_of: int = 1) -> int:
+        """An integer that sizes an allocation, so cannot wait for the library's checks."""
+        number = _plain(value)
+        if isinstance(number, int) and number >= least and number % multiple_of == 0:
+            return number
+        kind = "an integer" if multiple_of == 1 else f"a multiple of {multiple_of}"
+        raise self.error(field, f"is {value!r}, expected {kind} from {least} up")
+
+    def scalars(self, **scalars: Scalar | None) -> None:
+        for field, value in scalars.items():
+            if _arrays.is_array(value):
+                self._read(field, value)
+            elif isinstance(number := _plain(value), (numbers.Real, type(None))):
+                self._fields[field] = number
+            else:
+                raise self.error(field, f"is {value!r}, expected a number or an array of one")
+
+    def broadcast(self, field: str, shape: Sequence[int]) -> None:
+        """Repeats an input, without a copy, if it broadcasts to `shape`."""
+        array, shape = self[field], tuple(shape)
+        if array is not None and array.shape != shape == common_shape(array.shape, shape):
+            with _arrays.array_module(self._gpu) as xp:
+                self._fields[field] = xp.broadcast_to(array, shape)
+
+    def copy_to(self, field: str, array: Array) -> None:
+        """Replaces an input with a copy in `array`, for its layout."""
+        with _arrays.array_module(self._gpu):
+            array[...] = self[field]
+        self._fields[field] = array
+
+    def write(self, **arrays: Array | None) -> None:
+        """Arrays of the caller's that the operator writes, and may read first."""
+        for field, array in arrays.items():
+            if array is not None:
+                self.check(field, array, written=True)
+            self._fields[field] = array
+
+    def output(
+        self,
+        field: str,
+        given: Array | None,
+        like: Array | None,
+        shape: Sequence[int] | None = None,
+        dtype: DType | None = None,
+    ) -> Array:
+        """`given`, or else a new array like the input `like`, but for any `shape` or `dtype`.
+
+        Without that input there is nothing to allocate, and the result is None.
+        """
+        if given is None and like is not None:
+            given = self.empty(
+                like.shape if shape is None else shape,
+                _arrays.native_dtype(like) if dtype is None else dtype,
+            )
+            self._allocated.add(field)
+        self.write(**{field: given})
+        return self[field]
+
+    def optional(
+        self,
+        field: str,
+        wanted: Output,
+        like: Array | None,
+        shape: Sequence[int] | None = None,
+        dtype: DType | None = None,
+    ) -> MaybeArray:
+        """As `output`, for one that may be skipped."""
+        wanted = _plain(wanted)
+        if isinstance(wanted, bool):
+            return self.output(field, None, like if wanted else None, shape, dtype)
+        if wanted is None:
+            raise self.error(field, "is None, expected an array, True to allocate one, or False")
+        return self.output(field, wanted, like)
+
+    def accumulate(self, accumulate: bool, *fields: str) -> None:
+        """Sets the flag that adds to these outputs."""
+        for field in fields:
+            if accumulate and field in self._allocated:
+                raise self.error(field, "would be a new array, so accumulate has none to add to")
+        self._fields["accumulate"] = _plain(accumulate)
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        with _arrays.array_module(self._gpu) as xp:
+            array: Array = xp.empty(tuple(shape), dtype)
+        return array
+
+    def run(self, *, workspace_bytes: int | None = None, **options: object) -> None:
+        """The workspace has the operator's preferred size, or `workspace_bytes` if that is less."""
+        self._fields.update((field, _plain(value)) for field, value in options.items())
+        operator, context = _operator(self._name), context_for(self._gpu)
+        args, size = self._pack(operator, context)
+        if workspace_bytes is not None:
+            size = min(size, self.count("workspace_bytes", workspace_bytes))
+        # The workspace and any copies are freed while the GPU may still be using them. That is
+        # safe: CuPy's pool hands a block out again only to later work on the same stream.
+        workspace = self.empty((size,), "uint8") if size else None
+        address = 0 if workspace is None else _arrays.address_of(workspace)
+        operator.run(context, args, _arrays.current_stream(self._gpu), address, size)
+
+    def _read(self, field: str, array: Any) -> None:
+        if array is not None:
+            self.check(field, array)
+            if _arrays.storage_fault(array):
+                array = _arrays.dense_copy(array)
+            self._inputs.add(field)
+        self._fields[field] = array
+
+    def _pack(self, operator: Operator, context: Context) -> tuple[bytes, int]:
+        """The argument struct and its preferred workspace size.
+
+        Each operator has its own rules of layout. Rather than repeat them, this copies whichever
+        input the library refuses: its messages read "<function>: <field> ...".
+        """
+        while True:
+            args = operator.pack(self._fields)
+            try:
+                return args, operator.workspace(context, args)[1]
+            except UnsupportedError as error:
+                field = str(error).split()[1]
+                if field not in self._inputs or self[field].flags.c_contiguous:
+                    raise
+            self._fields[field] = _arrays.dense_copy(self[field])
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar as a Python one."""
+    return value.item() if _arrays.is_instance(value, "numpy", "generic") else value
