@@ -1,0 +1,79 @@
+"""Small models of each family, and comparisons between a patched one and its twin."""
+
+import copy
+
+import torch
+import transformers
+
+import stepfuse.hf
+
+VOCAB = 203
+FAMILIES = ["qwen3", "qwen2", "llama"]
+
+
+def make_model(family="qwen3", device="cpu", dtype=torch.float32, **changes):
+    """Its head size is not hidden / heads, and its norm weights and biases are not trivial."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 48,
+        "intermediate_size": 104,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "initializer_range": 0.1,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.to(device, dtype)
+
+
+def patched_twin(model, **options):
+    twin = copy.deepcopy(model)
+    stepfuse.hf.patch(twin, **options)
+    return twin
+
+
+def make_batch(device="cpu", length=19):
+    """The second sequence is padded, and the first has a prompt that is not trained on."""
+    ids = torch.randint(VOCAB, (2, length), generator=torch.Generator().manual_seed(1))
+    mask, labels = torch.ones_like(ids), ids.clone()
+    mask[1, -5:] = 0
+    labels[1, -5:] = labels[0, :4] = -100
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def results(model, batch):
+    """The loss and every gradient."""
+    model.zero_grad()
+    loss = model(**batch).loss
+    loss.backward()
+    trained = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": loss.detach(), **trained}
+
+
+def error(got, wanted):
+    return ((got.double() - wanted.double()).norm() / wanted.double().norm()).item()
+
+
+def assert_match(got, wanted, bound=2e-5):
+    assert got.keys() == wanted.keys()
+    for name in wanted:
+        assert got[name].dtype == wanted[name].dtype, name
+        assert error(got[name], wanted[name]) <= bound, name
+
+
+def operators_in(tensor):
+    """The names of the autograd nodes behind a tensor, in lower case and without underscores."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return " ".join(node.name() for node in seen).lower().replace("_", "")

@@ -1,0 +1,143 @@
+"""What patch touches, what it reports, and undoing it."""
+
+import copy
+import io
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.hooks import ModelHook, add_hook_to_module
+from accelerate.state import AcceleratorState
+
+import stepfuse.errors
+import stepfuse.hf
+from hf_models import assert_match, make_batch, make_model, operators_in, patched_twin, results
+
+
+def graph_of(model):
+    return sorted(operators_in(model(**make_batch()).loss).split())
+
+
+def test_reports_what_it_replaced():
+    model = make_model()
+    report = stepfuse.hf.patch(model)
+    assert str(report) == "stepfuse replaced 1 loss, 2 rope, 9 rms_norm, 2 swiglu"
+    assert report.replaced["swiglu"] == ["model.layers.0.mlp", "model.layers.1.mlp"]
+    assert stepfuse.hf.patch(model) == report
+
+
+def test_reports_what_it_left():
+    model = make_model(hidden_act="gelu", num_hidden_layers=1)
+    model.model.norm.forward = lambda x: 2 * x
+    wanted = results(model, make_batch())
+    report = stepfuse.hf.patch(model)
+    assert report.skipped == {
+        "model.layers.0.mlp": "its activation is GELUActivation, not SiLU",
+        "model.norm": "something else has replaced its forward method",
+    }
+    assert "left model.norm: something else" in str(report)
+    assert_match(results(model, make_batch()), wanted)
+
+
+def test_refuses_other_models_by_name():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
+    with pytest.raises(stepfuse.errors.UnsupportedError, match=r"GPT2Model.*Qwen3, Qwen2, Llama"):
+        stepfuse.hf.patch(transformers.GPT2Model(config))
+    with pytest.raises(TypeError, match="is a str, expected a loaded model"):
+        stepfuse.hf.patch("Qwen/Qwen3-8B")
+
+
+def test_touches_no_other_model():
+    other = make_model()
+    before = graph_of(other)
+    assert graph_of(patched_twin(other)) != before
+    assert graph_of(other) == graph_of(make_model()) == before
+
+
+def test_unpatch_leaves_no_trace():
+    model = make_model()
+    twin = patched_twin(model)
+    stepfuse.hf.patch(twin)
+    stepfuse.hf.unpatch(twin)
+    stepfuse.hf.unpatch(twin)
+    assert [vars(m).keys() for m in twin.modules()] == [vars(m).keys() for m in model.modules()]
+    assert_match(results(twin, make_batch()), results(model, make_batch()), 0)
+
+
+@pytest.mark.parametrize("hook_first", [False, True])
+def test_works_under_accelerates_hooks(hook_first):
+    model, calls = make_model(), []
+    before, wanted = graph_of(model), results(model, make_batch())
+
+    class Counter(ModelHook):
+        def pre_forward(self, module, *args, **kwargs):
+            calls.append(module)
+            return args, kwargs
+
+    if not hook_first:
+        stepfuse.hf.patch(model)
+    for module in model.modules():
+        add_hook_to_module(module, Counter())
+    assert not stepfuse.hf.patch(model).skipped
+    assert_match(results(model, make_batch()), wanted)
+    assert {model.lm_head, model.model.layers[0].self_attn.q_norm} <= set(calls)
+    assert "rsqrtbackward0" not in graph_of(model)
+    stepfuse.hf.unpatch(model)
+    assert graph_of(model) == before
+
+
+@pytest.fixture
+def mixed_precision():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield Accelerator(cpu=True, mixed_precision="bf16")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_unpatch_reaches_under_mixed_precision(mixed_precision):
+    model, twin = mixed_precision.prepare(make_model(), patched_twin(make_model()))
+    assert twin(**make_batch()).logits is None
+    stepfuse.hf.unpatch(twin)
+    assert graph_of(twin) == graph_of(model)
+
+
+def through_pickle(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
+    twin = patched_twin(make_model())
+    wanted, second = results(twin, make_batch()), duplicate(twin)
+    for parameter in twin.parameters():
+        parameter.data.zero_()
+    assert graph_of(second) == graph_of(twin)
+    assert_match(results(second, make_batch()), wanted, 0)
+    stepfuse.hf.unpatch(second)
+    assert graph_of(second) == graph_of(make_model())
+
+
+def test_hooks_and_a_custom_loss_are_not_bypassed():
+    model = make_model()
+    twin = patched_twin(model)
+    for each in (model, twin):
+        each.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, x, y: 2 * y)
+        each.lm_head.register_forward_hook(lambda _, x, y: y / 3)
+    assert_match(results(twin, make_batch()), results(model, make_batch()))
+    twin.loss_function = model.loss_function = lambda logits, **_: logits.square().mean()
+    assert_match(results(twin, make_batch()), results(model, make_batch()))
+
+
+def test_save_pretrained_writes_the_same_files(tmp_path):
+    model = make_model()
+    patched_twin(model).save_pretrained(tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    ours, theirs = (
+        {file.name: file.read_bytes() for file in (tmp_path / folder).iterdir()}
+        for folder in ("ours", "theirs")
+    )
+    assert "model.safetensors" in ours
+    assert ours == theirs

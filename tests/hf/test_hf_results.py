@@ -1,0 +1,141 @@
+"""A patched model computes what transformers does."""
+
+import copy
+
+import pytest
+import torch
+
+from hf_models import (
+    FAMILIES,
+    assert_match,
+    error,
+    make_batch,
+    make_model,
+    operators_in,
+    patched_twin,
+    results,
+)
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *[(family, {}) for family in FAMILIES],
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("qwen3", {"attn_implementation": "eager"}),
+        ("qwen2", SLIDING),
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "mlp_bias": True}),
+    ],
+)
+def test_loss_and_every_gradient_match(device, family, changes):
+    model, batch = make_model(family, device, **changes), make_batch(device)
+    assert_match(results(patched_twin(model), batch), results(model, batch))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bf16_is_as_accurate_as_transformers(device, family, autocast):
+    model, batch = make_model(family, device, torch.bfloat16), make_batch(device)
+    exact = copy.deepcopy(model).float()
+    wanted = results(exact, batch)
+    if autocast:
+        model = copy.deepcopy(exact)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        ours, theirs = results(patched_twin(model), batch), results(model, batch)
+    assert ours["loss"].dtype == torch.float32
+    assert error(ours.pop("loss"), wanted["loss"]) < 2**-8
+    for name, gradient in ours.items():
+        assert gradient.dtype == theirs[name].dtype
+        assert error(gradient, wanted[name]) <= 2 * error(theirs[name], wanted[name]), name
+
+
+@pytest.mark.parametrize("part", ["rms_norm", "swiglu", "rope", "loss"])
+def test_each_part_can_be_left_out(part):
+    model, batch = make_model(), make_batch()
+    original = {"rms_norm": "rsqrt", "swiglu": "silu", "rope": "neg", "loss": "nllloss"}[part]
+    assert f"{original}backward" not in operators_in(patched_twin(model)(**batch).loss)
+    twin = patched_twin(model, **{part: False})
+    assert f"{original}backward" in operators_in(twin(**batch).loss)
+    assert_match(results(twin, batch), results(model, batch))
+
+
+def test_logits_are_skipped_only_in_training_unless_told():
+    model, batch = make_model(), make_batch()
+    twin, wanted = patched_twin(model), model(**batch)
+    for training, skip_logits in [(True, None), (True, False), (False, None), (False, True)]:
+        output = twin.train(training)(**batch, skip_logits=skip_logits)
+        assert error(output.loss, wanted.loss) < 1e-6
+        if training if skip_logits is None else skip_logits:
+            assert output.logits is None
+        else:
+            assert error(output.logits, wanted.logits) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": torch.arange(38).view(2, 19)},
+        {"shift_labels": torch.arange(38).view(2, 19), "ignore_index": 7},
+        {"shift_labels": torch.arange(6).view(2, 3), "logits_to_keep": 3},
+        {"shift_labels": torch.arange(4).view(2, 2), "logits_to_keep": torch.tensor([1, 5])},
+        {"position_ids": torch.arange(38).view(2, 19) % 7},
+    ],
+)
+def test_the_forward_options_keep_their_meaning(options):
+    model, batch = make_model(), make_batch() | options
+    assert_match(results(patched_twin(model), batch), results(model, batch))
+
+
+def test_tuples_hidden_states_and_attentions_are_returned():
+    model = make_model(attn_implementation="eager")
+    batch = make_batch() | {"output_hidden_states": True, "output_attentions": True}
+    twin, wanted = patched_twin(model), model(**batch)
+    output = twin(**batch)
+    assert error(output.hidden_states[-2], wanted.hidden_states[-2]) < 1e-5
+    assert error(output.attentions[-1], wanted.attentions[-1]) < 1e-5
+    as_tuple = twin(**batch, return_dict=False)
+    assert isinstance(as_tuple, tuple)
+    assert as_tuple[0] == output.loss
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}])
+def test_generate_gives_the_same_tokens(device, family, options):
+    model, batch = make_model(family, device).eval(), make_batch(device)
+    prompt = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"].flip(1)}
+    options = options | {"max_new_tokens": 8, "pad_token_id": 0, "disable_compile": True}
+    wanted = model.generate(**prompt, **options)
+    assert torch.equal(patched_twin(model).generate(**prompt, **options), wanted)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, reentrant):
+    model, batch = make_model(device=device), make_batch(device)
+    twin = patched_twin(model)
+    twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_match(results(twin, batch), results(model, batch))
+
+
+def test_compiles_as_one_graph(device):
+    model, batch = make_model(device=device, num_hidden_layers=1), make_batch(device)
+    twin = patched_twin(model)
+    twin.compile(fullgraph=True, backend="aot_eager")
+    assert_match(results(twin, batch | {"use_cache": False}), results(model, batch))
+
+
+def test_a_norm_weight_of_another_dtype_still_promotes():
+    norm = make_model().model.norm
+    x = torch.randn(3, 48, dtype=torch.bfloat16)
+    assert_match({"y": patched_twin(norm)(x)}, {"y": norm(x)}, 0)
