@@ -187,10 +187,11 @@ class Call:
             args = operator.pack(self._fields)
             try:
                 return args, operator.workspace(context, args)[1]
-            except UnsupportedError as error:
-                field = str(error).split()[1]
-                if field not in self._inputs or self[field].flags.c_contiguous:
-                    raise
+            except (InvalidArgumentError, UnsupportedError) as error:
+                field, _, problem = str(error).partition(": ")[2].partition(" ")
+                copyable = field in self._inputs and not self[field].flags.c_contiguous
+                if not (copyable and isinstance(error, UnsupportedError)):
+                    raise self.error(field, problem, type(error)) from None
             self._fields[field] = _arrays.dense_copy(self[field])
 
 

@@ -1,0 +1,152 @@
+"""Activations, softmax, norms, embedding and matmul, forward and backward."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import array_formulas as formulas
+import stepfuse
+from array_checks import assert_close, assert_equal, assert_gradients, exact, host
+
+
+@pytest.mark.parametrize("options", [{}, {"gate_multiplier": 0.7, "down_multiplier": 1.3}])
+def test_swiglu(normal, dtype, options):
+    gate, up, dy, rebuilt = (normal(2, 3, 5, dtype=dtype) for _ in range(4))
+    formula = partial(formulas.swiglu, **options)
+    y = stepfuse.swiglu_forward(gate, up, **options)
+    assert_close(y, formula(exact(gate), exact(up)))
+    gradients = stepfuse.swiglu_backward(dy, gate, up, y=rebuilt, **options)
+    assert_gradients(gradients, formula, (gate, up), exact(dy))
+    assert_close(rebuilt, exact(y))
+
+
+def test_packed_swiglu(normal, dtype):
+    gate_up, dy = normal(3, 10, dtype=dtype), normal(3, 5, dtype=dtype)
+
+    def formula(packed):
+        return formulas.swiglu(packed[:, :5], packed[:, 5:])
+
+    assert_close(stepfuse.packed_swiglu_forward(gate_up), formula(exact(gate_up)))
+    assert_gradients([stepfuse.packed_swiglu_backward(dy, gate_up)], formula, [gate_up], exact(dy))
+
+
+@pytest.mark.parametrize(("log", "causal"), [(False, False), (True, False), (False, True)])
+def test_softmax(normal, dtype, log, causal):
+    x, dy = normal(2, 3, 5, dtype=dtype), normal(2, 3, 5, dtype=dtype)
+    options = {"scale": 0.5, "log": log, "causal": causal}
+
+    def formula(x):
+        seen = np.tri(3, 5, 2, dtype=bool) | (not causal)
+        logarithm = formulas.log_softmax(np.where(seen, 0.5 * x, -np.inf))
+        return logarithm if log else np.exp(logarithm)
+
+    y = stepfuse.softmax_forward(x, **options)
+    assert_close(y, formula(exact(x)))
+    assert_gradients([stepfuse.softmax_backward(dy, y, **options)], formula, [x], exact(dy))
+
+
+@pytest.mark.parametrize("float32_weight", [False, True])
+def test_rms_norm(normal, dtype, float32_weight):
+    x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
+    weight = normal(7, dtype="float32" if float32_weight else dtype)
+    formula = partial(formulas.rms_norm, eps=0.1, weight_offset=1)
+    y, rstd = stepfuse.rms_norm_forward(x, weight, eps=0.1, weight_offset=1)
+    assert y.dtype == dtype
+    assert_close(y, formula(exact(x), exact(weight)))
+    assert_close(rstd, (np.mean(exact(x) ** 2, axis=-1) + 0.1) ** -0.5)
+    gradients = stepfuse.rms_norm_backward(dy, x, weight, rstd=rstd, weight_offset=1)
+    assert_gradients(gradients, formula, (x, weight), exact(dy))
+
+
+def test_rms_norm_without_a_weight(normal):
+    x, dy = normal(3, 7), normal(3, 7)
+    y, rstd = stepfuse.rms_norm_forward(x)
+    assert_close(y, formulas.rms_norm(exact(x)))
+    dx, dweight = stepfuse.rms_norm_backward(dy, x, rstd=rstd)
+    assert dweight is None
+    assert_gradients([dx], formulas.rms_norm, [x], exact(dy))
+
+
+def test_llama_rounding_rounds_before_the_weight(normal):
+    x, weight = normal(4, 64, dtype="float16"), normal(64, dtype="float16")
+    normed, _ = stepfuse.rms_norm_forward(x)
+    y, _ = stepfuse.rms_norm_forward(x, weight, rounding="llama")
+    assert_equal(y, host(normed) * host(weight))
+    assert (host(y) != host(stepfuse.rms_norm_forward(x, weight)[0])).any()
+
+
+def test_add_rms_norm(normal, dtype):
+    x, residual, dy, dsum = (normal(3, 7, dtype=dtype) for _ in range(4))
+    weight = normal(7, dtype=dtype)
+
+    def formula(x, residual, weight):
+        return np.stack([formulas.rms_norm(x + residual, weight), x + residual])
+
+    y, total, rstd = stepfuse.add_rms_norm_forward(x, residual, weight)
+    expected = formula(exact(x), exact(residual), exact(weight))
+    assert_close(y, expected[0])
+    assert_close(total, expected[1])
+    dx, dweight = stepfuse.rms_norm_backward(dy, total, weight, rstd=rstd, dsum=dsum)
+    upstream = np.stack([exact(dy), exact(dsum)])
+    assert_gradients((dx, dx, dweight), formula, (x, residual, weight), upstream)
+
+
+@pytest.mark.parametrize("dy_layout", ["first", "last"])
+@pytest.mark.parametrize("x_layout", ["first", "last", "neither"])
+def test_group_norm(normal, dtype, x_layout, dy_layout):
+    layouts = {
+        "first": lambda: normal(2, 4, 3, 2, dtype=dtype),
+        "last": lambda: normal(2, 3, 2, 4, dtype=dtype).transpose(0, 3, 1, 2),
+        "neither": lambda: normal(2, 4, 2, 3, dtype=dtype).transpose(0, 1, 3, 2),
+    }
+    x, dy = layouts[x_layout](), layouts[dy_layout]()
+    weight, bias = normal(4, dtype=dtype), normal(4, dtype=dtype)
+    formula = partial(formulas.group_norm, groups=2, eps=0.1)
+    y, mean, rstd = stepfuse.group_norm_forward(x, 2, weight, bias, eps=0.1)
+    assert_close(y, formula(exact(x), exact(weight), exact(bias)))
+    gradients = stepfuse.group_norm_backward(dy, x, 2, weight, mean=mean, rstd=rstd)
+    assert_gradients(gradients, formula, (x, weight, bias), exact(dy))
+    if x_layout != "neither":
+        assert y.strides == gradients[0].strides == x.strides
+
+
+@pytest.mark.parametrize("index", ["int32", "int64"])
+def test_embedding(xp, normal, dtype, index):
+    ids = np.array([[4, 0, 4], [2, 1, 4]], index)
+    weight, dy = normal(5, 3, dtype=dtype), normal(2, 3, 3, dtype=dtype)
+    assert_equal(stepfuse.embedding_forward(xp.asarray(ids), weight), exact(weight)[ids])
+    dweight = stepfuse.embedding_backward(dy, xp.asarray(ids), weight, padding_index=2)
+    upstream = exact(dy) * (ids != 2)[..., None]
+    assert_gradients([dweight], lambda weight: weight[ids], [weight], upstream)
+
+
+def test_embedding_counts_invalid_ids(xp, normal):
+    count = xp.asarray(np.array(10, "int32"))
+    ids = xp.asarray(np.array([0, 5, -1]))
+    y = stepfuse.embedding_forward(ids, normal(5, 3), invalid_count=count, dtype="float16")
+    assert y.dtype == "float16"
+    assert np.isnan(host(y)).all(axis=1).tolist() == [False, True, True]
+    assert int(count) == 12
+
+
+def test_matmul(normal, dtype):
+    a, b, dout = (normal(*shape, dtype=dtype) for shape in [(3, 4), (4, 5), (3, 5)])
+    assert_close(stepfuse.matmul(a, b), exact(a) @ exact(b))
+    da = stepfuse.matmul(dout, b, transpose_b=True)
+    db = stepfuse.matmul(a, dout, transpose_a=True)
+    assert_gradients((da, db), np.matmul, (a, b), exact(dout))
+
+
+def test_matmul_broadcasts_as_numpy_does(normal, dtype):
+    a, b, bias = normal(2, 1, 3, 4, dtype=dtype), normal(6, 4, 5, dtype=dtype), normal(5)
+    out = stepfuse.matmul(a, b, bias, alpha=2, beta=-3, dtype="float32")
+    assert out.dtype == "float32"
+    assert_close(out, 2 * exact(a) @ exact(b) - 3 * exact(bias))
+
+
+def test_matmul_accumulates_in_place(normal):
+    a, b, total = normal(4, 3).T, normal(4, 5), normal(3, 5)
+    expected = exact(total) + exact(a) @ exact(b)
+    assert stepfuse.matmul(a, b, total, out=total) is total
+    assert_close(total, expected)

@@ -1,0 +1,167 @@
+"""The cross-entropies and KL divergence, forward and backward."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import array_formulas as formulas
+import stepfuse
+from array_checks import assert_close, assert_equal, assert_gradients, exact, host
+
+TARGET = np.array([[0, 6, 3], [2, 3, 5]])
+EVERY_OPTION = {
+    "class_weight": np.linspace(0.5, 2, 7, dtype="float32"),
+    "token_weight": np.array([[1, 2, 3], [0.5, 1, 0.25]], "float32"),
+    "ignore_index": 3,
+    "label_smoothing": 0.1,
+    "z_loss_scale": 0.05,
+    "softcap": 4.0,
+}
+CASES = {
+    "plain": {},
+    "mean": EVERY_OPTION,
+    "denominator": EVERY_OPTION | {"denominator": 11},
+    "sum": EVERY_OPTION | {"reduction": "sum"},
+    "none": EVERY_OPTION | {"reduction": "none"},
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request, xp, normal):
+    """The options, their formula, and an upstream gradient as keywords and as values."""
+    options = CASES[request.param]
+    formula = partial(formulas.cross_entropy, target=TARGET, **options)
+    options = {k: xp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+    dloss = normal()
+    if request.param != "none":
+        return options, formula, {"dloss": dloss}, exact(dloss)
+    each = normal(2, 3)
+    return options, formula, {"dloss": dloss, "dtoken_loss": each}, exact(dloss) * exact(each)
+
+
+def test_cross_entropy(xp, normal, dtype, case):
+    options, formula, upstream, upstream_values = case
+    logits, target = normal(2, 3, 7, dtype=dtype), xp.asarray(TARGET)
+    result = stepfuse.cross_entropy_forward(logits, target, dlogits=True, dloss=3, **options)
+    assert_close(result.loss, formula(exact(logits)))
+    assert_gradients([result.dlogits], formula, [logits], 3)
+    dlogits = stepfuse.cross_entropy_backward(logits, target, lse=result.lse, **upstream, **options)
+    assert_gradients([dlogits], formula, [logits], upstream_values)
+
+
+def test_linear_cross_entropy(xp, normal, dtype, case):
+    options, formula, upstream, upstream_values = case
+    inputs = x, weight, bias = [normal(*shape, dtype=dtype) for shape in [(2, 3, 4), (7, 4), (7,)]]
+    arguments, options = (x, weight, xp.asarray(TARGET)), options | {"bias": bias}
+
+    def linear_formula(x, weight, bias):
+        return formula(x @ weight.T + bias)
+
+    result = stepfuse.linear_cross_entropy_forward(
+        *arguments, dx=True, dweight=True, dbias=True, dloss=3, **options
+    )
+    assert_close(result.loss, linear_formula(*map(exact, inputs)), precision=dtype)
+    assert_gradients((result.dx, result.dweight, result.dbias), linear_formula, inputs, 3)
+    gradients = stepfuse.linear_cross_entropy_backward(
+        *arguments, lse=result.lse, **upstream, **options
+    )
+    assert_gradients(gradients, linear_formula, inputs, upstream_values)
+
+
+@pytest.fixture(params=["cross_entropy", "linear_cross_entropy"])
+def forward(request, xp):
+    """Either forward pass, as a function of 7 logits a token."""
+    if request.param == "cross_entropy":
+        return stepfuse.cross_entropy_forward
+    identity = xp.asarray(np.eye(7, dtype="float32"))
+    return lambda x, *rest, **options: stepfuse.linear_cross_entropy_forward(
+        x, identity, *rest, **options
+    )
+
+
+def test_side_outputs(xp, normal, forward):
+    logits, target = normal(2, 3, 7), xp.asarray(TARGET)
+    options = {"ignore_index": 3, "z_loss_scale": 0.1}
+    result = forward(logits, target, z_loss=True, token_loss=True, prediction=True, **options)
+    kept = TARGET != 3
+    lse = np.logaddexp.reduce(exact(logits), axis=-1) * kept
+    assert_close(result.lse, lse)
+    assert_close(result.z_loss, 0.1 * np.mean(lse[kept] ** 2))
+    token_loss = formulas.cross_entropy(exact(logits), TARGET, reduction="none", **options)
+    assert_close(result.token_loss, token_loss)
+    assert_equal(result.prediction, np.where(kept, host(logits).argmax(-1), -1))
+
+
+def test_only_the_loss_and_lse_come_by_default(xp, normal, forward):
+    result = forward(normal(2, 3, 7), xp.asarray(TARGET))
+    assert {name for name in result.__slots__ if getattr(result, name) is not None} == {
+        "loss",
+        "lse",
+    }
+
+
+def test_unreduced_loss_goes_to_the_given_token_loss(xp, normal, forward):
+    logits, given = normal(2, 3, 7), normal(2, 3)
+    assert forward(logits, xp.asarray(TARGET), reduction="none", token_loss=given).loss is given
+    assert_close(given, formulas.cross_entropy(exact(logits), TARGET, reduction="none"))
+
+
+def test_invalid_targets_are_counted(xp, normal, forward):
+    count, target = xp.asarray(np.array(0, "int32")), xp.asarray(np.array([7, -1, 2**32 + 1, 0]))
+    assert np.isnan(float(forward(normal(4, 7), target, invalid_count=count).loss))
+    assert int(count) == 3
+
+
+def test_micro_batches_add_up_to_the_whole(xp, normal):
+    x, weight, target = normal(2, 3, 4), normal(7, 4), xp.asarray(TARGET)
+    kept, dweight = xp.asarray(np.array(4)), xp.asarray(np.zeros((7, 4), "float32"))
+    options = {"ignore_index": 3, "denominator": kept, "max_kept_tokens": 2, "accumulate": True}
+    losses = [
+        stepfuse.linear_cross_entropy_forward(
+            x[i], weight, target[i], dweight=dweight, **options
+        ).loss
+        for i in range(2)
+    ]
+
+    def formula(weight):
+        return formulas.cross_entropy(exact(x) @ weight.T, TARGET, ignore_index=3)
+
+    assert sum(map(float, losses)) == pytest.approx(formula(exact(weight)), rel=1e-5)
+    assert_gradients([dweight], formula, [weight])
+
+
+def test_workspace_bytes_bounds_the_scratch(xp, normal, launches):
+    x, weight, target = normal(2048, 8), normal(1024, 8), np.arange(2048) % 1024
+    run = partial(stepfuse.linear_cross_entropy_forward, x, weight, xp.asarray(target))
+    run()
+    bound = launches[-1].workspace_bytes - 2**22
+    loss = run(workspace_bytes=bound).loss
+    assert launches[-1].workspace_bytes == bound
+    assert_close(loss, formulas.cross_entropy(exact(x) @ exact(weight).T, target))
+    with pytest.raises(stepfuse.WorkspaceTooSmallError, match="workspace"):
+        run(workspace_bytes=1)
+
+
+@pytest.mark.parametrize("log_target", [False, True])
+@pytest.mark.parametrize(
+    ("reduction", "divisor"), [("mean", 10), ("batchmean", 2), ("sum", 1), ("none", None)]
+)
+def test_kl_div(xp, normal, dtype, reduction, divisor, log_target):
+    x, logarithm = normal(3, 5, dtype=dtype), formulas.log_softmax(exact(normal(3, 5)))
+    target = xp.asarray((logarithm if log_target else np.exp(logarithm)).astype(dtype))
+    mask = np.array([True, False, True])
+    options = {"row_mask": xp.asarray(mask), "log_target": log_target, "reduction": reduction}
+    each = None if divisor else normal(3, 5, dtype=dtype)
+
+    def formula(x, target):
+        elements = formulas.kl_div(x, target, log_target) * mask[:, None]
+        return elements.sum() / divisor if divisor else elements
+
+    assert_close(stepfuse.kl_div_forward(x, target, **options), formula(exact(x), exact(target)))
+    options |= {"dloss": 3, "delement_loss": each}
+    dx, dtarget = stepfuse.kl_div_backward(x, target, dtarget=True, **options)
+    assert_gradients((dx, dtarget), formula, (x, target), 3 if divisor else 3 * exact(each))
+    dx_alone, nothing = stepfuse.kl_div_backward(None, target, **options)
+    assert_close(dx_alone, exact(dx))
+    assert nothing is None

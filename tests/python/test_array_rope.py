@@ -1,0 +1,99 @@
+"""RoPE, with and without the per-head norm, and its tables."""
+
+import numpy as np
+import pytest
+
+import array_formulas as formulas
+import stepfuse
+from array_checks import assert_close, assert_gradients, exact
+
+POSITIONS = np.array([[4, 0, 2], [1, 1, 3]])
+
+
+@pytest.fixture(params=["plain", "every option"])
+def rotation(request, xp, normal):
+    """The tables, the options, and the formula that they make."""
+    plain = request.param == "plain"
+    cos, sin = (normal(5, 3 if plain else 2) for _ in range(2))
+    options = {"positions": xp.asarray(POSITIONS), "style": "interleaved", "rotary_dim": 4}
+    options, rows = ({}, np.arange(3)) if plain else (options, POSITIONS)
+    angles = exact(cos)[rows], exact(sin)[rows], options.get("style", "half")
+    return (cos, sin), options, lambda heads: formulas.rope(heads, *angles)
+
+
+def heads(normal, dtype):
+    """q and k as slices of one packed array."""
+    packed = normal(2, 3, 4, 6, dtype=dtype)
+    return packed[:, :, :2], packed[:, :, 2:3]
+
+
+def test_rope(normal, dtype, rotation):
+    tables, options, rotate = rotation
+    inputs, upstream = heads(normal, dtype), heads(normal, dtype)
+    results = stepfuse.rope_forward(*inputs, *tables, **options)
+    gradients = stepfuse.rope_backward(*upstream, *tables, **options)
+    for x, y, dy, dx in zip(inputs, results, upstream, gradients, strict=True):
+        assert_close(y, rotate(exact(x)))
+        assert_gradients([dx], rotate, [x], exact(dy))
+
+
+def test_qk_norm_rope(normal, dtype, rotation):
+    tables, options, rotate = rotation
+    options |= {"eps": 0.1, "weight_offset": 1}
+    inputs, upstream = heads(normal, dtype), heads(normal, dtype)
+    weights = normal(6, dtype=dtype), normal(6)
+
+    def formula(x, weight):
+        return rotate(formulas.rms_norm(x, weight, eps=0.1, weight_offset=1))
+
+    results = stepfuse.qk_norm_rope_forward(*inputs, *weights, *tables, **options)
+    gradients = stepfuse.qk_norm_rope_backward(*upstream, *inputs, *weights, *tables, **options)
+    for i, (x, weight) in enumerate(zip(inputs, weights, strict=True)):
+        assert_close(results[i], formula(exact(x), exact(weight)))
+        assert_gradients(gradients[i::2], formula, (x, weight), exact(upstream[i]))
+
+
+def test_k_is_optional(normal, rotation):
+    tables, options, rotate = rotation
+    q = normal(2, 3, 2, 6)
+    q_out, k_out = stepfuse.rope_forward(q, None, *tables, **options)
+    assert_close(q_out, rotate(exact(q)))
+    q_normed, k_normed = stepfuse.qk_norm_rope_forward(q, None, None, None, *tables, **options)
+    assert_close(q_normed, rotate(formulas.rms_norm(exact(q))))
+    assert k_out is k_normed is stepfuse.rope_backward(q, None, *tables, **options)[1] is None
+
+
+FREQUENCIES = 500.0 ** -(np.arange(8) / 8)
+TURNS = 256 * FREQUENCIES / (2 * np.pi)  # in the original context of 256 positions
+YARN_RAMP = np.interp(
+    np.log([2 * np.pi * 16, 2 * np.pi * 2]) - np.log(256), [-np.log(500), 0], [8, 0]
+)
+
+
+@pytest.mark.parametrize(
+    ("options", "slowdown", "amplitude"),
+    [
+        ({}, 1, 1),
+        ({"scaling": "linear"}, 1 / 4, 1),
+        (
+            {"scaling": "llama3", "low_freq_factor": 2, "high_freq_factor": 10},
+            np.interp(TURNS, [2, 10], [1 / 4, 1]),
+            1,
+        ),
+        (
+            {"scaling": "yarn", "beta_fast": 16, "beta_slow": 2, "truncate": False},
+            np.interp(np.arange(8), YARN_RAMP, [1, 1 / 4]),
+            1 + 0.1 * np.log(4),
+        ),
+    ],
+    ids=["default", "linear", "llama3", "yarn"],
+)
+def test_rope_table(xp, dtype, options, slowdown, amplitude):
+    positions = np.array([[0, 1, 2], [77, 4095, 131071]])
+    if options:
+        options = options | {"factor": 4, "original_max_position_embeddings": 256}
+    cos, sin = stepfuse.rope_table(xp.asarray(positions), 16, theta=500, dtype=dtype, **options)
+    angles = positions[..., None] * FREQUENCIES * slowdown
+    assert cos.dtype == sin.dtype == dtype
+    assert_close(cos, amplitude * np.cos(angles))
+    assert_close(sin, amplitude * np.sin(angles))
