@@ -1,10 +1,11 @@
-"""Generates the raw Python and Rust declarations from the headers, or checks them."""
+"""Generates what the Python and Rust bindings take from the headers, or checks it."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from abi import HEADER, python
+from abi import FAMILY_HEADERS, HEADER, python, rust_ops, rust_sys
+from abi.operators import read_families
 from abi.parser import parse
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -12,7 +13,12 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def generated_files() -> dict[Path, str]:
     api = parse(HEADER)
-    return {ROOT / "bindings/python/stepfuse/abi.py": python.render(api)}
+    ops = rust_ops.render(read_families(api, FAMILY_HEADERS))
+    return {
+        ROOT / "bindings/python/stepfuse/abi.py": python.render(api),
+        ROOT / "bindings/rust/stepfuse-sys/src/generated.rs": rust_sys.render(api),
+        **{ROOT / "bindings/rust/stepfuse/src/ops" / name: text for name, text in ops.items()},
+    }
 
 
 def main() -> None:

@@ -4,4 +4,5 @@ from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[2]
 HEADER = _ROOT / "include/c_api/stepfuse.h"
+FAMILY_HEADERS = _ROOT / "include/c_api/stepfuse"
 RECORD = _ROOT / "tests/abi/record.txt"

@@ -1,0 +1,57 @@
+//! The types that a tensor's elements can have.
+
+use crate::sealed::Sealed;
+use crate::sys;
+
+/// The bits of a bfloat16. [`Context::copy`](crate::Context::copy) converts to and from `f32`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct Bf16(pub u16);
+
+/// The bits of an IEEE half. [`Context::copy`](crate::Context::copy) converts to and from `f32`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct F16(pub u16);
+
+/// A type that the library stores. Every bit pattern is a value of it, which rules out `bool`.
+pub trait Element: Sealed + Copy + Default + Send + Sync + 'static {
+    /// The type as a value.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($variant:ident($element:ty) = $constant:ident,)*) => {
+        /// The type of a tensor's elements.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[repr(i32)]
+        pub enum DType {
+            $(#[doc = concat!("[`", stringify!($element), "`]")] $variant = sys::$constant,)*
+        }
+
+        impl DType {
+            /// Bytes an element.
+            pub const fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => std::mem::size_of::<$element>(),)*
+                }
+            }
+        }
+
+        $(
+            impl Sealed for $element {}
+            impl Element for $element {
+                const DTYPE: DType = DType::$variant;
+            }
+        )*
+    };
+}
+
+elements! {
+    F32(f32) = STEPFUSE_DTYPE_F32,
+    Bf16(Bf16) = STEPFUSE_DTYPE_BF16,
+    F16(F16) = STEPFUSE_DTYPE_F16,
+    I32(i32) = STEPFUSE_DTYPE_I32,
+    I64(i64) = STEPFUSE_DTYPE_I64,
+    U8(u8) = STEPFUSE_DTYPE_U8,
+}
