@@ -1,0 +1,47 @@
+"""Running cargo on the crates, or on a program that uses them."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CRATES = ROOT / "bindings/rust"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "build/cargo")).resolve()
+
+
+def library():
+    return Path(os.environ["STEPFUSE_LIBRARY"]).resolve()
+
+
+def require_cargo():
+    if not shutil.which("cargo"):
+        pytest.skip("needs cargo")
+
+
+def cargo(command, folder, *arguments, check=True, **settings):
+    """`settings` are environment variables; None removes one."""
+    require_cargo()
+    defaults = {"CARGO_TARGET_DIR": TARGET, "STEPFUSE_LIBRARY": library(), "DOCS_RS": None}
+    environment = os.environ | defaults | settings
+    result = subprocess.run(
+        ["cargo", command, "--offline", *arguments],
+        cwd=folder,
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0 or not check, result.stdout + result.stderr
+    return result
+
+
+def write_program(folder, name, source, crate=CRATES / "stepfuse"):
+    (folder / "src").mkdir(parents=True)
+    (folder / "src/main.rs").write_text(source)
+    (folder / "Cargo.toml").write_text(
+        f'[package]\nname = "{name}"\nversion = "0.0.0"\nedition = "2021"\n[workspace]\n'
+        f"[dependencies]\n{crate.name} = {{ path = '{crate}' }}\n"
+    )
+    return folder
