@@ -7,3 +7,4 @@ source scripts/sources.sh
 c_sources "$@" | on_each_line .venv/bin/clang-format -i
 python_sources "$@" | on_each_line .venv/bin/ruff check --quiet --select I --fix
 python_sources "$@" | on_each_line .venv/bin/ruff format --quiet
+if has_rust_sources "$@"; then cargo_each fmt; fi

@@ -19,12 +19,33 @@ done
 check_clang_format() { c_sources "$@" | on_each_line .venv/bin/clang-format --dry-run --Werror; }
 check_ruff() { python_sources "$@" | on_each_line .venv/bin/ruff check --quiet; }
 check_ruff_format() { python_sources "$@" | on_each_line .venv/bin/ruff format --quiet --diff; }
-check_mypy() { python_sources "$@" | sed -E '\,(^|/)tests/,d' | on_each_line .venv/bin/mypy; }
 check_shellcheck() { shell_sources "$@" | on_each_line shellcheck --external-sources; }
 check_clang_tidy() { .venv/bin/python scripts/clang_tidy.py --build "$build" "$@"; }
+check_bindings() { .venv/bin/python scripts/generate_bindings.py --check; }
+check_rustfmt() { ! has_rust_sources "$@" || cargo_each fmt --check; }
+check_clippy() { ! has_rust_sources "$@" || cargo_check clippy --all-targets -- -D warnings; }
+check_rustdoc() { ! has_rust_sources "$@" || RUSTDOCFLAGS='-D warnings' cargo_check doc --no-deps; }
+
+# DOCS_RS tells the crates that nothing will be linked, so the library need not be built.
+cargo_check() {
+  DOCS_RS=1 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$build/cargo}") \
+    cargo_each "$1" --quiet --offline --locked "${@:2}"
+}
+
+# One run refuses two modules of one name, so each folder of examples has its own.
+check_mypy() {
+  local typed folder status=0
+  typed=$(python_sources "$@" | sed -E 's,^\./,,; \,(^|/)tests/,d')
+  sed '\,^examples/.*/,d; /^$/d' <<<"$typed" | on_each_line .venv/bin/mypy || status=1
+  for folder in examples/*/; do
+    sed -n "\,^$folder,p" <<<"$typed" | on_each_line .venv/bin/mypy || status=1
+  done
+  return $status
+}
 
 failed=()
-for linter in clang-format ruff ruff-format mypy shellcheck clang-tidy; do
+for linter in bindings clang-format ruff ruff-format mypy rustfmt clippy rustdoc shellcheck \
+  clang-tidy; do
   echo "lint: $linter"
   "check_${linter//-/_}" "$@" || failed+=("$linter")
 done
