@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from stepfuse import abi
+
+SONAME = f"libstepfuse.so.{abi.STEPFUSE_ABI_MAJOR}"
 ROOT = Path(__file__).resolve().parents[2]
 CRATES = ROOT / "bindings/rust"
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "build/cargo")).resolve()

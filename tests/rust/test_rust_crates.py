@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cargo_runner import CRATES, cargo, library, write_program
+from cargo_runner import CRATES, SONAME, cargo, library, write_program
 
 PRINT_LIBRARY = """
 fn main() {
@@ -14,9 +14,15 @@ fn main() {
 """
 
 
-def test_cargo_test():
-    # Without this, a stable rustdoc accepts a compile_fail example whatever its error is.
-    output = cargo("test", CRATES, "--locked", RUSTC_BOOTSTRAP=1).stdout
+def test_cargo_test(tmp_path):
+    settings = {
+        # Without this, a stable rustdoc accepts a compile_fail example whatever its error is.
+        "RUSTC_BOOTSTRAP": 1,
+        # Older versions of cargo do not set the loader's path for doctests.
+        "RUSTDOCFLAGS": f"-Clink-arg=-Wl,-rpath,{tmp_path}",
+    }
+    (tmp_path / SONAME).symlink_to(library())
+    output = cargo("test", CRATES, "--locked", **settings).stdout
     assert "Manual" in output
     assert "compile fail" in output
 
@@ -44,7 +50,7 @@ def test_takes_the_setting_then_pkg_config_then_the_repository(
     built, installed = tmp_path / "build/lib", tmp_path / "a prefix/lib"
     for folder in built, installed:
         folder.mkdir(parents=True)
-        shutil.copy(library(), folder / "libstepfuse.so.1")
+        shutil.copy(library(), folder / SONAME)
     (installed / "stepfuse.pc").write_text(
         "libdir=${pcfiledir}\nName: stepfuse\nDescription:\nVersion: 0\n"
     )
@@ -62,7 +68,7 @@ def test_takes_the_setting_then_pkg_config_then_the_repository(
 def test_says_how_to_supply_a_library_that_it_cannot_find(run_with_copy_of_sys_crate, tmp_path):
     result = run_with_copy_of_sys_crate()
     assert result.returncode != 0
-    assert "cannot find libstepfuse.so.1. Set STEPFUSE_LIBRARY" in result.stderr
+    assert f"cannot find {SONAME}. Set STEPFUSE_LIBRARY" in result.stderr
 
     result = run_with_copy_of_sys_crate(STEPFUSE_LIBRARY=tmp_path / "missing.so")
     assert result.returncode != 0

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from cargo_runner import ROOT, TARGET, cargo, library
+from cargo_runner import ROOT, SONAME, TARGET, cargo, library
 from stepfuse import abi
-
-SONAME = f"libstepfuse.so.{abi.STEPFUSE_ABI_MAJOR}"
 
 
 @pytest.fixture(scope="module")
