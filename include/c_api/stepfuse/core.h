@@ -67,7 +67,8 @@ enum {
 };
 
 /* Why this thread's last failed call failed. Never null; valid until this thread next fails. After
- * any status but STEPFUSE_BACKEND_FAILURE, nothing was written or enqueued. */
+ * any status but STEPFUSE_BACKEND_FAILURE, nothing was written or enqueued. The message starts
+ * "<function>: ", and where one field is at fault, its name comes next. */
 const char* stepfuse_last_error(void);
 /* "STEPFUSE_OK" and so on. Never null. */
 const char* stepfuse_status_name(stepfuse_status status);
