@@ -1,9 +1,11 @@
 """Argument handling that several functions share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from stepfuse.errors import UnsupportedError
+from stepfuse.errors import InvalidArgumentError, UnsupportedError
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -43,6 +45,17 @@ def split_scalar(value: float | Tensor) -> tuple[float, Tensor | None]:
 
 def join_scalar(number: float, tensor: Tensor | None) -> float | Tensor:
     return number if tensor is None else tensor
+
+
+def check_report(name: str, report: Tensor | None, like: Tensor, shape: Sequence[int]) -> bool:
+    """Whether the caller gave this tensor to write a report to. One number may have any rank."""
+    if report is None:
+        return False
+    if report.device != like.device:
+        raise InvalidArgumentError(f"{name} is on {report.device}, expected {like.device}")
+    if (report.shape != shape) if shape else (report.numel() != 1):
+        raise InvalidArgumentError(f"{name} has shape {list(report.shape)}, expected {list(shape)}")
+    return True
 
 
 def new_counter(like: Tensor, wanted: bool) -> Tensor | None:

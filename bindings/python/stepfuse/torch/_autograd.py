@@ -1,4 +1,4 @@
-"""Deriving an operator's autograd from the parameter names of its backward function.
+"""Deriving an operator's autograd from the parameter names of its backward function. For example:
 
 @custom_op(returns="y rstd")
 def norm_forward(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]: ...
@@ -8,8 +8,9 @@ def norm_backward(dy: Tensor, x: Tensor, rstd: Tensor, wanted: Sequence[bool]) -
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter, methodcaller
-from typing import Any
+from functools import cache
+from operator import attrgetter, itemgetter, methodcaller
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -19,6 +20,7 @@ from stepfuse.torch._custom_op import CustomOp
 
 AnyOp = CustomOp[Unpack[tuple[Any, ...]], Any]
 Gradients = tuple[Tensor | None, ...]
+_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 _FACTS: dict[str, Callable[[Tensor], object]] = {
     "shape": attrgetter("shape"),
@@ -27,8 +29,26 @@ _FACTS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
+def _picker(indices: Sequence[int]) -> _Picker:
+    """As `itemgetter`, but always giving a tuple."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return (lambda values: (values[indices[0]],)) if indices else (lambda values: ())
+
+
+class _Plan(NamedTuple):
+    """What depends on which inputs need a gradient. Its pickers take a tuple that ends in None."""
+
+    wanted: list[bool]
+    pick_tensors: _Picker
+    pick_gradients: _Picker
+
+
 class Derivative:
-    """Saves what a backward operator names, calls it, and routes its results to the inputs."""
+    """Saves what a backward operator names, calls it, and routes its results to the inputs.
+
+    Names are turned into positions here, once, to keep that work out of every call.
+    """
 
     def __init__(
         self,
@@ -37,86 +57,74 @@ class Derivative:
         gradients: Sequence[Sequence[str]],
         only_for: Mapping[str, str],
     ) -> None:
-        self._name = forward.name
-        self._backward = backward
-        self._inputs = inputs = list(forward.inputs)
-        values = [*inputs, *forward.outputs]
+        self._forward, self._backward = forward, backward
+        self._gradients, self._only_for = gradients, only_for
+        self._plan = cache(self._make_plan)
+
+        values = [*forward.inputs, *forward.outputs]
         upstream = [f"d{name}" for name in forward.outputs]
+        kept = [name for name in backward.inputs if name in values]
+        self._tensors = [name for name in kept if "Tensor" in backward.inputs[name]]
+        constants = [name for name in kept if name not in self._tensors]
+        facts = [name for name in backward.inputs if name not in (*kept, *upstream, "wanted")]
 
-        # Each list pairs a place among the backward operator's arguments with where it comes from.
-        self._upstream: list[tuple[int, int]] = []
-        self._tensors: list[tuple[int, int]] = []
-        self._constants: list[tuple[int, int]] = []
-        self._facts: list[tuple[int, int, Callable[[Tensor], object]]] = []
-        for place, name in enumerate(backward.inputs):
-            if name in upstream:
-                self._upstream.append((place, upstream.index(name)))
-            elif name in values:
-                kind = self._tensors if place in backward.tensor_slots else self._constants
-                kind.append((place, values.index(name)))
-            elif name != "wanted":
-                tensor, _, fact = name.rpartition("_")
-                self._facts.append((place, values.index(tensor), _FACTS[fact]))
-        self._wanted = [i for i, name in enumerate(backward.inputs) if name == "wanted"]
-
-        self._routes = [(i, inputs.index(n)) for i, names in enumerate(gradients) for n in names]
-        self._only_for = [(values.index(a), inputs.index(b)) for a, b in only_for.items()]
-        self._fixed_inputs = sorted({*forward.tensor_slots} - {slot for _, slot in self._routes})
-        self._fixed_outputs = [i for i, name in enumerate(upstream) if name not in backward.inputs]
+        self._pick_constants = _picker([values.index(name) for name in constants])
+        self._facts = [
+            (values.index(tensor), _FACTS[fact])
+            for tensor, fact in (name.rsplit("_", 1) for name in facts)
+        ]
+        self._pick_fixed_outputs = _picker(
+            [i for i, name in enumerate(upstream) if name not in backward.inputs]
+        )
+        at_hand = ["wanted", *constants, *facts, *upstream, *self._tensors]
+        self._pick_arguments = _picker([at_hand.index(name) for name in backward.inputs])
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, *extra: Tensor | None) -> None:
         """`extra` tensors are saved last."""
-        needed = ctx.needs_input_grad
-        for slot in self._fixed_inputs:
-            if needed[slot]:
-                raise UnsupportedError(
-                    f"stepfuse_{self._name}: {self._inputs[slot]} requires a gradient, but the"
-                    " operator has none for it; detach it"
-                )
-        outputs = output if type(output) is tuple else (output,)
-        values = [*inputs, *outputs]
-
-        arguments: list[Any] = [None] * len(self._backward.inputs)
-        for place, source in self._constants:
-            arguments[place] = values[source]
-        for place, source, fact in self._facts:
-            if values[source] is not None:
-                arguments[place] = fact(values[source])
-        ctx.wanted = wanted = [False] * len(self._backward.outputs)
-        for result, slot in self._routes:
-            wanted[result] |= needed[slot]
-        for place in self._wanted:
-            arguments[place] = wanted
-        for source, slot in self._only_for:
-            if not needed[slot]:
-                values[source] = None
-
-        ctx.arguments = arguments
-        ctx.save_for_backward(*[values[source] for _, source in self._tensors], *extra)
+        ctx.plan = plan = self._plan(ctx.needs_input_grad)
+        values: tuple[Any, ...]
+        if type(output) is tuple:
+            values = (*inputs, *output, None)
+            ctx.mark_non_differentiable(
+                *[t for t in self._pick_fixed_outputs(output) if t is not None]
+            )
+        else:
+            values = (*inputs, output, None)
+        ctx.constants = self._pick_constants(values)
+        for source, fact in self._facts:
+            ctx.constants += (None if values[source] is None else fact(values[source]),)
+        ctx.save_for_backward(*plan.pick_tensors(values), *extra)
         ctx.set_materialize_grads(False)
-        if self._fixed_outputs:
-            fixed = [outputs[i] for i in self._fixed_outputs if outputs[i] is not None]
-            ctx.mark_non_differentiable(*fixed)
 
     def backward(self, ctx: Any, *upstream: Tensor | None) -> Gradients:
-        if all(gradient is None for gradient in upstream):
-            return (None,) * len(self._inputs)
-        results = self.compute(ctx, ctx.saved_tensors, upstream)
-        needed = ctx.needs_input_grad
-        gradients: list[Tensor | None] = [None] * len(self._inputs)
-        for result, slot in self._routes:
-            if needed[slot]:
-                gradients[slot] = results[result]
-        return tuple(gradients)
+        for gradient in upstream:
+            if gradient is not None:
+                results = self.compute(ctx, ctx.saved_tensors, upstream)
+                plan: _Plan = ctx.plan
+                return plan.pick_gradients((*results, None))
+        return (None,) * len(self._forward.inputs)
 
     def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
-        arguments = ctx.arguments.copy()
-        for (place, _), tensor in zip(self._tensors, saved, strict=False):
-            arguments[place] = tensor
-        for place, source in self._upstream:
-            arguments[place] = upstream[source]
+        arguments = self._pick_arguments((ctx.plan.wanted, *ctx.constants, *upstream, *saved))
         results = self._backward(*arguments)
         return results if type(results) is tuple else (results,)
+
+    def _make_plan(self, needs_input_grad: tuple[bool, ...]) -> _Plan:
+        forward = self._forward
+        needed = {name for name, yes in zip(forward.inputs, needs_input_grad, strict=False) if yes}
+        result_of = {name: i for i, names in enumerate(self._gradients) for name in names}
+        if impossible := needed - result_of.keys():
+            raise UnsupportedError(
+                f"stepfuse_{forward.name}: {min(impossible)} requires a gradient, but the operator"
+                " has none for it; detach it"
+            )
+        values = [*forward.inputs, *forward.outputs]
+        dropped = {name for name, user in self._only_for.items() if user not in needed}
+        return _Plan(
+            wanted=[not needed.isdisjoint(names) for names in self._gradients],
+            pick_tensors=_picker([-1 if n in dropped else values.index(n) for n in self._tensors]),
+            pick_gradients=_picker([result_of[n] if n in needed else -1 for n in forward.inputs]),
+        )
 
 
 def backward_of(

@@ -18,6 +18,7 @@ from stepfuse.torch._token_loss import (
     loss_options,
     loss_outputs,
     upstream_field,
+    wanted_reports,
 )
 
 
@@ -86,6 +87,6 @@ def cross_entropy(
         denominator,
     )
     logits = input.movedim(1, -1) if input.dim() > 2 else input
-    reports = [z_loss_out is not None, prediction_out is not None, invalid_count is not None]
+    reports = wanted_reports(target, z_loss_out, prediction_out, invalid_count)
     results = cross_entropy_forward(logits, reports, *options)
     return deliver(results, z_loss_out, prediction_out, invalid_count)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from typing_extensions import TypeVarTuple, Unpack
 
@@ -50,7 +51,7 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
 
 
 class CustomOp(Generic[Unpack[Args], Result]):
-    """A registered operator. Plain eager calls skip the dispatcher, which would double their cost."""
+    """A registered operator. Plain eager calls skip the dispatcher, to spare its cost."""
 
     def __init__(
         self,
@@ -64,6 +65,8 @@ class CustomOp(Generic[Unpack[Args], Result]):
         self.inputs = _parameter_types(function, options)
         self.outputs = returns
         self.tensor_slots = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
+        if mutates:
+            function = _counting_writes(function, [list(self.inputs).index(n) for n in mutates])
         self._function = function
 
         schema = self.name + _schema(self.inputs, returns, mutates)
@@ -90,7 +93,7 @@ class CustomOp(Generic[Unpack[Args], Result]):
         if is_compiling() or not is_plain_eager(tensors := [values[i] for i in self.tensor_slots]):
             result = self.overload(*args)
         elif (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)  # type: ignore[attr-defined]
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
         ) or forward_ad._current_level >= 0:
             result = self._apply(*args)
         else:
@@ -130,6 +133,20 @@ def custom_op(
 def fields(options: Any, values: Sequence[Any]) -> dict[str, Any]:
     """An operator's `*options` by name."""
     return dict(zip(options._fields, values, strict=True))
+
+
+def _counting_writes(
+    function: Callable[[Unpack[Args]], Result], slots: Sequence[int]
+) -> Callable[[Unpack[Args]], Result]:
+    """Lets autograd notice that a tensor which it saved has been written through its address."""
+
+    def counting(*args: Unpack[Args]) -> Result:
+        result = function(*args)
+        values: Sequence[Any] = args
+        increment_version([values[i] for i in slots if values[i] is not None])
+        return result
+
+    return counting
 
 
 def _parameter_types(function: Callable[..., object], options: type | None) -> dict[str, str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.errors import InvalidArgumentError
-from stepfuse.torch._arguments import new_counter, refuse
+from stepfuse.torch._arguments import check_report, new_counter, refuse
 from stepfuse.torch._autograd import backward_of
 from stepfuse.torch._custom_op import custom_op
 from stepfuse.torch._launch import launch
@@ -73,7 +73,8 @@ def embedding(
                 f"padding_idx is {padding_idx}, expected {-vocab} to {vocab - 1}"
             )
         padding_idx %= vocab
-    y, count = embedding_forward(weight, input, padding_idx, dtype, invalid_count is not None)
+    counts_invalid = check_report("invalid_count", invalid_count, weight, ())
+    y, count = embedding_forward(weight, input, padding_idx, dtype, counts_invalid)
     if invalid_count is not None:
         invalid_count.add_(count)
     return y

@@ -1,7 +1,8 @@
 """Running the library's operators on tensors, with PyTorch's stream and allocator."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -23,6 +24,17 @@ _DTYPES = {
 }
 
 
+class View(NamedTuple):
+    """A tensor's memory under another shape and strides, at a fraction of a torch view's cost.
+
+    `launch` never copies one.
+    """
+
+    tensor: Tensor
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
 class _DeviceOperator:
     """An operator that takes the tensors of one device."""
 
@@ -36,7 +48,11 @@ class _DeviceOperator:
         self._operator = Operator(name, self._encode)
         self._context = context_for(self._gpu)
 
-    def _encode(self, tensor: Tensor) -> bytes:
+    def _encode(self, tensor: Tensor | View) -> bytes:
+        if isinstance(tensor, View):
+            tensor, shape, strides = tensor
+        else:
+            shape, strides = tensor.shape, tensor.stride()
         if tensor.device != self._device:
             raise InvalidArgumentError(
                 f"is on {tensor.device}, expected {self._device}, where the first tensor is"
@@ -47,7 +63,7 @@ class _DeviceOperator:
                 f"has dtype {tensor.dtype}, expected float32, bfloat16 or float16"
                 " for values and int32 or int64 for indices"
             )
-        return pack_tensor(tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
+        return pack_tensor(tensor.data_ptr(), dtype, shape, strides)
 
     def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> None:
         operator, context = self._operator, self._context
@@ -70,21 +86,24 @@ _operator_on = cache(_DeviceOperator)
 def launch(
     name: str, outputs: dict[str, Any], /, max_workspace_bytes: int | None = None, **inputs: Any
 ) -> None:
-    """Runs `stepfuse_<name>` on the first tensor's device. Keys are its argument struct's fields.
+    """Runs `stepfuse_<name>` on the first input's device. Keys are its argument struct's fields.
 
     An input whose layout the library refuses is copied. Fake and meta tensors launch nothing, so a
     function that allocates outputs and launches is also its own shape function.
     """
     fields = inputs | outputs
     for first in fields.values():
-        if isinstance(first, Tensor):
+        if first is not None:
             break
+    if type(first) is View:
+        first = first.tensor
     if first.is_meta or type(first) is FakeTensor:
         return
     operator = _operator_on(name, first.device)
     while True:
         try:
-            return operator.run(fields, max_workspace_bytes)
+            operator.run(fields, max_workspace_bytes)
+            return
         except UnsupportedError as error:
             # A refused call has done nothing, and its message is "<function>: <field> ...".
             field = str(error).split()[1]

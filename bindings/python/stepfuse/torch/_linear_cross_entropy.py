@@ -19,6 +19,7 @@ from stepfuse.torch._token_loss import (
     loss_options,
     loss_outputs,
     upstream_field,
+    wanted_reports,
 )
 
 
@@ -55,7 +56,7 @@ class _FromEarlyGradients(Derivative):
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, *extra: Tensor | None) -> None:
         early = output[-3:]
         super().save(ctx, inputs, output, *early)
-        ctx.has_early = [gradient is not None for gradient in early] == ctx.wanted
+        ctx.has_early = [gradient is not None for gradient in early] == ctx.plan.wanted
 
     def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
         dloss, early = upstream[0], saved[-3:]
@@ -166,7 +167,7 @@ def linear_cross_entropy(
         one_pass and tensor is not None and tensor.requires_grad
         for tensor in (input, linear_weight, linear_bias)
     ]
-    reports = [z_loss_out is not None, prediction_out is not None, invalid_count is not None]
+    reports = wanted_reports(target, z_loss_out, prediction_out, invalid_count)
     results = linear_cross_entropy_forward(
         input,
         linear_weight,

@@ -67,11 +67,14 @@ def matmul(
     a, b = autocast(input), autocast(other)
     if a.dim() == 0 or b.dim() == 0 or a.shape[-1] != b.shape[max(b.dim() - 2, 0)]:
         raise InvalidArgumentError(
-            f"input and other have shapes {list(a.shape)} and {list(b.shape)}, which do not multiply"
+            f"input and other have shapes {list(a.shape)} and {list(b.shape)},"
+            " which do not multiply"
         )
     rows = a.shape[-2:-1]
     columns = b.shape[-1:] if b.dim() > 1 else ()
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.dim() > 2 else a.shape[:-2]
+    batch = a.shape[:-2]
+    if b.dim() > 2:
+        batch = torch.broadcast_shapes(batch, b.shape[:-2])  # type: ignore[no-untyped-call]
     shape = (*batch, *rows, *columns)
 
     a = a if rows else a.unsqueeze(0)

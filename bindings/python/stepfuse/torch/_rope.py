@@ -10,7 +10,7 @@ from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import as_parameter
 from stepfuse.torch._autograd import Gradients, backward_of
 from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._launch import empty_as, launch
+from stepfuse.torch._launch import View, empty_as, launch
 from stepfuse.torch._rms_norm import Rounding
 
 Style = Literal["half", "interleaved"]
@@ -52,7 +52,8 @@ def rope_backward(
     *options: Any,
 ) -> Gradients:
     dq = dk = None
-    inputs, outputs = {}, {}
+    inputs: dict[str, Any] = {}
+    outputs = {}
     if wanted[0] and dq_out is not None:
         dq = dq_out.new_empty_strided(dq_out.shape, q_out_strides)
         inputs["dq_out"], outputs["dq"] = _by_token(dq_out), _by_token(dq)
@@ -94,7 +95,7 @@ def qk_norm_rope_backward(
 ) -> Gradients:
     gradients: list[Tensor | None] = [None] * 4
     inputs: dict[str, Any] = {}
-    outputs = {}
+    outputs: dict[str, Any] = {}
     for side, (dy, x, weight) in enumerate(((dq_out, q, q_weight), (dk_out, k, k_weight))):
         if dy is None or not (wanted[side] or wanted[side + 2]):
             continue
@@ -110,9 +111,13 @@ def qk_norm_rope_backward(
     return tuple(gradients)
 
 
-def _by_token(heads: Tensor) -> Tensor:
-    """The library's order of dimensions: [batch, seq, heads, head_dim]."""
-    return heads.transpose(-3, -2)
+def _by_token(heads: Tensor) -> View:
+    """In the library's order, [batch, seq, heads, head_dim], and copied only if it must be."""
+    *batch_stride, head_stride, seq_stride, stride = heads.stride()
+    *batch, count, seq, width = heads.shape
+    if stride != 1 and not heads.is_contiguous():
+        return _by_token(heads.contiguous())
+    return View(heads, (*batch, seq, count, width), (*batch_stride, seq_stride, head_stride, 1))
 
 
 def _empty_heads(like: Tensor) -> Tensor:
@@ -123,9 +128,10 @@ def _empty_heads(like: Tensor) -> Tensor:
 
 def _rotation_fields(options: type, values: Sequence[Any]) -> dict[str, Any]:
     result = fields(options, values)
-    result["rotary_dim"] = rotary_dim = result["cos"].shape[-1]
-    for table in ("cos", "sin"):
-        result[table] = result[table].narrow(-1, 0, rotary_dim // 2)
+    for name in ("cos", "sin"):
+        table = result[name]
+        *rows, result["rotary_dim"] = table.shape
+        result[name] = View(table, (*rows, result["rotary_dim"] // 2), table.stride())
     return result
 
 

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
-from stepfuse.torch._arguments import as_parameter, join_scalar, new_counter, split_scalar
+from stepfuse.torch._arguments import (
+    as_parameter,
+    check_report,
+    join_scalar,
+    new_counter,
+    split_scalar,
+)
 from stepfuse.torch._custom_op import fields
 from stepfuse.torch._launch import empty_floats
 
@@ -45,7 +51,8 @@ def loss_options(
     """The public arguments in the order of `LossOptions`."""
     if target.is_floating_point():
         raise UnsupportedError(
-            f"target has dtype {target.dtype}, expected class indices: probabilities are not supported"
+            f"target has dtype {target.dtype}, expected class indices:"
+            " probabilities are not supported"
         )
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(f"reduction is {reduction!r}, expected mean, sum or none")
@@ -88,6 +95,19 @@ def loss_outputs(input: Tensor, reduction: str, reports: Sequence[bool]) -> dict
 
 def upstream_field(dloss: Tensor, reduction: str) -> dict[str, Any]:
     return {"dtoken_loss" if reduction == "none" else "dloss": dloss}
+
+
+def wanted_reports(
+    target: Tensor,
+    z_loss_out: Tensor | None,
+    prediction_out: Tensor | None,
+    invalid_count: Tensor | None,
+) -> list[bool]:
+    return [
+        check_report("z_loss_out", z_loss_out, target, ()),
+        check_report("prediction_out", prediction_out, target, target.shape),
+        check_report("invalid_count", invalid_count, target, ()),
+    ]
 
 
 def deliver(

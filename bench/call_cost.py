@@ -1,0 +1,174 @@
+"""Prints the host's cost per call from PyTorch, for stepfuse, Liger and eager PyTorch.
+
+The tensors are so small that the GPU is always waiting for the host. Implementations take turns
+within each round, and a figure is the median of the rounds. Liger needs a GPU, and is left out
+where it is not installed.
+"""
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import stepfuse.torch as sf
+
+ROWS, WIDTH, EPS = 8, 128, 1e-6
+
+
+@dataclass
+class Case:
+    name: str
+    shapes: list[tuple[int, ...]]
+    stepfuse: Callable[..., Any]
+    liger: Callable[..., Any]
+    eager: Callable[..., Any]
+
+
+def cases(liger: Any, device: str) -> list[Case]:
+    rows, gain = (ROWS, WIDTH), (WIDTH,)
+    target = torch.arange(ROWS, device=device)
+    teacher = torch.full(rows, 1 / WIDTH, dtype=torch.bfloat16, device=device)
+    cos, sin = sf.rope_table(target[None], WIDTH, dtype=torch.bfloat16)
+
+    def rotated(x: Tensor) -> Tensor:
+        u, v = x.chunk(2, -1)
+        return x * cos + torch.cat((-v, u), -1) * sin
+
+    def eager_add_rms_norm(x: Tensor, residual: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return F.rms_norm(total, gain, w, EPS), total
+
+    return [
+        Case(
+            "rms_norm",
+            [rows, gain],
+            lambda x, w: sf.rms_norm(x, gain, w, EPS),
+            lambda x, w: liger.liger_rms_norm(x, w, EPS),
+            lambda x, w: F.rms_norm(x, gain, w, EPS),
+        ),
+        Case(
+            "add_rms_norm",
+            [rows, rows, gain],
+            lambda x, r, w: sf.add_rms_norm(x, r, gain, w, EPS),
+            lambda x, r, w: liger.liger_fused_add_rms_norm(x, r, w, EPS),
+            eager_add_rms_norm,
+        ),
+        Case(
+            "swiglu",
+            [rows, rows],
+            lambda gate, up: sf.swiglu(gate, up),
+            lambda gate, up: liger.liger_swiglu(gate, up),
+            lambda gate, up: F.silu(gate) * up,
+        ),
+        Case(
+            "rope",
+            [(1, 4, *rows), (1, 2, *rows)],
+            lambda q, k: sf.rope(q, k, cos, sin),
+            lambda q, k: liger.liger_rope(q, k, cos, sin),
+            lambda q, k: (rotated(q), rotated(k)),
+        ),
+        Case(
+            "softmax",
+            [rows],
+            lambda x: sf.softmax(x, -1),
+            lambda x: liger.liger_softmax(x),
+            lambda x: F.softmax(x, -1),
+        ),
+        Case(
+            "group_norm",
+            [(2, WIDTH, 16), gain, gain],
+            lambda x, w, b: sf.group_norm(x, 4, w, b, EPS),
+            lambda x, w, b: liger.liger_group_norm(x, w, b, WIDTH, 4, EPS),
+            lambda x, w, b: F.group_norm(x, 4, w, b, EPS),
+        ),
+        Case(
+            "kl_div",
+            [rows],
+            lambda x: sf.kl_div(x, teacher, reduction="batchmean"),
+            lambda x: liger.liger_kl_div(x, teacher, reduction="batchmean"),
+            lambda x: F.kl_div(x, teacher, reduction="batchmean"),
+        ),
+        Case(
+            "cross_entropy",
+            [rows],
+            lambda x: sf.cross_entropy(x, target),
+            lambda x: liger.liger_cross_entropy(x, target),
+            lambda x: F.cross_entropy(x, target),
+        ),
+        Case(
+            "linear_cross_entropy",
+            [rows, (WIDTH, WIDTH)],
+            lambda x, w: sf.linear_cross_entropy(x, w, target),
+            lambda x, w: liger.liger_fused_linear_cross_entropy(x, w, target),
+            lambda x, w: F.cross_entropy(F.linear(x, w), target),
+        ),
+    ]
+
+
+def passes(
+    function: Callable[..., Any], shapes: list[tuple[int, ...]], device: str
+) -> list[Callable[[], object]]:
+    """Forward, and forward plus backward, on inputs of their own, since Liger overwrites some."""
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        values = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        # Heads lie in memory as a projection leaves them.
+        return values.transpose(1, 2).contiguous().transpose(1, 2) if len(shape) == 4 else values
+
+    inputs = [draw(shape).requires_grad_() for shape in shapes]
+    outputs = function(*inputs)
+    upstream = [torch.randn_like(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
+    return [
+        lambda: function(*inputs),
+        lambda: torch.autograd.grad(function(*inputs), inputs, upstream),
+    ]
+
+
+def microseconds(call: Callable[[], object], calls: int, device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--calls", type=int, default=100, help="in each round")
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+
+    where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
+    title = f"Microseconds a call, forward / forward + backward, on {where}; PyTorch {torch.__version__}"
+    liger, names = None, ["stepfuse", "eager"]
+    if args.device == "cuda" and importlib.util.find_spec("liger_kernel"):
+        liger = importlib.import_module("liger_kernel.transformers.functional")
+        names.insert(1, "liger")
+        title += f", Liger {importlib.metadata.version('liger_kernel')}"
+    print(f"{title}\n\n| Operator | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
+
+    for case in cases(liger, args.device):
+        calls = [c for n in names for c in passes(getattr(case, n), case.shapes, args.device)]
+        rounds = [
+            [microseconds(call, args.calls, args.device) for call in calls]
+            for _ in range(1 + args.rounds)
+        ]
+        medians = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+        cells = (f"{medians[i]:.0f} / {medians[i + 1]:.0f}" for i in range(0, len(calls), 2))
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

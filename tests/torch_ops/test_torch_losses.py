@@ -1,0 +1,209 @@
+"""The losses' edge cases, and how the linear loss spends its work and memory."""
+
+import math
+import re
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import stepfuse
+import stepfuse.torch as sf
+from torch_accuracy import Maker, check, gradients, upstream_for
+from torch_cases import CASES
+from torch_recording import library_calls
+
+
+def _through_identity_head(logits, target, **options):
+    head = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device)
+    return sf.linear_cross_entropy(logits, head, target, **options)
+
+
+both_losses = pytest.mark.parametrize("loss", [sf.cross_entropy, _through_identity_head])
+
+
+def _zeros(device, *shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+@both_losses
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_everything_ignored(loss, reduction, device):
+    logits = Maker(device).normal(3, 8)
+    result = loss(logits, torch.full((3,), -100, device=device), reduction=reduction)
+    result.sum().backward()
+    assert not result.any()
+    assert not logits.grad.any()
+
+
+@both_losses
+@pytest.mark.parametrize("label", [8, -1, 2**32 + 1])
+def test_label_out_of_range(loss, label, device):
+    count = torch.full((), 5, device=device)
+    target = torch.tensor([0, label], device=device)
+    assert loss(_zeros(device, 2, 8), target, invalid_count=count).isnan()
+    assert count == 6
+
+
+def test_id_out_of_range(device):
+    count = torch.zeros((), dtype=torch.int32, device=device)
+    ids = torch.tensor([0, 8, -1, 2**32 + 1], device=device)
+    rows = sf.embedding(ids, _zeros(device, 8, 4), invalid_count=count)
+    assert rows.isnan().all(-1).tolist() == [False, True, True, True]
+    assert count == 3
+
+
+@both_losses
+def test_micro_batches_with_a_denominator_add_up_to_the_batch(loss, device):
+    make = Maker(device)
+    logits, target = make.normal(8, 8), make.indices(8, 8)
+    parts = sum(loss(logits[rows], target[rows], denominator=8) for rows in (slice(1), slice(1, 8)))
+    whole = F.cross_entropy(logits, target)
+    torch.testing.assert_close(parts, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(total, logits) for total in (parts, whole)))
+
+
+@both_losses
+def test_a_denominator_of_zero_gives_zero(loss, device):
+    assert loss(_zeros(device, 2, 8), torch.tensor([0, 1], device=device), denominator=0) == 0
+
+
+@both_losses
+def test_per_token_upstream_gradient(loss, device):
+    logits = _zeros(device, 3, 8)
+    losses = loss(logits, torch.tensor([-100, 1, 2], device=device), reduction="none")
+    losses.backward(torch.tensor([0.0, 1, 3], device=device))
+    expected = torch.tensor([[0.0], [0.125], [0.375]]).repeat(1, 8)
+    expected[1, 1], expected[2, 2] = -0.875, -2.625
+    torch.testing.assert_close(logits.grad.cpu(), expected)
+
+
+@both_losses
+def test_reports(loss, device):
+    make = Maker(device)
+    logits, target = make.normal(6, 8), make.indices(8, 6, ignored=-100)
+    z_loss, prediction = torch.empty((), device=device), torch.empty_like(target)
+    loss(logits, target, z_loss_scale=0.1, z_loss_out=z_loss, prediction_out=prediction)
+    kept = target != -100
+    torch.testing.assert_close(z_loss, 0.1 * logits.logsumexp(-1)[kept].square().mean())
+    assert torch.equal(prediction, logits.argmax(-1).where(kept, -1))
+    assert not z_loss.requires_grad
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 50257])
+def test_ragged_vocabulary(vocab, device):
+    logits = _zeros(device, 2, vocab)
+    loss = sf.cross_entropy(logits, torch.tensor([0, vocab - 1], device=device))
+    loss.backward()
+    assert loss.item() == pytest.approx(math.log(vocab), rel=1e-6, abs=1e-7)
+    assert (logits.grad.double().sum(-1).abs() < 1e-5).all()
+
+
+@both_losses
+def test_a_confident_bf16_gradient_is_not_rounded_away(loss, device):
+    logits = Maker(device, torch.bfloat16).put(torch.tensor([[8.0, 0]]))
+    loss(logits, torch.tensor([0], device=device)).backward()
+    assert logits.grad[0, 0].item() == pytest.approx(-3.3535e-4, rel=0.01)
+
+
+@pytest.mark.parametrize("label", [0, 75968, 151935])
+def test_one_finite_logit(label, device):
+    logits = torch.full((1, 151936), -torch.inf, device=device)
+    logits[0, label] = 3
+    loss = sf.cross_entropy(logits.requires_grad_(), torch.tensor([label], device=device))
+    loss.backward()
+    assert loss == 0
+    assert not logits.grad.any()
+    assert torch.equal(sf.softmax(logits, -1), logits.isfinite().float())
+
+
+@pytest.mark.parametrize("log_target", [False, True])
+def test_zero_times_log_zero(log_target, device):
+    x = Maker(device).put(torch.tensor([0, -torch.inf]))
+    target = x.detach() if log_target else x.detach().exp()
+    loss = sf.kl_div(x, target, reduction="sum", log_target=log_target)
+    loss.backward()
+    assert (loss.item(), x.grad.tolist()) == (0, [-1, 0])
+
+
+def test_fp16_gradients_wait_for_the_loss_scale(device):
+    tokens = 16384 if device == "cuda" else 8192
+    weight = _zeros(device, 4096, 8, dtype=torch.float16)
+    x = torch.ones(tokens, 8, dtype=torch.float16, device=device)
+    loss = sf.linear_cross_entropy(x, weight, torch.zeros(tokens, dtype=torch.int64, device=device))
+    (loss * 1024).backward()
+    assert (weight.grad[1:] == 0.25).all()
+
+
+def test_the_least_workspace_does_not_stall_bf16_sums(device):
+    weight = _zeros(device, 8, 8, dtype=torch.bfloat16)
+    x = torch.ones(65536, 8, dtype=torch.bfloat16, device=device)
+    target = torch.zeros(65536, dtype=torch.int64, device=device)
+    with pytest.raises(stepfuse.WorkspaceTooSmallError) as refusal:
+        sf.linear_cross_entropy(x, weight, target, reduction="sum", max_workspace_bytes=16)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    with library_calls() as calls:
+        loss = sf.linear_cross_entropy(
+            x, weight, target, reduction="sum", max_workspace_bytes=least
+        )
+    loss.backward()
+    assert calls[0][2] == least
+    assert weight.grad[:, 0].tolist() == [-57344] + [8192] * 7
+
+
+def test_more_kept_tokens_than_the_bound(device):
+    inputs = CASES["linear_cross_entropy-sum"].inputs(Maker(device))
+    assert sf.linear_cross_entropy(*inputs, max_kept_tokens=2).isnan()
+
+
+def _steps(calls):
+    """Each call's last word, with the gradients that it wrote."""
+    wrote = {"dx", "dweight", "dbias"}
+    return [(name.rpartition("_")[2], given & wrote) for name, given, _ in calls]
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_a_reduced_loss_makes_only_the_wanted_gradients_in_one_pass(frozen):
+    inputs = CASES["linear_cross_entropy-sum"].inputs(Maker("cpu"))
+    inputs = [x.detach() if i == frozen else x for i, x in enumerate(inputs)]
+    wanted = {name for i, name in enumerate(["dx", "dweight"]) if i != frozen}
+    with library_calls() as calls:
+        sf.linear_cross_entropy(*inputs).backward()
+    assert _steps(calls) == [("forward", wanted)] + [("add", set())] * len(wanted)
+
+
+def test_no_gradient_work_without_gradients():
+    inputs = CASES["linear_cross_entropy-sum"].inputs(Maker("cpu"))
+    with library_calls() as calls, torch.no_grad():
+        sf.linear_cross_entropy(*inputs)
+    assert _steps(calls) == [("forward", set())]
+
+
+@pytest.mark.parametrize(("dtype", "reduction"), [(torch.float16, "mean"), (torch.float32, "none")])
+def test_the_two_call_form(dtype, reduction):
+    inputs = CASES["linear_cross_entropy-sum"].inputs(Maker("cpu", dtype))
+    with library_calls() as calls:
+        sf.linear_cross_entropy(*inputs, reduction=reduction).sum().backward()
+    assert _steps(calls) == [("forward", set()), ("backward", {"dx", "dweight"})]
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_the_weight_gradient_is_never_held_twice(retain, device):
+    x, weight, target = CASES["linear_cross_entropy-sum"].inputs(Maker(device))
+    loss = sf.linear_cross_entropy(x, weight, target)
+    early = weakref.ref(loss.grad_fn.saved_tensors[-2].untyped_storage())
+    (loss / 3).backward(retain_graph=retain)
+    assert weight.grad.untyped_storage() is early()
+
+
+def test_a_second_backward_survives_writes_to_the_first_gradients(device):
+    case = CASES["linear_cross_entropy"]
+
+    def used_once(*inputs):
+        loss = case.ours(*inputs)
+        for gradient in gradients([loss], inputs, upstream_for([loss]), retain_graph=True):
+            gradient.zero_()
+        return loss
+
+    check(case, case.inputs(Maker(device)), function=used_once)

@@ -1,0 +1,72 @@
+"""Module forms stand in for PyTorch's."""
+
+import pytest
+import torch
+from torch import nn
+
+import stepfuse.torch as sf
+from torch_accuracy import Maker, assert_same
+
+_CLASS_WEIGHT = torch.linspace(0.5, 2, 8)
+
+MODULES = [
+    ("RMSNorm", [(4, 8), 0.1], {}),
+    ("RMSNorm", [8], {"elementwise_affine": False}),
+    ("GroupNorm", [2, 4, 0.1], {}),
+    ("GroupNorm", [2, 4], {"affine": False}),
+    ("Softmax", [1], {}),
+    ("LogSoftmax", [0], {}),
+    ("Embedding", [8, 4], {"padding_idx": 2}),
+    ("KLDivLoss", [], {"reduction": "batchmean", "log_target": True}),
+    ("CrossEntropyLoss", [_CLASS_WEIGHT], {"ignore_index": 2, "label_smoothing": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "options"), MODULES, ids=[entry[0] for entry in MODULES])
+def test_takes_pytorchs_state_and_gives_its_result(name, args, options, device):
+    make = Maker(device)
+    theirs, ours = (getattr(home, name)(*args, **options).to(device) for home in (nn, sf))
+    for parameter in theirs.parameters():
+        parameter.data.copy_(make.draw(*parameter.shape))
+    ours.load_state_dict(theirs.state_dict())
+    x, ids = make.normal(3, 4, 8), make.indices(8, 3, 4)
+    inputs = {"Embedding": [ids], "KLDivLoss": [x, -x], "CrossEntropyLoss": [x.mT, ids]}.get(
+        name, [x]
+    )
+    result = ours(*inputs)
+    torch.testing.assert_close(result, theirs(*inputs))
+    with pytest.raises(NotImplementedError, match="stepfuse"):  # it is ours that ran
+        ours.double()(*(t.double() if t.is_floating_point() else t for t in inputs))
+
+
+def test_norms_start_with_a_gain_of_one_and_pass_their_options():
+    make = Maker("cpu", torch.bfloat16)
+    x, residual, weight = make.normal(3, 8), make.normal(3, 8), make.normal(8)
+    options = {"eps": 0.1, "weight_offset": 1.0, "rounding": "llama"}
+    norm, add_norm = (kind(8, dtype=x.dtype, **options) for kind in (sf.RMSNorm, sf.AddRMSNorm))
+    assert torch.equal(norm(x), sf.rms_norm(x, 8, eps=0.1))
+    for module in (norm, add_norm):
+        module.load_state_dict({"weight": weight})
+    assert torch.equal(norm(x), sf.rms_norm(x, 8, weight, **options))
+    assert_same(add_norm(x, residual), sf.add_rms_norm(x, residual, 8, weight, **options))
+
+
+def test_swiglu_takes_either_form():
+    x = Maker("cpu").normal(3, 8)
+    options = {"gate_multiplier": 2.0, "down_multiplier": 0.5}
+    module, expected = sf.SwiGLU(**options), sf.swiglu(*x.chunk(2, -1), **options)
+    assert_same([module(x), module(*x.chunk(2, -1))], [expected, expected])
+
+
+def test_linear_loss_owns_its_head():
+    make = Maker("cpu")
+    options = {"weight": _CLASS_WEIGHT, "z_loss_scale": 0.1, "softcap": 2.0, "ignore_index": 2}
+    fused, plain = (
+        sf.LinearCrossEntropyLoss(4, 8, bias=True, **options),
+        sf.CrossEntropyLoss(**options),
+    )
+    assert set(fused.state_dict()) == {"linear.weight", "linear.bias", "weight"}
+    x, target = make.normal(6, 4), make.indices(8, 6)
+    expected = sf.cross_entropy(fused.linear(x), target, denominator=9, **options)
+    torch.testing.assert_close(fused(x, target, denominator=9), expected)
+    assert torch.equal(plain(fused.linear(x), target, denominator=9), expected)

@@ -1,0 +1,186 @@
+"""AdamW, its pieces, and the operators that draw random bits."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import stepfuse.torch as sf
+from torch_accuracy import Maker, assert_same
+
+OPTIONS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
+
+
+def _parameters(device, dtype=torch.float32):
+    make = Maker(device, dtype)
+    channels_last = make.draw(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    return [make.normal(7, 9), make.normal(33), make.put(channels_last), make.normal()]
+
+
+def _in_float64(parameters):
+    return [p.detach().cpu().double().requires_grad_() for p in parameters]
+
+
+def _train(optimizer, steps, max_norm=None):
+    """The gradients are exact in every dtype. The second parameter has none at step 1."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for step in steps:
+        make = Maker("cpu", seed=step)
+        for p in parameters:
+            p.grad = ((make.draw(*p.shape) * 16).round() / 16).to(p)
+        if step == 1:
+            parameters[1].grad = None
+        norm = max_norm and torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        optimizer.step()
+    return norm
+
+
+def _assert_close(ours, exact):
+    torch.testing.assert_close(_in_float64(ours), exact, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_matches_pytorch_in_float64(max_norm, device):
+    def groups(parameters):
+        return [
+            {"params": parameters[:2]},
+            {"params": parameters[2:], "lr": 0.02, "maximize": True},
+        ]
+
+    ours = _parameters(device)
+    exact = _in_float64(ours)
+    optimizer = sf.AdamW(groups(ours), max_grad_norm=max_norm, **OPTIONS)
+    _train(optimizer, range(5))
+    norm = _train(torch.optim.AdamW(groups(exact), **OPTIONS), range(5), max_norm)
+    _assert_close(ours, exact)
+    if max_norm:
+        assert optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_master_weights(dtype, device):
+    ours = _parameters(device, dtype)
+    exact = _in_float64(ours)
+    optimizer = sf.AdamW(ours, master_weights=dtype == torch.bfloat16, **OPTIONS)
+    _train(optimizer, range(5))
+    _train(torch.optim.AdamW(exact, **OPTIONS), range(5))
+    masters = [optimizer.state[p]["master"] for p in ours]
+    _assert_close(masters, exact)
+    assert_same(ours, [master.to(dtype) for master in masters])
+
+
+def test_a_scheduler_drives_a_device_learning_rate(device):
+    ours = _parameters(device)
+    exact = _in_float64(ours)
+    for optimizer in (
+        sf.AdamW(ours, lr=torch.tensor(0.01, device=device)),
+        torch.optim.AdamW(exact, lr=0.01),
+    ):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(3):
+            _train(optimizer, [step])
+            scheduler.step()
+    _assert_close(ours, exact)
+
+
+def test_small_bf16_updates_are_not_lost(device):
+    weights = torch.ones(4096, dtype=torch.bfloat16, device=device, requires_grad=True)
+    weights.grad = torch.ones_like(weights)
+    optimizer = sf.AdamW([weights], lr=1e-5, weight_decay=0)
+    for _ in range(1000):
+        optimizer.step()
+    assert optimizer.state[weights]["exp_avg"].dtype == torch.bfloat16
+    assert weights.double().mean().item() == pytest.approx(0.99, abs=0.0005)
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.float32}, {"master_weights": True}])
+def test_a_resumed_run_is_bit_identical(options, device):
+    straight = _parameters(device, torch.bfloat16)
+    optimizer = sf.AdamW(straight, seed=7, **OPTIONS, **options)
+    _train(optimizer, range(3))
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    resumed = [p.detach().clone().requires_grad_() for p in straight]
+    other = sf.AdamW(resumed)
+    other.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+    _train(optimizer, range(3, 6))
+    _train(other, range(3, 6))
+    assert_same(resumed, straight)
+
+
+def test_goes_on_from_pytorchs_state(device):
+    ours = _parameters(device)
+    exact = _in_float64(ours)
+    first, second = torch.optim.AdamW(ours, **OPTIONS), sf.AdamW(ours)
+    _train(first, range(3))
+    second.load_state_dict(first.state_dict())
+    _train(second, range(3, 5))
+    _train(torch.optim.AdamW(exact, **OPTIONS), range(5))
+    _assert_close(ours, exact)
+
+
+def test_a_copy_keeps_its_clipping():
+    assert copy.deepcopy(sf.AdamW(_parameters("cpu"), max_grad_norm=2.0)).max_grad_norm == 2
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_grad_scaler_unscales_and_skips(max_norm, device):
+    ours = Maker(device).normal(9)
+    (exact,) = _in_float64([ours])
+    optimizer = sf.AdamW([ours], max_grad_norm=max_norm, **OPTIONS)
+    reference = torch.optim.AdamW([exact], **OPTIONS)
+    scaler = torch.amp.GradScaler(device, init_scale=1024)
+    for factor in (1.0, torch.inf, 2.0):
+        optimizer.zero_grad()
+        scaler.scale(ours.square().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if factor != torch.inf:
+            exact.grad = 2 * factor * exact.detach()
+            torch.nn.utils.clip_grad_norm_(exact, max_norm or torch.inf)
+            reference.step()
+    assert optimizer.state[ours]["step"] == 2
+    _assert_close([ours], [exact])
+
+
+def test_a_bad_parameter_stops_the_step_before_any_update():
+    good, bad = Maker("cpu").normal(3), Maker("cpu", torch.float64).normal(3)
+    before = good.detach().clone()
+    with pytest.raises(NotImplementedError, match="float64"):
+        _train(sf.AdamW([good, bad]), [0])
+    assert torch.equal(good, before)
+
+
+def test_clip_factor(device):
+    sums = torch.tensor([9.0, 16], device=device)
+    results = [t.item() for t in sf.clip_factor(sums, 1.0, grad_scale=0.5)]
+    assert results == pytest.approx([2.5, 0.2, 0], rel=1e-5)
+    assert [t.item() for t in sf.clip_factor(sums * torch.inf)] == [torch.inf, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("distribution", "mean", "std"),
+    [("constant", 1, 0), ("uniform", 2, 2 / 12**0.5), ("normal", 1, 2)],
+)
+def test_fill_is_the_same_whole_or_in_shards(distribution, mean, std, device):
+    options = {"shift": 1.0, "scale": 2.0, "seed": 5}
+    whole = sf.fill_(torch.empty(2, 20000, device=device), distribution, **options)
+    shard = sf.fill_(torch.empty(20000, device=device), distribution, first_index=20000, **options)
+    assert torch.equal(whole[1], shard)
+    standard_error = std / 200
+    assert [whole.mean().item(), whole.std().item()] == pytest.approx(
+        [mean, std], abs=4 * standard_error
+    )
+
+
+def test_stochastic_rounding_has_no_bias(device):
+    ones = torch.ones(40000, dtype=torch.bfloat16, device=device)
+
+    def add(seed):
+        return sf.scale_add(ones, ones[0], beta=2**-10, stochastic_rounding=True, seed=seed)
+
+    assert add(1).double().mean().item() == pytest.approx(1 + 2**-10, abs=5e-5)  # 4 standard errors
+    assert torch.equal(add(1), add(1))
+    assert not torch.equal(add(1), add(2))

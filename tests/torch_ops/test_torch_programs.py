@@ -1,0 +1,43 @@
+"""Tests that need processes of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import stepfuse
+
+HERE = Path(__file__).resolve().parent
+
+
+def _start(script, *args):
+    paths = [str(Path(stepfuse.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    return subprocess.Popen([sys.executable, script, *map(str, args)], env=environment)
+
+
+def _exit_codes(processes):
+    try:
+        return [process.wait(300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_fsdp2(device, tmp_path):
+    ranks = 2 if device == "cpu" else 1
+    script, store = HERE / "torch_fsdp_rank.py", tmp_path / "store"
+    processes = [_start(script, device, rank, ranks, store) for rank in range(ranks)]
+    assert _exit_codes(processes) == [0] * ranks
+
+
+def test_the_call_cost_benchmark_prints_its_table(capfd):
+    script = HERE.parents[1] / "bench/call_cost.py"
+    assert _exit_codes([_start(script, "--device=cpu", "--calls=2", "--rounds=1")]) == [0]
+    assert "| linear_cross_entropy |" in capfd.readouterr().out

@@ -1,0 +1,108 @@
+"""One rank of the FSDP2 test: `python torch_fsdp_rank.py DEVICE RANK RANKS STORE_FILE`."""
+
+import copy
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import stepfuse.torch as sf
+
+VOCAB, WIDTH, TOKENS = 37, 16, 12
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = sf.RMSNorm(WIDTH)
+        self.gate_up = nn.Linear(WIDTH, 2 * WIDTH)
+
+    def forward(self, x):
+        return x + sf.packed_swiglu(self.gate_up(self.norm(x)))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = sf.Embedding(VOCAB, WIDTH)
+        self.block = Block()
+        self.head = sf.LinearCrossEntropyLoss(WIDTH, VOCAB, bias=True)
+
+    def forward(self, ids, target):
+        return self.head(self.block(self.embedding(ids)), target)
+
+
+def sharded_copy(model, mesh, **options):
+    model = copy.deepcopy(model)
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def check_training(whole, mesh, batch, own):
+    """Each rank's part of the batch trains as all of it does under PyTorch's optimizer."""
+    model, whole = sharded_copy(whole, mesh), copy.deepcopy(whole)
+    start = [p.detach().clone() for p in whole.parameters()]
+    ours = sf.AdamW(model.parameters(), lr=0.01, eps=1e-3, max_grad_norm=0.1)
+    theirs = torch.optim.AdamW(whole.parameters(), lr=0.01, eps=1e-3)
+    for _ in range(3):
+        model(*own).backward()
+        whole(*batch).backward()
+        norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(ours.grad_norm, norm, rtol=1e-5, atol=0)
+        ours.load_state_dict(ours.state_dict())
+    for p, expected, first in zip(model.parameters(), whole.parameters(), start, strict=True):
+        assert (p.full_tensor() - expected).norm() <= 1e-4 * (expected - first).norm()
+
+
+def check_mixed_precision(whole, mesh, batch):
+    """Every rank has the whole batch, so the mean of their gradients is any one's."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    model, whole = sharded_copy(whole, mesh, mp_policy=policy), copy.deepcopy(whole).bfloat16()
+    model(*batch).backward()
+    whole(*batch).backward()
+    for p, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(p.grad.full_tensor().bfloat16(), expected.grad)
+
+
+def check_rounding_noise(whole, mesh):
+    """Stochastic rounding does not depend on the number of ranks."""
+    whole = copy.deepcopy(whole).bfloat16()
+    model = sharded_copy(whole, mesh)
+    for each in (model, whole):
+        for p in each.parameters():
+            p.grad = p.detach().clone()
+        sf.AdamW(each.parameters()).step()
+    for p, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(p.full_tensor(), expected)
+
+
+def main(device, rank, ranks, store):
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(seconds=120),
+    )
+    mesh = init_device_mesh(device, (ranks,))
+    torch.manual_seed(0)
+    whole = Model().to(device)
+    batch = torch.randint(VOCAB, (2, TOKENS)).to(device)
+    check_training(whole, mesh, batch, batch.chunk(ranks, -1)[rank])
+    check_mixed_precision(whole, mesh, batch)
+    check_rounding_noise(whole, mesh)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
