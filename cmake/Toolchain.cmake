@@ -35,9 +35,15 @@ else()
 endif()
 option(STEPFUSE_CUDA "Build the CUDA back end" ${cuda_found})
 
-# The first GPU's architecture, or Hopper's where there is no GPU that the kernels support.
+# The first GPU's architecture. Where there is no GPU that the kernels support, an everyday build
+# takes Hopper's. pip's, which may be making an image for another machine, takes the fewest that run
+# on every supported GPU.
 function(stepfuse_local_architecture result)
-  set(${result} 90 PARENT_SCOPE)
+  if(SKBUILD)
+    set(${result} 80-real 90 PARENT_SCOPE)
+  else()
+    set(${result} 90 PARENT_SCOPE)
+  endif()
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE capabilities ERROR_QUIET)
   if(capabilities MATCHES "^([0-9]+)\\.([0-9])")
@@ -50,7 +56,9 @@ function(stepfuse_local_architecture result)
 endfunction()
 
 if(STEPFUSE_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  if(STEPFUSE_ALL_GPUS)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120-real 90-virtual)
+  elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     stepfuse_local_architecture(architecture)
     set(CMAKE_CUDA_ARCHITECTURES ${architecture} CACHE STRING "GPU architectures to compile for")
   endif()

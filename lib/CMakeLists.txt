@@ -1,7 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_library(OPENBLAS_LIBRARY openblas REQUIRED)
-find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*/*.cpp)
 add_library(stepfuse SHARED ${sources})
 add_library(stepfuse::stepfuse ALIAS stepfuse)
@@ -9,11 +5,10 @@ add_library(stepfuse::stepfuse ALIAS stepfuse)
 target_include_directories(stepfuse
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/c_api>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(stepfuse SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 target_compile_definitions(stepfuse PRIVATE STEPFUSE_WITH_CUDA=$<BOOL:${STEPFUSE_CUDA}>)
 target_compile_options(stepfuse PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-semantic-interposition>")
-target_link_libraries(stepfuse PRIVATE OpenMP::OpenMP_CXX ${OPENBLAS_LIBRARY})
+target_link_libraries(stepfuse PRIVATE OpenMP::OpenMP_CXX OpenBLAS::OpenBLAS)
 target_link_options(stepfuse PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
 set_target_properties(stepfuse PROPERTIES

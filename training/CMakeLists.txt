@@ -1,11 +1,3 @@
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
-find_package(MPI COMPONENTS C)
-
 # Everything but the command line, so that unit tests can link it.
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 # Files for an optional dependency, and their no_* stand-ins, are added below.
@@ -19,16 +11,13 @@ target_link_libraries(stepfuse-trainer
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-trainer PRIVATE device/cuda_device.cpp)
-  target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static)
-  list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
-  find_package(CudnnFrontend)
-  find_package(NCCL)
+  target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   target_sources(stepfuse-trainer PRIVATE device/no_cuda.cpp)
 endif()
 
 if(CudnnFrontend_FOUND)
-  target_sources(stepfuse-trainer PRIVATE attention/cudnn_kernels.cpp)
+  target_sources(stepfuse-trainer PRIVATE attention/cudnn_kernels.cpp attention/cudnn_imports.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE CudnnFrontend::CudnnFrontend)
   # The frontend is large and only describes graphs: optimising it costs minutes and gains nothing.
   set_source_files_properties(attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -38,7 +27,7 @@ endif()
 
 if(NCCL_FOUND)
   target_sources(stepfuse-trainer PRIVATE collectives/nccl_collectives.cpp)
-  target_link_libraries(stepfuse-trainer PRIVATE NCCL::NCCL)
+  target_link_libraries(stepfuse-trainer PRIVATE NCCL::headers)
 else()
   target_sources(stepfuse-trainer PRIVATE collectives/no_nccl.cpp)
 endif()
@@ -56,3 +45,4 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(stepfuse-train ${cli_sources})
 target_link_libraries(stepfuse-train PRIVATE stepfuse-trainer CLI11::CLI11)
+set_property(TARGET stepfuse-train APPEND PROPERTY BUILD_RPATH ${STEPFUSE_NVIDIA_FOLDERS})

@@ -14,7 +14,7 @@ namespace stepfuse::cuda {
 namespace {
 
 struct Driver {
-  SharedLibrary library{"libcuda.so.1"};
+  SharedLibrary library{"libcuda.so.1", "install NVIDIA's driver"};
   STEPFUSE_IMPORT(cuCtxGetCurrent);
   STEPFUSE_IMPORT(cuCtxSetCurrent);
 };

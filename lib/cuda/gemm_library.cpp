@@ -16,7 +16,8 @@ constexpr size_t kMaxPlans = 4096;
 constexpr int64_t kMaxBatches = 32768;
 
 struct CublasLt {
-  SharedLibrary library{"libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR)};
+  SharedLibrary library{"libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR),
+                        "install that version of cuBLAS, from a CUDA toolkit or from PyPI"};
   STEPFUSE_IMPORT(cublasLtCreate);
   STEPFUSE_IMPORT(cublasLtDestroy);
   STEPFUSE_IMPORT(cublasLtGetStatusString);

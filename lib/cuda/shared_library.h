@@ -12,8 +12,11 @@ namespace stepfuse::cuda {
 // A copy that the process already holds (PyTorch's, say) is the one found. It is never closed.
 class SharedLibrary {
  public:
-  explicit SharedLibrary(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW)) {
-    if (handle_ == nullptr) fail(STEPFUSE_BACKEND_FAILURE, "cannot load ", name, ": ", dlerror());
+  // `remedy` tells the user what to do if it cannot be loaded.
+  SharedLibrary(const std::string& name, const char* remedy)
+      : handle_(dlopen(name.c_str(), RTLD_NOW)) {
+    if (handle_ != nullptr) return;
+    fail(STEPFUSE_BACKEND_FAILURE, "cannot load ", name, ": ", dlerror(), "; ", remedy);
   }
 
   template <class Function>

@@ -4,13 +4,34 @@
 
 #include "collectives/backends.h"
 #include "common/error.h"
+#include "common/shared_library.h"
 
 namespace trainer {
 namespace {
 
+struct Nccl {
+  SharedLibrary library{formatted("libnccl.so.{}", NCCL_MAJOR),
+                        formatted("several GPU ranks need NCCL, such as PyPI's nvidia-nccl-cu{}",
+                                  CUDART_VERSION / 1000)};
+  decltype(::ncclAllGather)* ncclAllGather = TRAINER_IMPORT(library, ncclAllGather);
+  decltype(::ncclAllReduce)* ncclAllReduce = TRAINER_IMPORT(library, ncclAllReduce);
+  decltype(::ncclCommDestroy)* ncclCommDestroy = TRAINER_IMPORT(library, ncclCommDestroy);
+  decltype(::ncclCommInitRank)* ncclCommInitRank = TRAINER_IMPORT(library, ncclCommInitRank);
+  decltype(::ncclGetErrorString)* ncclGetErrorString = TRAINER_IMPORT(library, ncclGetErrorString);
+  decltype(::ncclGetLastError)* ncclGetLastError = TRAINER_IMPORT(library, ncclGetLastError);
+  decltype(::ncclGetUniqueId)* ncclGetUniqueId = TRAINER_IMPORT(library, ncclGetUniqueId);
+  decltype(::ncclReduceScatter)* ncclReduceScatter = TRAINER_IMPORT(library, ncclReduceScatter);
+};
+
+const Nccl& nccl() {
+  static const Nccl instance;
+  return instance;
+}
+
 void check_nccl(ncclResult_t status, const char* action) {
   if (status == ncclSuccess) return;
-  fail("NCCL failed to {}: {}. {}", action, ncclGetErrorString(status), ncclGetLastError(nullptr));
+  fail("NCCL failed to {}: {}. {}", action, nccl().ncclGetErrorString(status),
+       nccl().ncclGetLastError(nullptr));
 }
 
 ncclDataType_t type_of(const Tensor& tensor) {
@@ -28,30 +49,30 @@ class NcclCollectives final : public Collectives {
     const Placement& placement = team.placement();
     team.begin("starting NCCL");
     ncclUniqueId id{};
-    if (placement.rank == 0) check_nccl(ncclGetUniqueId(&id), "make the job's id");
+    if (placement.rank == 0) check_nccl(nccl().ncclGetUniqueId(&id), "make the job's id");
     team.exchange({id.internal, sizeof id.internal})[0].copy(id.internal, sizeof id.internal);
-    check_nccl(ncclCommInitRank(&communicator_, placement.ranks, id, placement.rank),
+    check_nccl(nccl().ncclCommInitRank(&communicator_, placement.ranks, id, placement.rank),
                "connect the ranks");
   }
 
   // After a fault this would wait for ranks that are not coming. The process is about to exit.
   ~NcclCollectives() override {
-    if (std::uncaught_exceptions() == 0) ncclCommDestroy(communicator_);
+    if (std::uncaught_exceptions() == 0) nccl().ncclCommDestroy(communicator_);
   }
 
   void all_gather(const Tensor& shard, const Tensor& whole, Stream& stream) override {
-    check_nccl(ncclAllGather(shard.data, whole.data, count_of(shard), type_of(shard), communicator_,
-                             handle_of(stream)),
+    check_nccl(nccl().ncclAllGather(shard.data, whole.data, count_of(shard), type_of(shard),
+                                    communicator_, handle_of(stream)),
                "all-gather");
   }
   void reduce_scatter(const Tensor& whole, const Tensor& shard, Stream& stream) override {
-    check_nccl(ncclReduceScatter(whole.data, shard.data, count_of(shard), type_of(shard), ncclSum,
-                                 communicator_, handle_of(stream)),
+    check_nccl(nccl().ncclReduceScatter(whole.data, shard.data, count_of(shard), type_of(shard),
+                                        ncclSum, communicator_, handle_of(stream)),
                "reduce-scatter");
   }
   void all_reduce(const Tensor& values, Stream& stream) override {
-    check_nccl(ncclAllReduce(values.data, values.data, count_of(values), ncclFloat32, ncclSum,
-                             communicator_, handle_of(stream)),
+    check_nccl(nccl().ncclAllReduce(values.data, values.data, count_of(values), ncclFloat32,
+                                    ncclSum, communicator_, handle_of(stream)),
                "all-reduce");
   }
 

@@ -1,0 +1,26 @@
+"""The commands that the package installs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def _nvidia_folders() -> list[str]:
+    """Where NVIDIA's PyPI packages, PyTorch's among them, keep their libraries."""
+    # An empty entry is the current folder, which is no place to load libraries from.
+    roots = (Path(entry).absolute() for entry in sys.path if entry)
+    return [str(folder) for root in roots for folder in sorted(root.glob("nvidia/*/lib"))]
+
+
+def train() -> NoReturn:
+    """Replaces this process with the trainer, so that signals and the exit status are its own."""
+    trainer = Path(__file__).parent / "bin" / "stepfuse-train"
+    # Through the environment, since cuDNN and NVRTC open further libraries by name.
+    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *_nvidia_folders()]
+    if search_path := os.pathsep.join(filter(None, folders)):
+        os.environ["LD_LIBRARY_PATH"] = search_path
+    try:
+        os.execv(trainer, [str(trainer), *sys.argv[1:]])
+    except OSError as error:
+        sys.exit(f"stepfuse-train: cannot start {trainer}: {error.strerror}")
