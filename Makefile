@@ -10,13 +10,15 @@ configure = cmake --preset $(PRESET) -B $(BUILD) $(1) $(CMAKE_ARGS)
 with_tests = -DSTEPFUSE_BUILD_TESTS=ON -DSTEPFUSE_BUILD_BENCH=ON
 # Tests stay out of a build folder until a goal needs them, so that `make` needs no GoogleTest.
 tests_as_before = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTEPFUSE_BUILD_TESTS=OFF)
+complete_wheel = -DSTEPFUSE_CUDA=ON -DSTEPFUSE_ALL_GPUS=ON \
+	-DCMAKE_REQUIRE_FIND_PACKAGE_CudnnFrontend=ON -DCMAKE_REQUIRE_FIND_PACKAGE_NCCL=ON
 
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test bench bench-scaling sanitize lint format abi-record clean
+.PHONY: all train test wheel bench bench-scaling sanitize lint format bindings abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -29,11 +31,18 @@ train: all
 	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(ARGS)
 
 test:
-	@$(SETUP) build gtest bench pytest
+	@$(SETUP) build gtest bench pytest pip packaging
 	$(call configure,$(with_tests))
 	cmake --build $(BUILD)
+	scripts/install_editable.sh $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m pytest $(ARGS)
+
+# For distribution, so anything that would make a lesser wheel is an error.
+wheel:
+	@$(SETUP) build pip
+	CMAKE_ARGS="$(complete_wheel) $(CMAKE_ARGS)" \
+		.venv/bin/python -m pip wheel --verbose --no-deps --wheel-dir dist $(ARGS) .
 
 bench:
 	@$(SETUP) build bench
@@ -60,6 +69,10 @@ lint:
 format:
 	@$(SETUP) format
 	scripts/format.sh $(ARGS)
+
+bindings:
+	@$(SETUP) abi
+	.venv/bin/python scripts/generate_bindings.py $(ARGS)
 
 abi-record:
 	@$(SETUP) build abi

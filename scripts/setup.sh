@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|bench|pytest|lint|format|abi ...
+#   scripts/setup.sh build|gtest|bench|pytest|packaging|pip|lint|format|abi ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly python=.venv/bin/python
-readonly cudnn_frontend=nvidia-cudnn-frontend==1.23.0
 readonly cudnn_frontend_folder=.deps/cudnn-frontend
+readonly wheels_folder=.deps/wheels
 
 say() { echo "setup: $*" >&2; }
 
@@ -32,6 +32,11 @@ has_openblas() {
 has_nvcc() { has_program "${CUDACXX:-nvcc}" || [[ -x /usr/local/cuda/bin/nvcc ]]; }
 
 has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L &>/dev/null; }
+
+has_rust() { cargo clippy --version &>/dev/null && cargo fmt --version &>/dev/null; }
+
+# What pip installs in order to build the wheel, one a line.
+build_requirements() { sed -n '/^requires = \[/,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml; }
 
 # Prints the Debian packages that a group lacks.
 missing_packages() {
@@ -59,12 +64,12 @@ missing_packages() {
       has_program clang-tidy-14 || echo clang-tidy-14
       has_program shellcheck || echo shellcheck
       ;;&
-    pytest | lint | format | abi)
+    pytest | packaging | pip | lint | format | abi)
       [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
         echo python3-venv
       ;;
     *)
-      say "unknown group '$1'; expected build, gtest, pytest, lint, format or abi"
+      say "unknown group '$1'; the top of $0 lists them"
       return 2
       ;;
   esac
@@ -87,13 +92,13 @@ apt_install() {
 # pip is added only when something must be installed: a python3 that has everything may lack it.
 create_venv() { [[ -x $python ]] || python3 -m venv --clear --without-pip .venv; }
 
-pip_install() {
-  if ! has_module $python pip; then
-    has_module python3 ensurepip || apt_install python3-venv || return
-    create_venv && $python -m ensurepip >/dev/null || return
-  fi
-  $python -m pip install --disable-pip-version-check "$@"
+ensure_pip() {
+  has_module $python pip && return
+  has_module python3 ensurepip || apt_install python3-venv || return
+  create_venv && $python -m ensurepip >/dev/null
 }
+
+pip_install() { ensure_pip && $python -m pip install --disable-pip-version-check "$@"; }
 
 # Where python3 already has PyTorch, lets .venv see its packages instead of fetching gigabytes.
 # --system-site-packages would not do: python3 may itself be a virtual environment.
@@ -113,13 +118,49 @@ install_test_requirements() {
   local unmet
   borrow_pytorch
   unmet=$($python scripts/unmet_requirements.py requirements/test.txt)
-  # The header parser is optional, so it is never the only reason to need the network.
-  [[ -z $unmet ]] || pip_install $unmet --requirement requirements/abi.txt
+  [[ -z $unmet ]] || pip_install $unmet
+  unmet=$($python scripts/unmet_requirements.py requirements/test-optional.txt requirements/abi.txt)
+  [[ -z $unmet ]] || pip_install --retries 1 $unmet ||
+    say "warning: could not install" $unmet "so some tests will be skipped"
+}
+
+# Without cargo the Rust tests are skipped.
+prepare_rust() {
+  has_rust && return
+  if has_program rustup; then
+    rustup component add clippy rustfmt
+  elif grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
+    # Debian 12 keeps a current toolchain under these names.
+    apt_install cargo-web rust-web-clippy rustfmt-web
+  else
+    apt_install cargo rust-clippy rustfmt
+  fi || say "warning: no cargo with clippy and rustfmt, so the Rust crates cannot be checked"
+}
+
+# The packaging tests' own index, so that they install into clean environments with no network.
+fetch_wheels() {
+  local wanted
+  wanted=$(echo "# $($python --version)" && build_requirements && echo numpy)
+  [[ -e $wheels_folder/requirements.txt && $(<$wheels_folder/requirements.txt) == "$wanted" ]] &&
+    return
+  say "fetching the wheel's requirements"
+  rm -rf $wheels_folder && ensure_pip &&
+    $python -m pip download --disable-pip-version-check --quiet --retries 1 \
+      --dest $wheels_folder --requirement <(echo "$wanted") &&
+    echo "$wanted" >$wheels_folder/requirements.txt
+}
+
+prepare_packaging() {
+  has_program pkg-config || apt_install pkgconf || say "warning: stepfuse.pc will not be tested"
+  has_program ccache || apt_install ccache ||
+    say "warning: no ccache, so the packaging tests will compile everything again"
+  fetch_wheels || say "warning: the tests that build a wheel will be skipped"
 }
 
 # The headers are the same in every wheel, so any Python version will do.
 fetch_cudnn_frontend() {
-  local wheel=$cudnn_frontend_folder.partial
+  local wheel=$cudnn_frontend_folder.partial cudnn_frontend
+  cudnn_frontend=$(build_requirements | grep -o '^nvidia-cudnn-frontend[^;]*')
   say "fetching the cuDNN frontend headers"
   rm -rf $wheel &&
     pip_install --quiet --retries 1 --no-deps --only-binary :all: --python-version 3.12 \
@@ -157,8 +198,18 @@ for group; do
       prepare_mpi
       prepare_cuda
       ;;
-    pytest) install_test_requirements ;;
-    lint) install_tools requirements/lint.txt requirements/abi.txt ;;
+    pytest)
+      install_test_requirements
+      prepare_rust
+      ;;
+    packaging) prepare_packaging ;;
+    pip) ensure_pip ;;
+    lint)
+      install_tools requirements/lint.txt requirements/abi.txt
+      # mypy reads the types of what the package imports.
+      install_test_requirements
+      prepare_rust
+      ;;
     format) install_tools requirements/lint.txt ;;
     abi) install_tools requirements/abi.txt ;;
   esac
