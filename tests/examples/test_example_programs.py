@@ -1,0 +1,91 @@
+"""Runs the examples and the README's snippets. Each example checks that its own loss falls."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from installation import (
+    LIBRARY,
+    REPOSITORY,
+    TRAINER,
+    attempt,
+    build_with_cmake,
+    build_with_pkg_config,
+    install,
+    run,
+)
+
+EXAMPLES = REPOSITORY / "examples"
+README = REPOSITORY / "README.md"
+
+
+def snippets(language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", README.read_text(), re.M | re.S)
+
+
+def numbered(items):
+    return [pytest.param(item, id=str(number)) for number, item in enumerate(items, 1)]
+
+
+# A prebuilt library, trainer or PyTorch may need the caller's search paths.
+VARIABLES = {
+    "STEPFUSE_LIBRARY": str(LIBRARY.absolute()),
+    "STEPFUSE_TRAIN": str(TRAINER.absolute()),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(REPOSITORY / "bindings/python"), os.environ.get("PYTHONPATH")])
+    ),
+    "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+}
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("prefix"))
+
+
+def test_c_example(prefix, tmp_path):
+    output = run(build_with_cmake(EXAMPLES / "c", prefix, tmp_path) / "train", cwd=tmp_path)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_multi_gpu_example_on_two_cpu_ranks(tmp_path):
+    command = [EXAMPLES / "multi_gpu/train.sh", README, "run", "--seq-len=32"]
+    result = attempt(*command, cwd=tmp_path, DEVICE="cpu", RANKS="2", STEPS="10", **VARIABLES)
+    if "needs MPI" in result.stderr:
+        pytest.skip("the trainer was built without MPI")
+    assert result.returncode == 0, result.stdout + result.stderr
+    steps = list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
+    assert [step["step"] for step in steps] == list(range(1, 11))
+    assert steps[-1]["loss"] < steps[0]["loss"]
+    assert (tmp_path / "run/model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("folder", ["python", "pytorch", "huggingface"])
+def test_python_examples(folder, tmp_path):
+    scripts = sorted((EXAMPLES / folder).glob("*.py"))
+    assert scripts
+    for script in scripts:
+        run(sys.executable, script, cwd=tmp_path, **VARIABLES)
+
+
+def test_readme_has_snippets():
+    assert snippets("c")
+    assert snippets("python")
+
+
+@pytest.mark.parametrize("snippet", numbered(snippets("c")))
+def test_readme_c_snippet(snippet, prefix, tmp_path):
+    source = tmp_path / "snippet.c"
+    source.write_text(snippet)
+    run(build_with_pkg_config(source, prefix, tmp_path), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("snippet", numbered(snippets("python")))
+def test_readme_python_snippet(snippet, tmp_path):
+    script = tmp_path / "snippet.py"
+    script.write_text(snippet)
+    run(sys.executable, script, cwd=tmp_path, **VARIABLES)
