@@ -1,0 +1,137 @@
+"""Judges a convergence record again, prints its table in Markdown and draws its loss curves.
+
+Exits with 1 if the record does not pass.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from contenders import EXACT, Contender, Engine, Fault
+from verdicts import (
+    LOSS_MEASURES,
+    WORST_STEP,
+    Record,
+    checks,
+    complaints,
+    gaps,
+    judged_runs,
+    loss_differences,
+)
+
+COLOURS = {
+    Engine.TRANSFORMERS: "#999999",
+    Engine.PATCHED: "#0072b2",
+    Engine.TRAINER: "#009e73",
+    Fault.WRONG_GRADIENT: "#d55e00",
+    Fault.NO_UPDATE: "#cc79a7",
+}
+
+
+def title(record: Record) -> str:
+    setting, recipe = record.setting, record.setting["recipe"]
+    return (
+        f"Qwen3 of {setting['parameters']:,} parameters, {recipe['steps']} steps of "
+        f"{recipe['batch_size'] * recipe['seq_len']:,} bytes; {setting['device']}, "
+        f"PyTorch {setting['torch']}, transformers {setting['transformers']}"
+    )
+
+
+def table_row(record: Record, run: Contender) -> list[str]:
+    cells = [run.name, f"{np.mean(record.outcomes[run].held_out_losses):.4f}"]
+    if run == EXACT:
+        return cells + [""] * 6
+    measured = gaps(record, run)
+    changes = record.outcomes[run].change_gaps
+    # Qwen3's only vectors are its norms' weights.
+    groups = [[measure] for measure in LOSS_MEASURES] + [
+        [name for name in changes if ("norm" in name) == is_norm] for is_norm in (False, True)
+    ]
+    if run not in judged_runs(record):
+        return cells + [f"{max(measured[name] for name in group):.2g}" for group in groups] + [""]
+
+    by_measure = {check.measure: check for check in checks(record, run)}
+    for group in groups:
+        worst = max(
+            (by_measure[name] for name in group),
+            key=lambda check: (not check.passed, check.gap / check.bound),
+        )
+        cell = f"{worst.gap:.2g} / {worst.bound:.2g}"
+        cells.append(cell if worst.passed else f"**{cell}**")
+    passed = sum(check.passed for check in by_measure.values())
+    return [*cells, f"{passed} of {len(by_measure)}"]
+
+
+def table(record: Record) -> str:
+    header = ["Run", "Held-out loss", "Worst step", "After warm-up", "Held out"]
+    header += ["Matrices", "Norms", "Checks passed"]
+    rows = [header, ["---"] * len(header), *(table_row(record, run) for run in record.outcomes)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def plot(axes: Axes, run: Contender, values: np.ndarray, label: str, **style: object) -> None:
+    style = {"color": COLOURS[run.fault or run.engine], "linewidth": 0.8} | style
+    axes.plot(np.arange(1, len(values) + 1), values, label=label, **style)
+
+
+def draw_precision(record: Record, runs: list[Contender], above: Axes, below: Axes) -> None:
+    """Runs of one precision: their losses above, and their gaps to the reference below."""
+    reference, yardsticks = runs[0].reference, runs[0].yardsticks
+    losses = record.outcomes[reference].losses
+    plot(above, reference, losses, reference.name, color="black", linewidth=1.8)
+    if yardsticks:
+        noise = np.abs([loss_differences(record, run) for run in yardsticks]).max(0)
+        plot(below, yardsticks[0], noise, "PyTorch's own bf16 against fp32")
+    for run in reversed(runs):  # sound runs come first, and go on top
+        label = ", ".join(part.value for part in (run.engine, run.fault) if part)
+        plot(above, run, record.outcomes[run].losses, label)
+        plot(below, run, np.abs(loss_differences(record, run)), "", alpha=0.8)
+    bound = next(check.bound for check in checks(record, runs[0]) if check.measure == WORST_STEP)
+    below.axhline(bound, color="black", linestyle="--", linewidth=1, label="bound on any step")
+
+    above.set_title(runs[0].precision.value)
+    below.set(xlabel="step", yscale="log", ylim=(1e-6 if yardsticks else 1e-9, 10))
+    above.legend(fontsize="small", loc="upper right", bbox_to_anchor=(1, 0.9))
+    below.legend(fontsize="small", loc="lower right")
+
+
+def draw(record: Record, path: Path) -> None:
+    columns = {}
+    for run in judged_runs(record):
+        columns.setdefault(run.precision, []).append(run)
+    figure = Figure(figsize=(max(4 * len(columns), 9), 6.5), layout="constrained")
+    grid = figure.subplots(2, len(columns), sharex=True, sharey="row", squeeze=False)
+    for runs, (above, below) in zip(columns.values(), grid.T, strict=True):
+        draw_precision(record, runs, above, below)
+    grid[0, 0].set_ylabel("training loss, nats a byte")
+    grid[1, 0].set_ylabel("gap to the black curve")
+    figure.suptitle(title(record), fontsize="medium")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("record", type=Path, help="a JSON file that the convergence tests wrote")
+    parser.add_argument("--chart", type=Path, help="a .png or .svg file to draw the curves to")
+    arguments = parser.parse_args()
+    try:
+        record = Record.load(arguments.record)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot read {arguments.record} as a convergence record: {error!r}")
+
+    print(f"{title(record)}.\n\n{table(record)}")
+    if arguments.chart and judged_runs(record):
+        draw(record, arguments.chart)
+    found = complaints(record)
+    for complaint in found:
+        print(complaint, file=sys.stderr)
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
