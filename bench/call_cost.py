@@ -151,7 +151,7 @@ def main() -> None:
     args = parser.parse_args()
 
     where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
-    title = f"Microseconds a call, forward / forward + backward, on {where}; PyTorch {torch.__version__}"
+    title = f"Microseconds, forward / forward + backward, on {where}; PyTorch {torch.__version__}"
     liger, names = None, ["stepfuse", "eager"]
     if args.device == "cuda" and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.functional")

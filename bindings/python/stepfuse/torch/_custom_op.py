@@ -64,7 +64,7 @@ class CustomOp(Generic[Unpack[Args], Result]):
         self.options = options
         self.inputs = _parameter_types(function, options)
         self.outputs = returns
-        self.tensor_slots = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
+        self._tensor_slots = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
         if mutates:
             function = _counting_writes(function, [list(self.inputs).index(n) for n in mutates])
         self._function = function
@@ -90,7 +90,8 @@ class CustomOp(Generic[Unpack[Args], Result]):
     def __call__(self, *args: Unpack[Args]) -> Result:
         result: Result
         values: Sequence[Any] = args
-        if is_compiling() or not is_plain_eager(tensors := [values[i] for i in self.tensor_slots]):
+        tensors = [values[i] for i in self._tensor_slots]
+        if not is_plain_eager(tensors):
             result = self.overload(*args)
         elif (
             torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)

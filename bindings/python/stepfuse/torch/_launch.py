@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -23,16 +23,9 @@ _DTYPES = {
     torch.bool: abi.STEPFUSE_DTYPE_U8,
 }
 
-
-class View(NamedTuple):
-    """A tensor's memory under another shape and strides, at a fraction of a torch view's cost.
-
-    `launch` never copies one.
-    """
-
-    tensor: Tensor
-    shape: Sequence[int]
-    strides: Sequence[int]
+# A tensor's memory under another shape and strides, at a fraction of a torch view's cost. `launch`
+# takes one wherever it takes a tensor, but never copies it.
+View = tuple[Tensor, Sequence[int], Sequence[int]]
 
 
 class _DeviceOperator:
@@ -48,8 +41,8 @@ class _DeviceOperator:
         self._operator = Operator(name, self._encode)
         self._context = context_for(self._gpu)
 
-    def _encode(self, tensor: Tensor | View) -> bytes:
-        if isinstance(tensor, View):
+    def _encode(self, tensor: Any) -> bytes:
+        if type(tensor) is tuple:
             tensor, shape, strides = tensor
         else:
             shape, strides = tensor.shape, tensor.stride()
@@ -95,8 +88,8 @@ def launch(
     for first in fields.values():
         if first is not None:
             break
-    if type(first) is View:
-        first = first.tensor
+    if type(first) is tuple:
+        first = first[0]
     if first.is_meta or type(first) is FakeTensor:
         return
     operator = _operator_on(name, first.device)

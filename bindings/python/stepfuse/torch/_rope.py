@@ -1,6 +1,7 @@
 """Rotary position embedding, alone and after a per-head RMSNorm, in transformers' shapes."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from stepfuse.torch._launch import View, empty_as, launch
 from stepfuse.torch._rms_norm import Rounding
 
 Style = Literal["half", "interleaved"]
+
+_SWAP_HEADS_AND_SEQ = {3: itemgetter(1, 0, 2), 4: itemgetter(0, 2, 1, 3)}  # by rank
 
 
 class _Rotation(NamedTuple):
@@ -113,11 +116,12 @@ def qk_norm_rope_backward(
 
 def _by_token(heads: Tensor) -> View:
     """In the library's order, [batch, seq, heads, head_dim], and copied only if it must be."""
-    *batch_stride, head_stride, seq_stride, stride = heads.stride()
-    *batch, count, seq, width = heads.shape
-    if stride != 1 and not heads.is_contiguous():
-        return _by_token(heads.contiguous())
-    return View(heads, (*batch, seq, count, width), (*batch_stride, seq_stride, head_stride, 1))
+    strides = heads.stride()
+    if strides[-1] != 1:
+        heads = heads.contiguous()
+        strides = heads.stride()
+    reorder = _SWAP_HEADS_AND_SEQ[len(strides)]
+    return heads, reorder(heads.shape), reorder(strides)
 
 
 def _empty_heads(like: Tensor) -> Tensor:
@@ -128,10 +132,16 @@ def _empty_heads(like: Tensor) -> Tensor:
 
 def _rotation_fields(options: type, values: Sequence[Any]) -> dict[str, Any]:
     result = fields(options, values)
-    for name in ("cos", "sin"):
-        table = result[name]
-        *rows, result["rotary_dim"] = table.shape
-        result[name] = View(table, (*rows, result["rotary_dim"] // 2), table.stride())
+    cos, sin = result["cos"], result["sin"]
+    shape = tuple(cos.shape)
+    if len(shape) < 2 or shape[-1] == 0 or sin.shape != shape:
+        raise InvalidArgumentError(
+            f"cos and sin have shapes {list(cos.shape)} and {list(sin.shape)},"
+            " expected [1 or batch, rows, rotary_dim] for both"
+        )
+    half = (*shape[:-1], shape[-1] // 2)
+    result["rotary_dim"] = shape[-1]
+    result["cos"], result["sin"] = (cos, half, cos.stride()), (sin, half, sin.stride())
     return result
 
 
@@ -150,7 +160,7 @@ def rope(
     equal: only the first is read. Channels from rotary_dim on pass through. Token s takes row s, or
     row `positions[batch, s]`. Results and gradients are laid out in memory as q and k are.
     """
-    _check_shapes(q, k, cos, sin)
+    _check_ranks(q, k)
     return rope_forward(q, k, cos, sin, positions, style)
 
 
@@ -169,22 +179,16 @@ def qk_norm_rope(
     style: Style = "half",
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` over each head and then `rope`, in one pass. head_dim is at most 512."""
-    _check_shapes(q, k, cos, sin)
+    _check_ranks(q, k)
     q_weight, k_weight = as_parameter(q_weight, q), as_parameter(k_weight, k)
     return qk_norm_rope_forward(
         q, k, q_weight, k_weight, cos, sin, positions, style, eps, weight_offset, rounding
     )
 
 
-def _check_shapes(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """What the library cannot see once the heads are transposed and the tables halved."""
-    if q.dim() < 3 or k.dim() < 3:
+def _check_ranks(q: Tensor, k: Tensor) -> None:
+    if q.dim() not in (3, 4) or k.dim() not in (3, 4):
         raise InvalidArgumentError(
             f"q and k have shapes {list(q.shape)} and {list(k.shape)},"
             " expected [batch, heads, seq, head_dim]"
-        )
-    if cos.dim() < 2 or cos.shape != sin.shape or cos.shape[-1] == 0:
-        raise InvalidArgumentError(
-            f"cos and sin have shapes {list(cos.shape)} and {list(sin.shape)},"
-            " expected [1 or batch, rows, rotary_dim] for both"
         )

@@ -103,6 +103,8 @@ def wanted_reports(
     prediction_out: Tensor | None,
     invalid_count: Tensor | None,
 ) -> list[bool]:
+    if z_loss_out is None and prediction_out is None and invalid_count is None:
+        return [False, False, False]
     return [
         check_report("z_loss_out", z_loss_out, target, ()),
         check_report("prediction_out", prediction_out, target, target.shape),
