@@ -121,6 +121,15 @@ def test_goes_on_from_pytorchs_state(device):
     _assert_close(ours, exact)
 
 
+def test_a_step_inside_compiled_code():
+    eager, compiled = _parameters("cpu"), _parameters("cpu")
+    optimizer = sf.AdamW(compiled, max_grad_norm=0.5)
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    _train(optimizer, range(3))
+    _train(sf.AdamW(eager, max_grad_norm=0.5), range(3))
+    assert_same(compiled, eager)
+
+
 def test_a_copy_keeps_its_clipping():
     assert copy.deepcopy(sf.AdamW(_parameters("cpu"), max_grad_norm=2.0)).max_grad_norm == 2
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
@@ -99,6 +100,7 @@ class AdamW(Optimizer):
                 yield group, param, first_index
                 first_index += param.numel()
 
+    @_disable_dynamo  # it cannot trace this optimizer's state, and has nothing to fuse
     def _update(self, entries: list[tuple[_Group, Any, int]]) -> None:
         if not entries:
             return
