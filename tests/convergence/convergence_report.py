@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from contenders import EXACT, Contender, Engine, Fault
 from verdicts import (
+    LATE_STEPS,
     LOSS_MEASURES,
     WORST_STEP,
     Record,
@@ -90,11 +91,15 @@ def draw_precision(record: Record, runs: list[Contender], above: Axes, below: Ax
         label = ", ".join(part.value for part in (run.engine, run.fault) if part)
         plot(above, run, record.outcomes[run].losses, label)
         plot(below, run, np.abs(loss_differences(record, run)), "", alpha=0.8)
-    bound = next(check.bound for check in checks(record, runs[0]) if check.measure == WORST_STEP)
-    below.axhline(bound, color="black", linestyle="--", linewidth=1, label="bound on any step")
+    bounds = {check.measure: check.bound for check in checks(record, runs[0])}
+    for measure, first_step, dashes, label in (
+        (WORST_STEP, 1, "--", "bound on any step"),
+        (LATE_STEPS, record.setting["recipe"]["warmup_steps"] + 1, ":", "bound on their RMS"),
+    ):
+        below.hlines(bounds[measure], first_step, len(losses), "black", dashes, label=label)
 
     above.set_title(runs[0].precision.value)
-    below.set(xlabel="step", yscale="log", ylim=(1e-6 if yardsticks else 1e-9, 10))
+    below.set(xlabel="step", yscale="log", ylim=(1e-6 if yardsticks else 1e-8, 10))
     above.legend(fontsize="small", loc="upper right", bbox_to_anchor=(1, 0.9))
     below.legend(fontsize="small", loc="lower right")
 
