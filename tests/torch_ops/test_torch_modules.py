@@ -70,3 +70,18 @@ def test_linear_loss_owns_its_head():
     expected = sf.cross_entropy(fused.linear(x), target, denominator=9, **options)
     torch.testing.assert_close(fused(x, target, denominator=9), expected)
     assert torch.equal(plain(fused.linear(x), target, denominator=9), expected)
+
+
+@pytest.mark.parametrize("tokens", [(6,), (2, 3)])
+def test_linear_loss_calls_a_head_that_does_more(tokens):
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + x.repeat_interleave(2, -1)
+
+    make = Maker("cpu")
+    loss = sf.LinearCrossEntropyLoss(4, 8, ignore_index=None, reduction="none")
+    loss.linear = Adapted(4, 8)
+    x, target = make.normal(*tokens, 4), make.indices(8, *tokens)
+    logits = loss.linear(x).flatten(0, -2)
+    expected = nn.functional.cross_entropy(logits, target.flatten(), reduction="none")
+    torch.testing.assert_close(loss(x, target, max_workspace_bytes=2**20), expected.view(tokens))

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from stepfuse.torch._bypass import is_plain_linear
 from stepfuse.torch._cross_entropy import cross_entropy
 from stepfuse.torch._embedding import embedding
 from stepfuse.torch._group_norm import group_norm
@@ -158,7 +159,10 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(nn.Module):
-    """A head, `linear`, and its loss. A call also takes `linear_cross_entropy`'s other keywords."""
+    """A head, `linear`, and its loss. A call also takes `linear_cross_entropy`'s other keywords.
+
+    A head that has an adapter or a hook is called, so all its logits are held at once.
+    """
 
     def __init__(
         self,
@@ -185,10 +189,18 @@ class LinearCrossEntropyLoss(nn.Module):
         self.softcap = softcap
 
     def forward(self, input: Tensor, target: Tensor, **extras: Any) -> Tensor:
-        head = self.linear
-        return linear_cross_entropy(
-            input, head.weight, target, linear_bias=head.bias, **_loss_options(self), **extras
-        )
+        head, options = self.linear, _loss_options(self)
+        if is_plain_linear(head):
+            return linear_cross_entropy(
+                input, head.weight, target, linear_bias=head.bias, **options, **extras
+            )
+        for limit in ("max_kept_tokens", "max_workspace_bytes"):
+            extras.pop(limit, None)
+        if self.ignore_index is None:
+            del options["ignore_index"]
+        logits = head(input)
+        logits = logits.movedim(-1, 1) if logits.dim() > 2 else logits
+        return cross_entropy(logits, target, **options, **extras)
 
 
 def _loss_options(loss: nn.Module) -> dict[str, Any]:
