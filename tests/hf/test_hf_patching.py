@@ -1,6 +1,7 @@
 """What patch touches, what it reports, and undoing it."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
+from transformers.models.qwen3 import modeling_qwen3
 
 import stepfuse.errors
 import stepfuse.hf
@@ -108,6 +110,16 @@ def through_pickle(model):
     return torch.load(file, weights_only=False)
 
 
+def test_works_once_mixed_precision_is_taken_off(mixed_precision):
+    wanted = results(patched_twin(make_model()), make_batch())
+    twin = mixed_precision.prepare(patched_twin(make_model()))
+    twin = mixed_precision.unwrap_model(twin, keep_fp32_wrapper=False)
+    assert_match(results(twin, make_batch()), wanted, 0)
+    assert_match(results(through_pickle(twin), make_batch()), wanted)
+    stepfuse.hf.unpatch(twin)
+    assert graph_of(twin) == graph_of(make_model())
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
 def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
     twin = patched_twin(make_model())
@@ -120,15 +132,48 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
     assert graph_of(second) == graph_of(make_model())
 
 
-def test_hooks_and_a_custom_loss_are_not_bypassed():
+def double_by_hook(module):
+    module.register_forward_hook(lambda _, x, y: 2 * y)
+
+
+def double_by_wrapper(module):
+    forward = module.forward
+    module.forward = functools.wraps(forward)(lambda x: 2 * forward(x))
+
+
+@pytest.mark.parametrize("double", [double_by_hook, double_by_wrapper])
+@pytest.mark.parametrize(
+    "name", ["lm_head", "model.layers.0.self_attn.k_norm", "model.layers.0.mlp.act_fn"]
+)
+def test_a_module_that_does_more_is_not_bypassed(name, double):
     model = make_model()
     twin = patched_twin(model)
     for each in (model, twin):
-        each.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, x, y: 2 * y)
-        each.lm_head.register_forward_hook(lambda _, x, y: y / 3)
+        double(each.get_submodule(name))
     assert_match(results(twin, make_batch()), results(model, make_batch()))
-    twin.loss_function = model.loss_function = lambda logits, **_: logits.square().mean()
+
+
+def test_a_later_activation_and_loss_are_not_bypassed():
+    model = make_model()
+    twin = patched_twin(model)
+    for each in (model, twin):
+        each.model.layers[0].mlp.act_fn = torch.nn.GELU()
+        each.loss_function = lambda logits, **_: logits.square().mean()
     assert_match(results(twin, make_batch()), results(model, make_batch()))
+
+
+def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):
+    forward = modeling_qwen3.Qwen3MLP.forward
+    doubled = functools.wraps(forward)(lambda self, x: 2 * forward(self, x))
+    monkeypatch.setattr(modeling_qwen3.Qwen3MLP, "forward", doubled)
+    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    model = make_model(num_hidden_layers=1)
+    wanted = results(model, make_batch())
+    assert stepfuse.hf.patch(model).skipped == {
+        "model.layers.0.self_attn": "something else has replaced apply_rotary_pos_emb",
+        "model.layers.0.mlp": "something else has replaced its forward method",
+    }
+    assert_match(results(model, make_batch()), wanted)
 
 
 def test_save_pretrained_writes_the_same_files(tmp_path):

@@ -135,6 +135,23 @@ def test_compiles_as_one_graph(device):
     assert_match(results(twin, batch | {"use_cache": False}), results(model, batch))
 
 
+def test_qwen3s_head_norms_join_the_rotation():
+    assert "qknormrope" in operators_in(patched_twin(make_model())(**make_batch()).loss)
+
+
+def test_compiling_keeps_every_fusion():
+    called = set()
+
+    def record(graph, _):
+        called.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    twin = patched_twin(make_model(num_hidden_layers=1))
+    torch.compile(twin, fullgraph=True, backend=record)(**make_batch(), use_cache=False)
+    for name in ("rms_norm", "swiglu", "qk_norm_rope", "linear_cross_entropy"):
+        assert f"stepfuse.{name}_forward.default" in called
+
+
 def test_a_norm_weight_of_another_dtype_still_promotes():
     norm = make_model().model.norm
     x = torch.randn(3, 48, dtype=torch.bfloat16)

@@ -10,10 +10,21 @@ from typing import Any
 
 from torch import nn
 
+from stepfuse.torch._bypass import has_hooks
+
 Forward = Callable[..., Any]
 
 # The name of the attribute that holds a patched module's forward function.
 _INSTALLED = "_stepfuse_forward"
+
+
+class _Method(partial[Any]):
+    """A bound method that can be pickled."""
+
+    @property
+    def __func__(self) -> Forward:
+        """Without it, Accelerate binds the module a second time when it unwraps a model."""
+        return self.func
 
 
 def _slot(module: nn.Module) -> str:
@@ -22,8 +33,7 @@ def _slot(module: nn.Module) -> str:
 
 
 def _current(module: nn.Module) -> object:
-    method = getattr(module, _slot(module))
-    return method.func if isinstance(method, partial) else getattr(method, "__func__", None)
+    return getattr(getattr(module, _slot(module)), "__func__", None)
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -35,21 +45,21 @@ def runs(module: nn.Module, forward: Forward) -> bool:
     return type(module).forward is forward and (is_patched(module) or _current(module) is forward)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module does more than its forward method, so that it must be called."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or hasattr(module, "_hf_hook")
+def runs_only_ours(module: nn.Module) -> bool:
+    """Whether a call runs the method that we installed, with no hook or wrapper around it."""
+    # torch.compile sees any partial as a plain one, so this cannot ask for a _Method.
+    method = module.forward
+    return (
+        is_patched(module)
+        and isinstance(method, partial)
+        and method.func is getattr(module, _INSTALLED)
+        and not has_hooks(module)
     )
 
 
 def install(module: nn.Module, forward: Forward) -> None:
     if not is_patched(module):
-        # Unlike a bound method, a partial can be pickled.
-        setattr(module, _slot(module), partial(forward, module))
+        setattr(module, _slot(module), _Method(forward, module))
         setattr(module, _INSTALLED, forward)
 
 

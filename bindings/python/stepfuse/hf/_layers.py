@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import stepfuse.torch as fused
-from stepfuse.hf._forwards import Forward, has_hooks, is_patched
+from stepfuse.hf._forwards import Forward, is_patched, runs_only_ours
+from stepfuse.torch._bypass import is_plain
+
+SILU_CLASSES = (nn.SiLU, SiLUActivation)
 
 
 def _keeps_dtype(norm: Any, x: Tensor) -> bool:
@@ -27,17 +31,14 @@ def norm_forward(self: Any, hidden_states: Tensor) -> Any:
 
 
 def mlp_forward(self: Any, x: Tensor) -> Any:
-    if not is_patched(self):
+    if not is_patched(self) or not is_plain(self.act_fn, *SILU_CLASSES):
         return type(self).forward(self, x)
     return self.down_proj(fused.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 def _can_absorb(norm: nn.Module, heads: Tensor) -> bool:
     """Asked at each call, since adapters and sharding wrap modules after they are patched."""
-    # A wrapper may pass on attributes of the norm inside it, but it has that norm as a child.
-    return (
-        not norm._modules and is_patched(norm) and not has_hooks(norm) and _keeps_dtype(norm, heads)
-    )
+    return runs_only_ours(norm) and _keeps_dtype(norm, heads)
 
 
 def _rotate(

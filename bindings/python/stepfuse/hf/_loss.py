@@ -7,7 +7,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import stepfuse.torch as fused
-from stepfuse.hf._forwards import has_hooks, is_patched
+from stepfuse.hf._forwards import is_patched
+from stepfuse.torch._bypass import is_plain_linear
 
 
 def causal_lm_forward(
@@ -45,7 +46,7 @@ def causal_lm_forward(
         hidden = hidden[:, -logits_to_keep:]
 
     skip_logits = self.training if skip_logits is None else skip_logits
-    logits = None if skip_logits and _is_plain_linear(self.lm_head) else self.lm_head(hidden)
+    logits = None if skip_logits and is_plain_linear(self.lm_head) else self.lm_head(hidden)
     output = CausalLMOutputWithPast(
         loss=_loss(self.lm_head, hidden, logits, labels, kwargs),
         logits=logits,
@@ -60,9 +61,8 @@ def causal_lm_forward(
     )
 
 
-def _is_plain_linear(head: nn.Module) -> bool:
-    """Not an adapter, a quantised layer or a shard, whose weight is not the whole story."""
-    return type(head) is nn.Linear and type(head.weight) is nn.Parameter and not has_hooks(head)
+# Accelerate binds this function to the model, and pickle finds a bound method by its name.
+causal_lm_forward.__name__ = "forward"
 
 
 def _loss(

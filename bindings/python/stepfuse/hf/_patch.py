@@ -2,17 +2,17 @@
 
 import inspect
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from torch import nn
-from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
 from stepfuse.errors import UnsupportedError
 from stepfuse.hf import _forwards
-from stepfuse.hf._layers import attention_forward, mlp_forward, norm_forward
+from stepfuse.hf._layers import SILU_CLASSES, attention_forward, mlp_forward, norm_forward
 from stepfuse.hf._loss import causal_lm_forward
 
 _FAMILIES = {"Qwen3": modeling_qwen3, "Qwen2": modeling_qwen2, "Llama": modeling_llama}
@@ -21,6 +21,7 @@ _FAMILIES = {"Qwen3": modeling_qwen3, "Qwen2": modeling_qwen2, "Llama": modeling
 @dataclass(frozen=True)
 class _Swap:
     part: str
+    source: ModuleType
     original: type[nn.Module]
     forward: _forwards.Forward
 
@@ -33,7 +34,7 @@ _PARTS: dict[str, tuple[str, _forwards.Forward]] = {
     "loss": ("ForCausalLM", causal_lm_forward),
 }
 _SWAPS = [
-    _Swap(part, getattr(source, family + suffix), forward)
+    _Swap(part, source, getattr(source, family + suffix), forward)
     for family, source in _FAMILIES.items()
     for part, (suffix, forward) in _PARTS.items()
 ]
@@ -100,13 +101,22 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _obstacle(module: Any, swap: _Swap) -> str | None:
-    if not _forwards.runs(module, swap.original.forward):
+    if not _forwards.runs(module, swap.original.forward) or _is_foreign(swap.original.forward):
         return "something else has replaced its forward method"
+    if swap.part == "rope" and _is_foreign(swap.source.apply_rotary_pos_emb):
+        return "something else has replaced apply_rotary_pos_emb"
     if _parameters(swap.original.forward) != _parameters(swap.forward):
         return "its forward method takes other arguments in this version of transformers"
-    if swap.part == "swiglu" and type(module.act_fn) not in (nn.SiLU, SiLUActivation):
+    if swap.part == "swiglu" and type(module.act_fn) not in SILU_CLASSES:
         return f"its activation is {type(module.act_fn).__name__}, not SiLU"
     return None
+
+
+def _is_foreign(function: object) -> bool:
+    """Whether another tool has put its own code in this place, for every model."""
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.partition(".")[0] not in ("transformers", "kernels")
 
 
 def _parameters(forward: _forwards.Forward) -> list[str]:
