@@ -146,9 +146,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    parser.add_argument("--calls", type=int, default=100, help="in each round")
+    parser.add_argument("--calls", type=int, default=30, help="in each round")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
+    # Handing each backward pass to another thread costs several times what any operator does.
+    torch.autograd.set_multithreading_enabled(False)
 
     where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
     title = f"Microseconds, forward / forward + backward, on {where}; PyTorch {torch.__version__}"

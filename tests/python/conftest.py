@@ -48,7 +48,7 @@ def launches(monkeypatch):
 
     def record(operator, context, args, stream, workspace, size):
         fields = getattr(abi, f"stepfuse_{operator.name}_args").from_buffer_copy(args)
-        seen.append(SimpleNamespace(args=fields, stream=stream, workspace_bytes=size))
+        seen.append(SimpleNamespace(args=fields, stream=stream, max_workspace_bytes=size))
         run(operator, context, args, stream, workspace, size)
 
     monkeypatch.setattr(Operator, "run", record)

@@ -105,7 +105,7 @@ def test_every_field_of_every_operator_has_an_argument(fields_of):
                 assert field == name or name == "out", function.__name__
                 reached[f"stepfuse_{operator}_args"].add(field)
 
-    assert {name: fields - {"workspace_bytes"} for name, fields in reached.items()} == {
+    assert {name: fields - {"max_workspace_bytes"} for name, fields in reached.items()} == {
         name: {field for field, *_ in fields[1:]}
         for name, fields in FIELDS.items()
         if name.endswith("_args")

@@ -135,12 +135,12 @@ def test_workspace_bytes_bounds_the_scratch(xp, normal, launches):
     x, weight, target = normal(2048, 8), normal(1024, 8), np.arange(2048) % 1024
     run = partial(stepfuse.linear_cross_entropy_forward, x, weight, xp.asarray(target))
     run()
-    bound = launches[-1].workspace_bytes - 2**22
-    loss = run(workspace_bytes=bound).loss
-    assert launches[-1].workspace_bytes == bound
+    bound = launches[-1].max_workspace_bytes - 2**22
+    loss = run(max_workspace_bytes=bound).loss
+    assert launches[-1].max_workspace_bytes == bound
     assert_close(loss, formulas.cross_entropy(exact(x) @ exact(weight).T, target))
     with pytest.raises(stepfuse.WorkspaceTooSmallError, match="workspace"):
-        run(workspace_bytes=1)
+        run(max_workspace_bytes=1)
 
 
 @pytest.mark.parametrize("log_target", [False, True])

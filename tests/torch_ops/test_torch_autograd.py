@@ -193,3 +193,9 @@ def test_a_16_bit_weight_beside_fp32_activations(device):
     make = Maker(device)
     y, _, dweight = check(case, [make.normal(3, 24), make.normal(24, dtype=torch.bfloat16)])
     assert (y.dtype, dweight.dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_an_upstream_gradient_that_autograd_knows_to_be_zero(device):
+    x = torch.randn(2, 8, device=device, requires_grad=True)
+    torch.sgn(sf.rms_norm(x, (8,))).sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))

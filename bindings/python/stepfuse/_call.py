@@ -156,13 +156,13 @@ class Call:
             array: Array = xp.empty(tuple(shape), dtype)
         return array
 
-    def run(self, *, workspace_bytes: int | None = None, **options: object) -> None:
-        """The workspace has the operator's preferred size, or `workspace_bytes` if that is less."""
+    def run(self, *, max_workspace_bytes: int | None = None, **options: object) -> None:
+        """The workspace has the operator's preferred size, or `max_workspace_bytes` if that is less."""
         self._fields.update((field, _plain(value)) for field, value in options.items())
         operator, context = _operator(self._name), context_for(self._gpu)
         args, size = self._pack(operator, context)
-        if workspace_bytes is not None:
-            size = min(size, self.count("workspace_bytes", workspace_bytes))
+        if max_workspace_bytes is not None:
+            size = min(size, self.count("max_workspace_bytes", max_workspace_bytes))
         # The workspace and any copies are freed while the GPU may still be using them. That is
         # safe: CuPy's pool hands a block out again only to later work on the same stream.
         workspace = self.empty((size,), "uint8") if size else None

@@ -161,7 +161,7 @@ def linear_cross_entropy_forward(
     dweight: Output = False,
     dbias: Output = False,
     accumulate: bool = False,
-    workspace_bytes: int | None = None,
+    max_workspace_bytes: int | None = None,
 ) -> CrossEntropyResult:
     """`cross_entropy_forward` of `x @ weight.T + bias`, which makes the logits a piece at a time.
 
@@ -174,7 +174,7 @@ def linear_cross_entropy_forward(
         max_kept_tokens: A bound on the tokens that are not ignored, which spares the GEMMs the
             rest. Kept tokens beyond it are invalid.
         accumulate: Adds to `dweight` and `dbias`.
-        workspace_bytes: The most scratch memory to allocate. Less means smaller, slower pieces.
+        max_workspace_bytes: The most scratch memory to allocate. Less means smaller, slower pieces.
     """
     call = Call(
         "linear_cross_entropy_forward",
@@ -201,7 +201,7 @@ def linear_cross_entropy_forward(
         softcap=softcap,
         reduction=reduction,
         max_kept_tokens=max_kept_tokens,
-        workspace_bytes=workspace_bytes,
+        max_workspace_bytes=max_workspace_bytes,
     )
     return result
 
@@ -228,7 +228,7 @@ def linear_cross_entropy_backward(
     dweight: Output = True,
     dbias: Output = True,
     accumulate: bool = False,
-    workspace_bytes: int | None = None,
+    max_workspace_bytes: int | None = None,
 ) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
     """Returns `(dx, dweight, dbias)`. `dloss` and `dtoken_loss` are `cross_entropy_backward`'s."""
     call = Call(
@@ -256,7 +256,7 @@ def linear_cross_entropy_backward(
         softcap=softcap,
         reduction=reduction,
         max_kept_tokens=max_kept_tokens,
-        workspace_bytes=workspace_bytes,
+        max_workspace_bytes=max_workspace_bytes,
     )
     return gradients
 

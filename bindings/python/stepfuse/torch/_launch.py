@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from stepfuse import abi
 from stepfuse._context import context_for
-from stepfuse._operator import Operator, pack_tensor
+from stepfuse._operator import TENSOR_PACKERS, Operator
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
 
 _DTYPES = {
@@ -56,12 +56,15 @@ class _DeviceOperator:
                 f"has dtype {tensor.dtype}, expected float32, bfloat16 or float16"
                 " for values and int32 or int64 for indices"
             )
-        return pack_tensor(tensor.data_ptr(), dtype, shape, strides)
+        rank = len(shape)
+        if rank > abi.STEPFUSE_MAX_RANK:
+            raise UnsupportedError(f"has rank {rank}, expected at most {abi.STEPFUSE_MAX_RANK}")
+        return TENSOR_PACKERS[rank](tensor.data_ptr(), dtype, rank, *shape, *strides)
 
     def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> None:
         operator, context = self._operator, self._context
         args = operator.pack(fields)
-        size = operator.workspace(context, args)[1]
+        size = 0 if max_workspace_bytes == 0 else operator.workspace(context, args)[1]
         if max_workspace_bytes is not None:
             size = max(min(size, max_workspace_bytes), 0)
         stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
@@ -82,7 +85,8 @@ def launch(
     """Runs `stepfuse_<name>` on the first input's device. Keys are its argument struct's fields.
 
     An input whose layout the library refuses is copied. Fake and meta tensors launch nothing, so a
-    function that allocates outputs and launches is also its own shape function.
+    function that allocates outputs and launches is also its own shape function. For an operator with
+    no scratch, a `max_workspace_bytes` of 0 saves asking for its size.
     """
     fields = inputs | outputs
     for first in fields.values():
@@ -104,6 +108,13 @@ def launch(
             if not isinstance(refused, Tensor) or refused.is_contiguous():
                 raise
             fields[field] = refused.contiguous()
+        except InvalidArgumentError as error:
+            # Autograd's zero tensors have no memory.
+            field = str(error).split()[1]
+            refused = fields.get(field)
+            if not isinstance(refused, Tensor) or not refused._is_zerotensor():
+                raise
+            fields[field] = refused.new_zeros(refused.shape)
 
 
 @overload

@@ -23,7 +23,14 @@ class _Gain(NamedTuple):
 @custom_op(returns="y rstd", options=_Gain)
 def rms_norm_forward(x: Tensor, eps: float | None, *gain: Any) -> tuple[Tensor, Tensor]:
     y, rstd = empty_as(x), empty_floats(x, x.shape[:-1])
-    launch("rms_norm_forward", {"y": y, "rstd": rstd}, x=x, eps=eps, **fields(_Gain, gain))
+    launch(
+        "rms_norm_forward",
+        {"y": y, "rstd": rstd},
+        max_workspace_bytes=0,
+        x=x,
+        eps=eps,
+        **fields(_Gain, gain),
+    )
     return y, rstd
 
 
@@ -40,7 +47,15 @@ def add_rms_norm_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, total, rstd = empty_as(x), empty_as(x), empty_floats(x, x.shape[:-1])
     outputs = {"y": y, "sum": total, "rstd": rstd}
-    launch("rms_norm_forward", outputs, x=x, residual=residual, eps=eps, **fields(_Gain, gain))
+    launch(
+        "rms_norm_forward",
+        outputs,
+        max_workspace_bytes=0,
+        x=x,
+        residual=residual,
+        eps=eps,
+        **fields(_Gain, gain),
+    )
     return y, total, rstd
 
 

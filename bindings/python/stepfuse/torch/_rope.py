@@ -41,7 +41,9 @@ def rope_forward(q: Tensor, k: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     q_out, k_out = _empty_heads(q), _empty_heads(k)
     outputs = {"q_out": _by_token(q_out), "k_out": _by_token(k_out)}
     rotation = _rotation_fields(_Rotation, options)
-    launch("rope_forward", outputs, q=_by_token(q), k=_by_token(k), **rotation)
+    launch(
+        "rope_forward", outputs, max_workspace_bytes=0, q=_by_token(q), k=_by_token(k), **rotation
+    )
     return q_out, k_out
 
 
@@ -64,7 +66,13 @@ def rope_backward(
         dk = dk_out.new_empty_strided(dk_out.shape, k_out_strides)
         inputs["dk_out"], outputs["dk"] = _by_token(dk_out), _by_token(dk)
     if outputs:
-        launch("rope_backward", outputs, **inputs, **_rotation_fields(_Rotation, options))
+        launch(
+            "rope_backward",
+            outputs,
+            max_workspace_bytes=0,
+            **inputs,
+            **_rotation_fields(_Rotation, options),
+        )
     return dq, dk
 
 
@@ -76,6 +84,7 @@ def qk_norm_rope_forward(
     launch(
         "qk_norm_rope_forward",
         {"q_out": _by_token(q_out), "k_out": _by_token(k_out)},
+        max_workspace_bytes=0,
         q=_by_token(q),
         k=_by_token(k),
         q_weight=q_weight,
