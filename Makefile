@@ -15,10 +15,13 @@ complete_wheel = -DSTEPFUSE_CUDA=ON -DSTEPFUSE_ALL_GPUS=ON \
 
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
+peers = PYTHONPATH="bench:bindings/python$${PYTHONPATH:+:$$PYTHONPATH}" \
+	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m peers
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test wheel bench bench-scaling sanitize lint format bindings abi-record clean
+.PHONY: all train test wheel bench bench-scaling bench-peers sanitize lint format bindings \
+	abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -53,6 +56,11 @@ bench:
 
 bench-scaling: all
 	python3 bench/scaling.py --trainer "$(trainer)" $(ARGS)
+
+bench-peers: all
+	@$(SETUP) peers
+	$(peers) --output $(BUILD)/peers.json $(ARGS)
+	$(peers).report $(BUILD)/peers.json --chart $(BUILD)/peers.png
 
 sanitize:
 	@$(SETUP) build gtest bench

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|bench|pytest|packaging|pip|lint|format|abi ...
+#   scripts/setup.sh build|gtest|bench|peers|pytest|packaging|pip|lint|format|abi ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -64,7 +64,7 @@ missing_packages() {
       has_program clang-tidy-14 || echo clang-tidy-14
       has_program shellcheck || echo shellcheck
       ;;&
-    pytest | packaging | pip | lint | format | abi)
+    peers | pytest | packaging | pip | lint | format | abi)
       [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
         echo python3-venv
       ;;
@@ -122,6 +122,14 @@ install_test_requirements() {
   unmet=$($python scripts/unmet_requirements.py requirements/test-optional.txt requirements/abi.txt)
   [[ -z $unmet ]] || pip_install --retries 1 $unmet ||
     say "warning: could not install" $unmet "so some tests will be skipped"
+}
+
+install_peers() {
+  local unmet
+  install_test_requirements
+  unmet=$($python scripts/unmet_requirements.py requirements/peers.txt)
+  [[ -z $unmet ]] || pip_install --retries 1 $unmet ||
+    say "warning: could not install" $unmet "so the comparison will leave it out"
 }
 
 # Without cargo the Rust tests are skipped.
@@ -202,6 +210,7 @@ for group; do
       install_test_requirements
       prepare_rust
       ;;
+    peers) install_peers ;;
     packaging) prepare_packaging ;;
     pip) ensure_pip ;;
     lint)

@@ -1,0 +1,182 @@
+"""Prints a run's Markdown tables and targets, and draws its chart. Needs no GPU."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from peers.plan import ROOT, TRAINER, Row
+from peers.results import INACCURATE, OK, OUT_OF_MEMORY
+from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
+from peers.targets import kernel_speedup, targets
+from report import marked, table
+from scaling import GIB
+
+
+def shown(row: Row, key: str, form: str, unit: float = 1) -> str:
+    return format(row[key] / unit, form) if key in row else ""
+
+
+def ratio_cell(ratio: float | None) -> str:
+    return "" if ratio is None else marked(f"{ratio:.3f}", met=ratio >= 1)
+
+
+def cell(row: Row | None, figures: Callable[[Row], str]) -> str:
+    if row is None or row["status"] not in (OK, INACCURATE):
+        return str(row["status"]) if row else ""
+    return figures(row) + (" (inaccurate)" if row["status"] == INACCURATE else "")
+
+
+def setting(run: RunFile) -> Iterator[str]:
+    facts = {**run.run["versions"], **run.run["machine"]}
+    for key in ("card", "card_bytes", "uuid"):
+        facts.pop(key, None)
+    known = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+    yield f"{run.card}, {run.run['date']}: {known}.\n\n`{run.run['command']}`"
+    if not run.run["complete"]:
+        yield "\n**The run was stopped before its end.**"
+
+
+def target_table(run: RunFile) -> Iterator[str]:
+    rows = (
+        [
+            target.name,
+            "" if target.figure is None else f"{target.figure:.3f}",
+            f"{target.comparison} {target.bound:g}",
+            marked(target.verdict, met=target.verdict != "missed"),
+        ]
+        for target in targets(run)
+    )
+    yield from table(["Target, and tokens", "Measured", "Bound", "Verdict"], rows)
+
+
+def step_table(run: RunFile) -> Iterator[str]:
+    def cells(name: str, tokens: int) -> list[str]:
+        row = run.step(name, tokens)
+        over_floor = run.step_ratio("ms", name, "floor", tokens)
+        limit = row["memory_limit_gib"]
+        return [
+            f"{tokens:,}" + (f" in {limit:g} GiB" if limit else ""),
+            STEP_LABELS[name] + (f", {row['layers']} layers" if mixed and "layers" in row else ""),
+            cell(row, lambda row: f"{row['ms']:,.1f}"),
+            shown(row, "ms_spread", ".1%"),
+            f"{tokens / row['ms'] * 1e3:,.0f}" if "ms" in row else "",
+            f"{over_floor:.3f}" if over_floor else "",
+            "" if name == "floor" else ratio_cell(run.step_ratio("ms", name, TRAINER, tokens)),
+            shown(row, "peak_bytes", ".2f", GIB),
+            shown(row, "device_bytes", ".2f", GIB),
+            row.get("recompute", ""),
+        ]
+
+    mixed = run.options["layers"] is not None
+    headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time over floor's"]
+    headings += [f"Time over {TRAINER}'s", "Peak allocated GiB", "Driver's GiB", "Recompute"]
+    points = ((name, tokens) for tokens in run.lengths for name in contenders(run.steps))
+    yield from table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
+
+
+def floor_table(floors: list[Row]) -> Iterator[str]:
+    keys = ("ms", "gemm_ms", "attention_ms", "adamw_ms", "host_ms")
+    yield "Milliseconds. The parts are timed within one further step.\n"
+    yield from table(
+        ["Tokens", "Floor", "GEMMs", "Attention", "AdamW's traffic", "Host's time to queue it"],
+        ([f"{row['tokens']:,}", *(shown(row, key, ",.1f") for key in keys)] for row in floors),
+    )
+
+
+def case_table(
+    cases: dict[str, dict[str, Row]],
+    figures: Callable[[Row], str],
+    speedup: Callable[[dict[str, Row]], float | None],
+) -> Iterator[str]:
+    rows = [row for entries in cases.values() for row in entries.values()]
+    names = contenders(rows)
+    yield from table(
+        ["Case", *(LABELS[name] for name in names), "Speed over the best peer's"],
+        (
+            [case, *(cell(found.get(name), figures) for name in names), ratio_cell(speedup(found))]
+            for case, found in cases.items()
+        ),
+    )
+    if spreads := [row[key] for row in rows for key in row if key.endswith("_spread")]:
+        yield f"\nThe widest spread is {max(spreads):.1%}."
+
+
+def kernel_table(run: RunFile) -> Iterator[str]:
+    def figures(row: Row) -> str:
+        mark = "" if row["host_hidden"] else " †"
+        return f"{row['forward_us']:,.0f} / {row['backward_us']:,.0f}{mark}"
+
+    yield "Microseconds, forward / backward. The best peer is chosen for each pass."
+    yield "A † marks times that may include waiting for the host.\n"
+    yield from case_table(run.kernels, figures, kernel_speedup)
+
+
+def loss_table(run: RunFile) -> Iterator[str]:
+    def figures(row: Row) -> str:
+        scratch = shown(row, "scratch_bytes", ",.0f", 2**20)
+        return f"{row['ms']:,.1f}" + (f", {scratch}" if scratch else "")
+
+    def speedup(entries: dict[str, Row]) -> float | None:
+        times = {name: row["ms"] for name, row in entries.items() if "ms" in row}
+        ours = times.pop("stepfuse", None)
+        return min(times.values()) / ours if ours and times else None
+
+    yield "Milliseconds for both passes, and MiB of scratch beyond inputs and gradients.\n"
+    yield from case_table(run.losses, figures, speedup)
+
+
+def notes(run: RunFile) -> Iterator[str]:
+    cases: dict[tuple[str, str], list[str]] = {}
+    for row in run.rows:
+        remarks = []
+        if row["status"] == INACCURATE:
+            remarks.append(f"differs from eager by {row['error']:.2g} of a result's norm")
+        elif row["status"] not in (OK, OUT_OF_MEMORY):
+            remarks.append(f"{row['status']}: {row['reason']}")
+        if "chunk_tokens" in row:
+            remarks.append("`chunk_mem_const={chunk_mem_const}`".format(**row))
+            remarks.append(f"for chunks of {row['chunk_tokens']:,} tokens")
+        if remarks:
+            labels = STEP_LABELS if row["operator"] == "step" else LABELS
+            cases.setdefault((labels[row["contender"]], ", ".join(remarks)), []).append(row["case"])
+    for (label, remark), names in cases.items():
+        where = ", ".join(names) if len(names) < 4 else f"{len(names)} cases"
+        yield f"- {label} ({where}): {remark}"
+
+
+def report(run: RunFile) -> Iterator[str]:
+    floors = [row for row in run.steps if "gemm_ms" in row]
+    remarks = list(notes(run))
+    yield from setting(run)
+    for title, wanted, lines in (
+        ("Targets", True, target_table(run)),
+        ("The step", run.steps, step_table(run)),
+        ("The floor", floors, floor_table(floors)),
+        ("Kernels", run.kernels, kernel_table(run)),
+        ("The linear loss", run.losses, loss_table(run)),
+        ("Notes", remarks, remarks),
+    ):
+        if wanted:
+            yield f"\n## {title}\n"
+            yield from lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m peers.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="the JSON that `python -m peers` wrote")
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs/images/peers.png")
+    options = parser.parse_args()
+    try:
+        run = RunFile(options.results)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"{options.results} is not a run's JSON: {error!r}")
+    print(*report(run), sep="\n", flush=True)
+    if run.steps:
+        # The tables need no matplotlib.
+        from peers.chart import draw
+
+        draw(run, options.chart)
+
+
+if __name__ == "__main__":
+    main()

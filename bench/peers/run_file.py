@@ -1,0 +1,53 @@
+"""A run's JSON, as the report reads it."""
+
+import json
+from pathlib import Path
+
+from peers.plan import TRAINER, Row
+
+LABELS = {
+    TRAINER: TRAINER,
+    "stepfuse": "stepfuse.torch",
+    "eager": "Eager",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "liger-default": "Liger, default chunks",
+    "liger-checkpoint": "Liger with checkpointing",
+    "quack": "Quack",
+    "floor": "Floor",
+}
+STEP_LABELS = LABELS | {"stepfuse": "stepfuse.hf.patch", "eager": "Hugging Face eager"}
+
+
+def contenders(rows: list[Row]) -> list[str]:
+    return [name for name in LABELS if any(row["contender"] == name for row in rows)]
+
+
+def by_case(rows: list[Row], order: list[str]) -> dict[str, dict[str, Row]]:
+    found = {case: {r["contender"]: r for r in rows if r["case"] == case} for case in order}
+    return {case: entries for case, entries in found.items() if entries}
+
+
+class RunFile:
+    def __init__(self, path: Path) -> None:
+        self.run: Row = json.loads(path.read_text())
+        self.rows: list[Row] = self.run["rows"]
+        self.options: Row = self.run["options"]
+        self.card: str = self.run["machine"].get("card", "an unknown device")
+        self.steps = [row for row in self.rows if row["operator"] == "step"]
+        self.lengths: list[int] = sorted({row["tokens"] for row in self.steps})
+        order = list(dict.fromkeys(row["case"] for row in self.rows))
+        passes = [row for row in self.rows if row["operator"] not in ("step", "linear_loss")]
+        self.kernels = by_case(passes, order)
+        self.losses = by_case([row for row in self.rows if row["operator"] == "linear_loss"], order)
+
+    def step(self, contender: str, tokens: int) -> Row:
+        found = (r for r in self.steps if (r["contender"], r["tokens"]) == (contender, tokens))
+        return next(found, {"status": "not run"})
+
+    def step_ratio(self, key: str, above: str, below: str, tokens: int) -> float | None:
+        """There is none unless both were measured, on the same model."""
+        upper, lower = self.step(above, tokens), self.step(below, tokens)
+        if key in upper and key in lower and upper["layers"] == lower["layers"]:
+            return float(upper[key] / lower[key])
+        return None

@@ -1,0 +1,83 @@
+"""The project's speed and memory targets, as ratios within one run."""
+
+import operator
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from peers.plan import HEADLINE, TRAINER, Row
+from peers.results import OK
+from peers.run_file import RunFile
+from scaling import GIB
+
+COMPARISONS = {"at most": operator.le, "at least": operator.ge, "above": operator.gt}
+PASSES = ("forward_us", "backward_us")
+LONG_TOKENS = 32768
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    figure: float | None
+    comparison: str
+    bound: float
+    # Of a further condition that the figure does not show.
+    holds: bool = True
+
+    @property
+    def verdict(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        met = self.holds and COMPARISONS[self.comparison](self.figure, self.bound)
+        return "met" if met else "missed"
+
+
+def kernel_speedup(entries: dict[str, Row]) -> float | None:
+    """Forward plus backward, against the fastest peer of each pass."""
+    ours = entries.get("stepfuse", {})
+    peers = [row for name, row in entries.items() if name != "stepfuse" and PASSES[0] in row]
+    if ours.get("status") != OK or not peers:
+        return None
+    best = sum(min(row[key] for row in peers) for key in PASSES)
+    return float(best / sum(ours[key] for key in PASSES))
+
+
+def _trainer_targets(run: RunFile) -> Iterator[Target]:
+    def peak_gib(tokens: int) -> float | None:
+        row = run.step(TRAINER, tokens)
+        return row["peak_bytes"] / GIB if "peak_bytes" in row else None
+
+    for tokens in (4096, 8192):
+        ratio = run.step_ratio("ms", TRAINER, "floor", tokens)
+        bound = 1.08 if "H100" in run.card else 1.06
+        yield Target(f"{TRAINER}'s time over the floor's, {tokens:,}", ratio, "at most", bound)
+    for tokens, bound in ((2048, 1.15), (4096, 1.10)):
+        ratio = run.step_ratio("ms", "compile", TRAINER, tokens)
+        name = f"{TRAINER}'s speed over torch.compile's, {tokens:,}"
+        yield Target(name, ratio, "at least", bound)
+    yield Target(f"{TRAINER}'s peak GiB, 4,096", peak_gib(4096), "at most", 63)
+    kept = run.step(TRAINER, 8192).get("recompute", "").startswith("none")
+    name = f"{TRAINER}'s peak GiB with no GEMM recomputed, 8,192"
+    yield Target(name, peak_gib(8192), "at most", 74, holds=kept)
+    name = f"{TRAINER}'s peak GiB for an 80 GB card, {LONG_TOKENS:,}"
+    yield Target(name, peak_gib(LONG_TOKENS), "at most", 78)
+    ratio = run.step_ratio("ms", "liger-checkpoint", TRAINER, LONG_TOKENS)
+    name = f"{TRAINER}'s speed over Liger's with checkpointing, {LONG_TOKENS:,}"
+    yield Target(name, ratio, "at least", 1.2)
+
+
+def targets(run: RunFile) -> Iterator[Target]:
+    yield from _trainer_targets(run)
+    for tokens in (2048, 4096, 8192):
+        speed = run.step_ratio("ms", "liger", "stepfuse", tokens)
+        yield Target(f"stepfuse.hf.patch's speed over Liger's, {tokens:,}", speed, "above", 1)
+        memory = run.step_ratio("peak_bytes", "stepfuse", "liger", tokens)
+        yield Target(f"stepfuse.hf.patch's peak over Liger's, {tokens:,}", memory, "at most", 1)
+
+    found = [kernel_speedup(run.kernels.get(case.name, {})) for case in HEADLINE]
+    speedups = [speedup for speedup in found if speedup]
+    whole = len(speedups) == len(HEADLINE)
+    mean = statistics.geometric_mean(speedups) if whole else None
+    yield Target("Kernels' speed over the best peer's, geometric mean", mean, "at least", 1.12)
+    worst = min(speedups) if whole else None
+    yield Target("Kernels' speed over the best peer's, worst case", worst, "at least", 0.97)

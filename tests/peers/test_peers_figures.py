@@ -1,0 +1,102 @@
+"""The arithmetic behind the comparison's verdicts."""
+
+import json
+
+import pytest
+import torch
+
+from peers.floor import parameter_count, phases_of
+from peers.kernels import MOST_ERROR, error_against_eager
+from peers.operators import liger_chunking
+from peers.plan import HEADLINE, MODELS, Case
+from peers.run_file import RunFile
+from peers.targets import kernel_speedup, targets
+
+
+def passes(forward, backward, status="ok"):
+    return {"status": status, "forward_us": forward, "backward_us": backward}
+
+
+def step(contender, tokens, ms, layers=36, **more):
+    row = {"contender": contender, "operator": "step", "case": f"step {tokens}", "status": "ok"}
+    return row | {"tokens": tokens, "ms": ms, "layers": layers, **more}
+
+
+@pytest.fixture
+def verdict(tmp_path):
+    def find(name, rows, card="NVIDIA H200"):
+        path = tmp_path / "run.json"
+        path.write_text(json.dumps({"options": {}, "machine": {"card": card}, "rows": rows}))
+        (target,) = (target for target in targets(RunFile(path)) if name in target.name)
+        return target.verdict
+
+    return find
+
+
+def test_the_floors_bound_depends_on_the_card(verdict):
+    rows = [step("stepfuse-train", 4096, 107), step("floor", 4096, 100)]
+    assert verdict("floor's, 4,096", rows) == "missed"
+    assert verdict("floor's, 4,096", rows, card="NVIDIA H100 80GB HBM3") == "met"
+
+
+def test_models_of_different_depths_are_not_compared(verdict):
+    rows = [step("stepfuse-train", 4096, 100), step("floor", 4096, 100, layers=2)]
+    assert verdict("floor's, 4,096", rows) == "not measured"
+
+
+@pytest.mark.parametrize(("recompute", "expected"), [("none", "met"), ("mlp", "missed")])
+def test_memory_saved_by_recomputing_does_not_count(verdict, recompute, expected):
+    rows = [step("stepfuse-train", 8192, 1, peak_bytes=70 * 2**30, recompute=recompute)]
+    assert verdict("no GEMM recomputed", rows) == expected
+
+
+def test_the_best_peer_is_chosen_for_each_pass():
+    peers = {"liger": passes(1, 9), "compile": passes(9, 2), "quack": {"status": "unavailable"}}
+    assert kernel_speedup({"stepfuse": passes(3, 3), **peers}) == 0.5
+    assert kernel_speedup({"stepfuse": passes(3, 3, "inaccurate"), **peers}) is None
+
+
+def test_the_kernels_mean_needs_every_case(verdict):
+    rows = [
+        {"contender": name, "operator": case.operator, "case": case.name} | passes(us, us)
+        for case in HEADLINE
+        for name, us in (("stepfuse", 1), ("liger", 2))
+    ]
+    assert verdict("geometric mean", rows) == "met"
+    assert verdict("geometric mean", rows[2:]) == "not measured"
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda x: x.softmax(0),
+        lambda x: x.softmax(-1) * torch.nan,
+        lambda x: x.softmax(-1).detach() + 0 * x,
+    ],
+    ids=["output", "nan", "gradient"],
+)
+def test_a_wrong_kernel_is_noticed(wrong):
+    assert error_against_eager(wrong, Case("softmax", (4, 16)), "cpu") > MOST_ERROR
+
+
+@pytest.mark.parametrize("tokens", [2048, 4096, 8192, 16384, 32768])
+def test_liger_gets_the_chunks_that_were_asked_for(tokens):
+    assert liger_chunking(tokens, 4096, 151936, 2048)["chunk_tokens"] == 2048
+    assert liger_chunking(tokens, 4096, 151936, 1)["chunk_mem_const"] == 1
+
+
+def test_the_floor_counts_every_parameter():
+    assert parameter_count(MODELS["qwen3-8b"]) == 8_190_735_360
+
+
+def test_the_floor_does_six_flops_for_each_weight_and_token():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    sizes, tokens = MODELS["tiny"], 8
+    with FlopCounterMode(display=False) as counter:
+        for part, run in phases_of(sizes, tokens, 1, "cpu"):
+            if part == "gemm":
+                run()
+    gains = sizes.layers * 2 * (sizes.hidden + sizes.head_dim) + sizes.hidden
+    weights = parameter_count(sizes) - gains - sizes.vocab * sizes.hidden
+    assert counter.get_total_flops() == 6 * weights * tokens

@@ -1,0 +1,71 @@
+"""Runs the comparison on the CPU, with the tiny model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def python(*arguments):
+    folders = [str(ROOT / "bench"), str(ROOT / "bindings/python")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(flags, status=0):
+        output = tmp_path / "run.json"
+        common = "--device cpu --model tiny --repeats 2 --warm-up 1 --lengths 16"
+        result = python("peers", "--output", output, *common.split(), *flags.split())
+        assert result.returncode == status, result.stderr
+        found = json.loads(output.read_text())
+        assert found["complete"]
+        return found["rows"]
+
+    return run
+
+
+def test_every_part_is_measured_and_reported(compare, tmp_path):
+    rows = compare("--long-lengths 32 --contenders stepfuse,floor,stepfuse-train,quack")
+    ours = [row for row in rows if row["contender"] != "quack"]
+    assert [row["status"] for row in ours] == ["ok"] * (12 + 2 + 2)
+    assert {row["status"] for row in rows if row not in ours} == {"unavailable"}
+    assert (rows[-1]["tokens"], rows[-1]["memory_limit_gib"]) == (32, 78)
+    assert len(rows[-1]["ms_samples"]) == 2
+
+    result = python("peers.report", tmp_path / "run.json", "--chart", tmp_path / "chart.png")
+    assert result.returncode == 0, result.stderr
+    assert "| 32 in 78 GiB | stepfuse-train |" in result.stdout
+    assert "Quack (12 cases): unavailable" in result.stdout
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_ranks_train_the_same_model_under_fsdp(compare):
+    eager, patched = sorted(
+        compare("--parts step --ranks 2 --contenders eager,stepfuse"),
+        key=lambda row: row["contender"],
+    )
+    assert patched["loss"] == pytest.approx(eager["loss"], rel=2**-8)
+
+
+def test_running_out_of_memory_is_a_result(compare):
+    rows = compare("--contenders stepfuse-train --long-lengths 4096 --long-memory-limit 0.02")
+    assert [row["status"] for row in rows] == ["ok", "out of memory"]
+
+
+def test_a_time_out_does_not_stop_the_others(compare):
+    rows = compare("--contenders floor,stepfuse-train --long-lengths none --prepare-timeout 0.001")
+    assert [row["status"] for row in rows] == ["timed out", "ok"]
+
+
+def test_a_failure_of_stepfuse_is_recorded_and_fails_the_run(compare):
+    (row,) = compare("--contenders stepfuse-train --long-lengths none --trainer-flags=--no", 1)
+    assert row["status"] == "failed"
+    assert "--no" in row["reason"]
