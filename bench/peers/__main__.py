@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from peers import trainer
 from peers.plan import ROOT, TRAINER, Case, Job, Row, jobs, parse_arguments
@@ -46,6 +47,14 @@ def versions(options: argparse.Namespace) -> dict[str, str | None]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def library_path() -> str:
+    """Has PyTorch's CUDA libraries first, so that all contenders use the same cuDNN and cuBLAS."""
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = (nvidia and nvidia.submodule_search_locations) or []
+    folders = [str(folder) for root in roots for folder in sorted(Path(root).glob("*/lib"))]
+    return ":".join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))
 
 
 def why_unavailable(job: Job, options: argparse.Namespace) -> str | None:
@@ -144,6 +153,7 @@ def main() -> int:
     options = parse_arguments(sys.argv[1:])
     if options.device == "cuda" and not output_of("nvidia-smi", "--list-gpus"):
         sys.exit("nvidia-smi finds no GPU. To try this without one, give --device cpu --model tiny")
+    os.environ["LD_LIBRARY_PATH"] = library_path()
     # Several processes compile at once, and each would otherwise start a helper for every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, (os.cpu_count() or 1) // 4)))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

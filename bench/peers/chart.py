@@ -71,7 +71,7 @@ def draw(run: RunFile, path: Path) -> None:
 
     ranks = run.options["ranks"]
     where = run.card if ranks == 1 else f"{ranks} x {run.card}"
-    title = f"One {run.options['model'].capitalize()} training step on {where}".replace("8b", "8B")
+    title = f"One training step of {run.options['model']} on {where}"
     limits = {row["tokens"]: row["memory_limit_gib"] for row in run.steps}
     for limit in sorted({limit for limit in limits.values() if limit}):
         lengths = ", ".join(f"{n:,}" for n in run.lengths if limits[n] == limit)

@@ -49,8 +49,8 @@ class Worker:
         return machine
 
     def measure(self, case: Case) -> Row:
-        row: Row
-        row, usable = self._reply(time.monotonic() + self.options.timeout, request=case)
+        reply: tuple[Row, bool] = self._reply(time.monotonic() + self.options.timeout, case)
+        row, usable = reply
         if not usable:
             self.stop()
         return row

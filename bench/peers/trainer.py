@@ -1,9 +1,7 @@
 """Times stepfuse-train."""
 
 import argparse
-import importlib.util
 import json
-import os
 import re
 import subprocess
 import tempfile
@@ -11,15 +9,6 @@ from pathlib import Path
 
 from peers.plan import MODELS, Case, Row, step_counts
 from peers.results import FAILED, LEARNING_RATE, OK, OUT_OF_MEMORY, TIMED_OUT, fault, summary
-
-
-def environment() -> dict[str, str]:
-    """Puts PyTorch's CUDA libraries first, so that all contenders use the same cuDNN and cuBLAS."""
-    nvidia = importlib.util.find_spec("nvidia")
-    roots = (nvidia and nvidia.submodule_search_locations) or []
-    folders = [str(folder) for root in roots for folder in sorted(Path(root).glob("*/lib"))]
-    folders.append(os.environ.get("LD_LIBRARY_PATH", ""))
-    return {**os.environ, "LD_LIBRARY_PATH": ":".join(filter(None, folders))}
 
 
 def _command(options: argparse.Namespace, case: Case) -> list[str]:
@@ -49,7 +38,6 @@ def measure(options: argparse.Namespace, case: Case) -> Row:
                 [*command, "--metrics", str(metrics)],
                 capture_output=True,
                 text=True,
-                env=environment(),
                 timeout=options.timeout,
                 check=False,
             )

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import sys
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -38,12 +39,16 @@ def _machine(device: str) -> dict[str, Any]:
     if device == "cpu":
         return {"card": "CPU"}
     card = torch.cuda.get_device_properties()
+    cudnn = None
+    # It raises if the cuDNN that was loaded is older than the one PyTorch was built with.
+    with contextlib.suppress(RuntimeError):
+        cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
     return {
         "card": card.name,
         "card_bytes": card.total_memory,
         "uuid": f"GPU-{card.uuid}",
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
+        "cudnn": cudnn,
     }
 
 
@@ -94,9 +99,11 @@ def serve(pipe: Connection, job: Job, options: argparse.Namespace, rank: int, st
 
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if device == "cuda" else contextlib.nullcontext():
         for case in job.cases:
-            # A fault that is the contender's own recurs, and is recorded, in the measurement.
-            with contextlib.suppress(Exception):
+            try:
                 bench.prepare(case)
+            except Exception as error:
+                # A fault that is the contender's own recurs, and is recorded, in the measurement.
+                print(f"{job.contender} will retry {case.name}: {error!s:.200}", file=sys.stderr)
             _release(device)
         synchronize(device)
         pipe.send(_machine(device))
