@@ -13,7 +13,14 @@ void run(CpuCall /*call*/, const AdamW& op) {
     auto m = cpu::load(operands[AdamW::kExpAvg], count);
     auto v = cpu::load(operands[AdamW::kExpAvgSq], count);
     for (int64_t i = 0; i < count; ++i) {
-      op.update(coefficients, first + i, grad[i], weight[i], m[i], v[i]);
+      const uint64_t place = op.first_index + first + i;
+      const AdamW::Element next =
+          AdamW::rounded(op.updated(coefficients, {weight[i], m[i], v[i]}, grad[i]),
+                         AdamW::share_of(AdamW::shared_noise(coefficients, place), place),
+                         op.rounds_weight(), op.rounds_moments());
+      weight[i] = next.weight;
+      m[i] = next.m;
+      v[i] = next.v;
     }
     cpu::store(operands[AdamW::kWeight], weight);
     cpu::store(operands[AdamW::kRounded], weight);

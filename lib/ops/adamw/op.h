@@ -58,23 +58,42 @@ struct AdamW {
             random_bits(key, static_cast<uint64_t>(count))};
   }
 
-  // Leaves values that storing will not round again, where the rounding is stochastic.
-  STEPFUSE_HOST_DEVICE void update(const Coefficients& c, int64_t index, float grad, float& weight,
-                                   float& m, float& v) const {
-    const float g = grad * c.grad_factor;
-    m = beta1.value * m + beta1.complement * g;
-    v = beta2.value * v + beta2.complement * g * g;
-    const float direction = m * fast_reciprocal(fast_sqrt(v) * c.second_correction + eps);
-    weight -= c.decay * weight + c.step_size * direction;
+  // Hashing would take a third of the GPU's instructions, so four neighbours share one hash, and
+  // each takes 16 of its bits. `place` is first_index + the element's index.
+  static constexpr int kNoiseShares = 4;
+  STEPFUSE_HOST_DEVICE static uint64_t shared_noise(const Coefficients& c, uint64_t place) {
+    return random_bits(c.key, place / kNoiseShares);
+  }
+  STEPFUSE_HOST_DEVICE static uint16_t share_of(uint64_t noise, uint64_t place) {
+    return static_cast<uint16_t>(noise >> (place % kNoiseShares * 16));
+  }
 
-    const uint64_t noise = random_bits(c.key, first_index + index);
-    if (layout.operands[kWeight].dtype == DType::kBF16) {
-      weight = round_to_bf16_stochastically(weight, noise);
-    }
-    if (layout.operands[kExpAvg].dtype == DType::kBF16) {
-      m = round_to_bf16_stochastically(m, noise >> 16);
-      v = round_to_bf16_stochastically(v, noise >> 32);
-    }
+  struct Element {
+    float weight;
+    float m;
+    float v;
+  };
+
+  STEPFUSE_HOST_DEVICE Element updated(const Coefficients& c, Element old, float grad) const {
+    const float g = grad * c.grad_factor;
+    const float m = beta1.value * old.m + beta1.complement * g;
+    const float v = beta2.value * old.v + beta2.complement * g * g;
+    const float direction = m * fast_reciprocal(fast_sqrt(v) * c.second_correction + eps);
+    return {old.weight - (c.decay * old.weight + c.step_size * direction), m, v};
+  }
+
+  constexpr bool rounds_weight() const { return layout.operands[kWeight].dtype == DType::kBF16; }
+  constexpr bool rounds_moments() const { return layout.operands[kExpAvg].dtype == DType::kBF16; }
+
+  // Values that storing will not round again. An odd multiple of 16 uniform bits is uniform too,
+  // and these two leave the three roundings uncorrelated.
+  STEPFUSE_HOST_DEVICE static Element rounded(Element exact, uint16_t noise, bool weight,
+                                              bool moments) {
+    const auto round = [noise](float value, uint32_t multiple) {
+      return round_to_bf16_stochastically(value, (noise * (multiple << 16)) >> 16);
+    };
+    return {weight ? round(exact.weight, 1) : exact.weight,
+            moments ? round(exact.m, 0x9e37) : exact.m, moments ? round(exact.v, 0x6a09) : exact.v};
   }
 };
 
