@@ -85,8 +85,9 @@ CurrentDevice::CurrentDevice(int number) {
   if (context != nullptr) check(cudaGetDevice(&current), "reading the current device");
   if (current == number) return;
   check(cudaSetDevice(number), "selecting the GPU");
+  // A thread with no context is on device 0 already, and cuBLAS warns if it is left with none.
+  switched_ = context != nullptr || number != 0;
   previous_context_ = context;
-  switched_ = true;
 }
 
 CurrentDevice::~CurrentDevice() {

@@ -3,6 +3,7 @@
 // A kernel names its inputs, which are the layout's first operands, and supplies
 //   State begin() const;                                    once a thread
 //   template <class Chunk> void operator()(const State&, const Chunk&) const;
+// and optionally  bool idle() const,  true when the device finds that there is nothing to do.
 #pragma once
 
 #include <algorithm>
@@ -45,6 +46,9 @@ __global__ void __launch_bounds__(kElementwiseThreads)
                        const __grid_constant__ Layout<kOperands> layout, int64_t first,
                        int64_t end) {
   await_earlier_kernels();
+  if constexpr (requires { kernel.idle(); }) {
+    if (kernel.idle()) return;
+  }
   std::array<Chunk<kOperands, Kernel::kInputs, kCount>, kChunksPerThread> chunks;
   unrolled<kChunksPerThread>([&](int i) {
     auto& chunk = chunks[i];

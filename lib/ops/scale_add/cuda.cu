@@ -7,6 +7,10 @@ namespace {
 struct Kernel {
   static constexpr int kInputs = 2;
   ScaleAdd op;
+  bool scales_in_place;
+
+  // Gradients made ahead of time are scaled by an upstream gradient that is usually 1.
+  __device__ bool idle() const { return scales_in_place && op.alpha.get() == 1; }
 
   struct Scales {
     float alpha;
@@ -26,6 +30,10 @@ struct Kernel {
 
 }  // namespace
 
-void run(CudaCall call, const ScaleAdd& op) { cuda::run_elementwise(call, op.layout, Kernel{op}); }
+void run(CudaCall call, const ScaleAdd& op) {
+  const auto& operands = op.layout.operands;
+  const bool in_place = operands[ScaleAdd::kX].data == operands[ScaleAdd::kOut].data;
+  cuda::run_elementwise(call, op.layout, Kernel{op, in_place && !operands[ScaleAdd::kY]});
+}
 
 }  // namespace stepfuse
