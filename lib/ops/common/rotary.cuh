@@ -181,7 +181,7 @@ class HeadLane {
   __device__ __forceinline__ Angles angles(Token token, Direction direction) const {
     const Rotary& rotary = teams_.rotary;
     const int64_t row = rotary.table_row(token);
-    Angles angles{table(rotary.cos, token, row), table(rotary.sin, token, row)};
+    Angles angles = table_row(token, row);
     if (direction == Direction::kBackward) {
       unrolled<kLanePairs>([&](int i) { angles.sin[i] = -angles.sin[i]; });
     }
@@ -226,15 +226,31 @@ class HeadLane {
     });
   }
 
-  __device__ __forceinline__ Floats<kLanePairs> table(const Grid& grid, Token token,
-                                                      int64_t row) const {
-    if (row < 0 || !turns(0)) return generate<kLanePairs>([](int) { return kNaN; });
-    const Values values = grid.at(token.batch, row);
-    if (!kAligned || !teams_.tables_aligned) {
-      return generate<kLanePairs>([&](int i) { return turns(i) ? values.get(pair(i)) : 0; });
+  __device__ __forceinline__ Angles table_row(Token token, int64_t row) const {
+    if (row < 0 || !turns(0)) {
+      const auto undefined = generate<kLanePairs>([](int) { return kNaN; });
+      return {undefined, undefined};
     }
-    if (values.dtype == DType::kF16) return load_parameter<F16>(values, first_pair_);
-    return load_parameter<BF16>(values, first_pair_);
+    const Values cos = teams_.rotary.cos.at(token.batch, row);
+    const Values sin = teams_.rotary.sin.at(token.batch, row);
+    // Both loads go in one branch, or the second would wait for the first to be widened.
+    const auto both = [&](const auto& load) { return Angles{load(cos), load(sin)}; };
+    if (!kAligned || !teams_.tables_aligned) {
+      return both([&](const Values& values) {
+        return generate<kLanePairs>([&](int i) { return turns(i) ? values.get(pair(i)) : 0; });
+      });
+    }
+    if (cos.dtype == DType::kF32) {
+      return both([&](const Values& values) {
+        return load_parameter<BF16>({values.data, DType::kF32}, first_pair_);
+      });
+    }
+    const auto packet = [&](const Values& values) {
+      return *reinterpret_cast<const Packet*>(static_cast<const BF16*>(values.data) + first_pair_);
+    };
+    const std::array packets{packet(cos), packet(sin)};
+    if (cos.dtype == DType::kF16) return {unpack<F16>(packets[0]), unpack<F16>(packets[1])};
+    return {unpack<BF16>(packets[0]), unpack<BF16>(packets[1])};
   }
 
   const HeadTeams& teams_;
