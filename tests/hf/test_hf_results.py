@@ -156,3 +156,16 @@ def test_a_norm_weight_of_another_dtype_still_promotes():
     norm = make_model().model.norm
     x = torch.randn(3, 48, dtype=torch.bfloat16)
     assert_match({"y": patched_twin(norm)(x)}, {"y": norm(x)}, 0)
+
+
+def test_the_mlp_does_not_keep_its_product_and_can_run_backward_twice(device):
+    mlp = make_model(device=device).model.layers[0].mlp
+    twin, x = patched_twin(mlp), torch.randn(2, 5, 48, device=device, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        total = twin(x).sum()
+    assert [tensor.shape for tensor in saved].count((2, 5, 104)) == 2  # gate and up
+    wanted = torch.autograd.grad(mlp(x).sum(), [x, *mlp.parameters()])
+    for _ in range(2):
+        got = torch.autograd.grad(total, [x, *twin.parameters()], retain_graph=True)
+        assert_match(dict(enumerate(got)), dict(enumerate(wanted)))

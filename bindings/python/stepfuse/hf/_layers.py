@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import stepfuse.torch as fused
 from stepfuse.hf._forwards import Forward, is_patched, runs_only_ours
+from stepfuse.hf._gated_mlp import GatedMlp, can_join
 from stepfuse.torch._bypass import is_plain
 
 SILU_CLASSES = (nn.SiLU, SiLUActivation)
@@ -33,6 +34,9 @@ def norm_forward(self: Any, hidden_states: Tensor) -> Any:
 def mlp_forward(self: Any, x: Tensor) -> Any:
     if not is_patched(self) or not is_plain(self.act_fn, *SILU_CLASSES):
         return type(self).forward(self, x)
+    layers = self.gate_proj, self.up_proj, self.down_proj
+    if can_join(x, *layers):
+        return GatedMlp.apply(x, *(layer.weight for layer in layers))  # type: ignore[no-untyped-call]
     return self.down_proj(fused.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 

@@ -1,0 +1,50 @@
+"""The whole MLP as one autograd node, which keeps a third less than its layers would."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from stepfuse.torch._bypass import is_plain_linear
+from stepfuse.torch._custom_op import is_plain_eager
+from stepfuse.torch._launch import launch
+from stepfuse.torch._swiglu import swiglu
+
+
+def can_join(x: Tensor, *layers: Any) -> bool:
+    """Whether to use `GatedMlp`. A compiler makes its own choice of what to keep."""
+    return (
+        is_plain_eager([x])
+        and torch.is_grad_enabled()
+        and not torch.is_autocast_enabled(x.device.type)
+        and all(is_plain_linear(layer) and layer.bias is None for layer in layers)
+        and all(layer.weight.requires_grad for layer in layers)
+    )
+
+
+class GatedMlp(torch.autograd.Function):
+    """SwiGLU's result is not kept for the last weight's gradient: its backward kernel rebuilds it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, to_gate: Tensor, to_up: Tensor, to_out: Tensor) -> Tensor:
+        gate, up = nn.functional.linear(x, to_gate), nn.functional.linear(x, to_up)
+        ctx.save_for_backward(x, gate, up, to_gate, to_up, to_out)
+        return nn.functional.linear(swiglu(gate, up), to_out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        *activations, to_gate, to_up, to_out = ctx.saved_tensors
+        dout, x, gate, up = (t.reshape(-1, t.shape[-1]) for t in (dout, *activations))
+        # These products have the forward pass's dtype, even where backward runs under autocast.
+        with torch.autocast(x.device.type, enabled=False):
+            dy = y = dout @ to_out
+            dgate, dup = torch.empty_like(gate), torch.empty_like(up)
+            launch("swiglu_backward", {"dgate": dgate, "dup": dup, "y": y}, dy=dy, gate=gate, up=up)
+            dto_out = dout.T @ y
+            del dy, y
+            dx = None
+            if ctx.needs_input_grad[0]:
+                dx = (dgate @ to_gate).addmm_(dup, to_up).view(activations[0].shape)
+            return dx, dgate.T @ x, dup.T @ x, dto_out
