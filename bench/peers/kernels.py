@@ -59,7 +59,7 @@ def error_against_eager(function: Callable[..., Any], case: Case, device: str) -
         (ours.float() - theirs).norm() / theirs.float().norm()
         for ours, theirs in zip(found, expected, strict=True)
     ]
-    return float(torch.stack(errors).nan_to_num(nan=1e9, posinf=1e9).max())
+    return float(torch.stack(errors).detach().nan_to_num(nan=1e9, posinf=1e9).max())
 
 
 class Kernels:

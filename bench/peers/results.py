@@ -18,10 +18,13 @@ LEARNING_RATE = 3e-5
 
 
 def summary(name: str, samples: Sequence[float]) -> Row:
-    """The median, and the range as a share of it."""
-    median = statistics.median(samples)
-    spread = (max(samples) - min(samples)) / median
-    return {name: median, f"{name}_spread": spread, f"{name}_samples": list(samples)}
+    """The mean, and the range as a share of it.
+
+    A card at its power limit swings between fast and slow steps, which a median would pick among.
+    """
+    mean = statistics.fmean(samples)
+    spread = (max(samples) - min(samples)) / mean
+    return {name: mean, f"{name}_spread": spread, f"{name}_samples": list(samples)}
 
 
 def fault(status: str, reason: str) -> Row:
