@@ -52,6 +52,15 @@ TEST(Fit, Qwen3With8BParametersMeetsItsMemoryTargetsAtFullSpeed) {
   }
 }
 
+TEST(Fit, KeepsNormsOnlyForLittleMemory) {
+  for (const auto& [seq_len, most] : {std::pair(4096, 63 * kGiB), std::pair(8192, 74 * kGiB)}) {
+    const FittedStep step = fit_qwen3_8b(seq_len, 78 * kGiB);
+    EXPECT_GT(step.choices.activations.blocks_keeping_norms, 0);
+    EXPECT_LE(step.plan.total_bytes(), most);
+  }
+  EXPECT_EQ(fit_qwen3_8b(12288, 78 * kGiB).choices.activations.blocks_keeping_norms, 0);
+}
+
 TEST(Fit, ARankOfEightHasFp32StateAndNoRecomputeWithin50GiB) {
   const FittedStep step = fit_qwen3_8b(8192, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/8);
   EXPECT_LE(step.plan.total_bytes(), 50 * kGiB);

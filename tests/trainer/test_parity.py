@@ -5,7 +5,7 @@ import torch
 
 from comparisons import BF16_ROUNDING, Solve, assert_identical, assert_matches, first_gradients
 from reference_model import LEARNING_RATES, MAX_GRAD_NORM, Problem, relative_error
-from trainer_cli import Tensors, summary_row
+from trainer_cli import Tensors, summary_row, train
 
 
 def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) -> None:
@@ -90,3 +90,13 @@ def test_recompute_and_poisoned_memory_change_no_bit(
     flags = {"device": device, "dtype": dtype, "deterministic": True}
     run = solve(tied, **flags, recompute=recompute, poison_memory=True)
     assert_identical(run, solve(tied, **flags))
+
+
+def test_keeping_norms_changes_no_bit(tmp_path, device):
+    flags = {"model": "tiny", "device": device, "dtype": "bf16", "deterministic": True}
+    flags |= {"seq_len": 32, "batch_size": 2, "steps": 3}
+    keeping = train(tmp_path / "keeping", poison_memory=True, **flags)
+    rebuilding = train(tmp_path / "rebuilding", recompute="none", **flags)
+    assert "keep their norms" in summary_row(keeping.log, "recompute")
+    assert summary_row(rebuilding.log, "recompute") == "none"
+    assert_identical(keeping, rebuilding)

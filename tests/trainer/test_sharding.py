@@ -188,4 +188,4 @@ def test_weights_stay_gathered_only_where_there_is_room() -> None:
 
     tight = succeed(dry_run=True, keep_gathered="auto", memory_budget="50GiB", **flags)
     assert f"({regathered} bytes)" in summary_row(tight, "memory")
-    assert summary_row(tight, "recompute") == "none"
+    assert summary_row(tight, "recompute").partition(";")[0] == "none"

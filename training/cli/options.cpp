@@ -229,6 +229,7 @@ void add_output_flags(CLI::App& app, Options& options) {
     option->needs(output);
   }
   group.path("--metrics", "FILE", options.metrics, "Write a line of JSON for each step");
+  app.add_flag("--profile", options.profile, "Print the last step's time by operator");
   app.add_flag("--dry-run", options.dry_run, "Print the memory plan and stop; needs no GPU");
 }
 

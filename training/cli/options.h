@@ -43,6 +43,7 @@ struct Options {
   std::string metrics;
   bool dry_run = false;
   bool poison_memory = false;
+  bool profile = false;
 
   std::vector<std::string> arguments;  // as they were given
 };

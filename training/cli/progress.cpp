@@ -90,4 +90,18 @@ void MetricsFile::add(const StepReport& report, size_t device_bytes) {
       report.skipped, label_));
 }
 
+void print_profile(const std::vector<Profile::Row>& rows) {
+  double total = 0;
+  for (const Profile::Row& row : rows) total += row.milliseconds;
+  print_line(formatted("\n{:<32} {:>6} {:>10} {:>7} {:>8}", "operator, matmul as [m, n, k]",
+                       "calls", "ms", "share", "TFLOP/s"));
+  for (const Profile::Row& row : rows) {
+    const std::string speed =
+        row.flops > 0 ? formatted(" {:>8.1f}", row.flops / row.milliseconds / 1e9) : "";
+    print_line(formatted("{:<32} {:>6} {:>10.3f} {:>6.1f}%{}", row.label, row.calls,
+                         row.milliseconds, 100 * row.milliseconds / total, speed));
+  }
+  print_line(formatted("{:<39} {:>10.3f}", "total", total));
+}
+
 }  // namespace trainer

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/files.h"
+#include "ops/profile.h"
 #include "step/loop.h"
 
 namespace trainer {
@@ -53,5 +54,8 @@ class MetricsFile {
   size_t peak_bytes_;
   std::string label_;
 };
+
+// A table of a step's time by operator.
+void print_profile(const std::vector<Profile::Row>& rows);
 
 }  // namespace trainer

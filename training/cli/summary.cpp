@@ -20,6 +20,9 @@ std::string recompute_text(const ActivationPolicy& policy) {
     text = formatted("blocks with all: {}, mlp: {}, none: {}", blocks_at(Recompute::kAll),
                      blocks_at(Recompute::kMlp), blocks_at(Recompute::kNone));
   }
+  if (policy.blocks_keeping_norms > 0) {
+    text += formatted("; blocks that keep their norms too: {}", policy.blocks_keeping_norms);
+  }
   return policy.loss_workspace_share < 1 ? text + "; the loss has a reduced workspace" : text;
 }
 

@@ -77,9 +77,10 @@ class Training : Immovable {
 
     if (job_.output) job_.output->clear_for_training();
 
+    const int64_t last_step = std::min(steps, options_.stop_after.value_or(steps));
     const LoopControl control{
         .start = start,
-        .last_step = std::min(steps, options_.stop_after.value_or(steps)),
+        .last_step = last_step,
         .save_every = options_.save_every,
         .on_wait = [&](int64_t step) { team_.begin(formatted("step {}", step)); },
         .on_step =
@@ -88,7 +89,12 @@ class Training : Immovable {
               if (metrics) metrics->add(report, device_.used_bytes());
             },
         .save = [&](const RunPosition& position) { save(position); },
-        .stop_requested = stop_requested};
+        .stop_requested = stop_requested,
+        .before_step =
+            [&](int64_t step) {
+              if (options_.profile && step == last_step)
+                executor_.profile_into(&profile_.emplace(device_, *stream_));
+            }};
     team_.begin(formatted("step {}", start.step + 1));
     TrainingLoop loop(device_, *stream_, step_, job_.settings, *job_.dataset);
     const RunPosition end = loop.run(options_.schedule, control);
@@ -97,6 +103,8 @@ class Training : Immovable {
           "no step had a finite gradient, so nothing was trained; check the model's weights");
     }
     if (prints()) progress.finish();
+    executor_.profile_into(nullptr);
+    if (prints() && profile_) print_profile(profile_->rows());
     return end;
   }
 
@@ -154,6 +162,7 @@ class Training : Immovable {
   PlannedArena arena_;
   Executor executor_;
   TrainingStep step_;
+  std::optional<Profile> profile_;
 };
 
 }  // namespace

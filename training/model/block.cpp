@@ -8,7 +8,7 @@ RmsNorm Block::normalize(const Tensor& x, const Tensor& weight) const {
   return {executor_, x, weight, norm_eps_};
 }
 
-Block::Rotated Block::rotate(const Tensor& qkv) const {
+Rotated Block::rotate(const Tensor& qkv) const {
   // Rows as wide as qkv's give q, k and v the same strides, though v is read where it already is.
   Buffer storage = executor_.arena().allocate_like(qkv);
   const Heads projected = attention_.shape().unpack(qkv);
@@ -19,21 +19,29 @@ Block::Rotated Block::rotate(const Tensor& qkv) const {
 }
 
 void Block::attend(BlockActivations& kept) const {
-  const Rotated rotated = rotate(kept.qkv);
+  kept.rotated.emplace(rotate(kept.qkv));
   kept.attended = executor_.arena().allocate(kept.qkv.dtype,
                                              {kept.qkv.shape[0], weights_.attention_out.shape[1]});
-  kept.attention_statistics =
-      attention_.forward(executor_, rotated.heads, attention_.shape().split_heads(kept.attended));
+  kept.attention_statistics = attention_.forward(executor_, kept.rotated->heads,
+                                                 attention_.shape().split_heads(kept.attended));
 }
 
-Buffer Block::forward(Buffer input, Recompute recompute, BlockActivations& kept) const {
+Buffer Block::forward(Buffer input, Recompute recompute, bool keeps_norms,
+                      BlockActivations& kept) const {
+  const auto project = [&](const Tensor& x, const Tensor& gain, const Tensor& weight,
+                           std::optional<RmsNorm>& kept_norm) {
+    Buffer projected = linear(executor_, kept_norm.emplace(normalize(x, gain)).y(), weight);
+    if (!keeps_norms) kept_norm.reset();
+    return projected;
+  };
   kept.input = std::move(input);
-  kept.qkv = linear(executor_, normalize(kept.input, weights_.attention_norm).y(), weights_.qkv);
+  kept.qkv = project(kept.input, weights_.attention_norm, weights_.qkv, kept.attention_norm);
   attend(kept);
+  if (!keeps_norms) kept.rotated.reset();
   if (recompute == Recompute::kAll) kept.qkv.release();
   kept.midway = linear(executor_, kept.attended, weights_.attention_out, kept.input);
 
-  kept.gate_up = linear(executor_, normalize(kept.midway, weights_.mlp_norm).y(), weights_.gate_up);
+  kept.gate_up = project(kept.midway, weights_.mlp_norm, weights_.gate_up, kept.mlp_norm);
   const Buffer activated = swiglu(executor_, kept.gate_up);
   if (recompute != Recompute::kNone) kept.gate_up.release();
   Buffer output = linear(executor_, activated, weights_.down, kept.midway);
@@ -53,7 +61,8 @@ void Block::mlp_backward(BlockActivations& kept, const Tensor& dresidual,
   const Buffer midway = kept.midway.given()
                             ? std::move(kept.midway)
                             : linear(executor_, kept.attended, weights_.attention_out, kept.input);
-  const RmsNorm norm = normalize(midway, weights_.mlp_norm);
+  const RmsNorm norm =
+      kept.mlp_norm ? std::move(*kept.mlp_norm) : normalize(midway, weights_.mlp_norm);
   Buffer gate_up = kept.gate_up.given() ? std::move(kept.gate_up)
                                         : linear(executor_, norm.y(), weights_.gate_up);
 
@@ -73,14 +82,15 @@ void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
                                const BlockGradients& gradients) const {
   const auto& [dweights, accumulate] = gradients;
   const AttentionShape& shape = attention_.shape();
-  const RmsNorm norm = normalize(kept.input, weights_.attention_norm);
+  const RmsNorm norm = kept.attention_norm ? std::move(*kept.attention_norm)
+                                           : normalize(kept.input, weights_.attention_norm);
   if (!kept.qkv.given()) kept.qkv = linear(executor_, norm.y(), weights_.qkv);
 
   linear_weight_gradient(executor_, dresidual, kept.attended, {dweights.attention_out, accumulate});
   const Buffer dqkv = executor_.arena().allocate_like(kept.qkv);
   {
     const Buffer dattended = linear_input_gradient(executor_, dresidual, weights_.attention_out);
-    const Rotated rotated = rotate(kept.qkv);
+    const Rotated rotated = kept.rotated ? std::move(*kept.rotated) : rotate(kept.qkv);
     attention_.backward(executor_, rotated.heads, shape.split_heads(kept.attended),
                         kept.attention_statistics, shape.split_heads(dattended),
                         shape.unpack(dqkv));

@@ -4,6 +4,8 @@
 //   output = midway + down(swiglu(gate_up(norm(midway))))
 #pragma once
 
+#include <optional>
+
 #include "attention/attention.h"
 #include "model/layers.h"
 #include "model/layout.h"
@@ -18,8 +20,14 @@ enum class Recompute : uint8_t {
   kAll,  // qkv and attention_out too
 };
 
+// The inputs of attention, and the buffer that holds their q and k.
+struct Rotated {
+  Buffer storage;
+  Heads heads;
+};
+
 // What a forward pass leaves for the backward pass, which rebuilds any that is not given. The
-// results of norms, RoPE and SwiGLU are never kept, and that of attention always is.
+// result of SwiGLU is never kept, and that of attention always is.
 struct BlockActivations {
   Buffer input;
   Buffer qkv;
@@ -27,6 +35,10 @@ struct BlockActivations {
   Buffer attention_statistics;
   Buffer midway;
   Buffer gate_up;
+  // Cheap to rebuild.
+  std::optional<RmsNorm> attention_norm;
+  std::optional<Rotated> rotated;
+  std::optional<RmsNorm> mlp_norm;
 };
 
 struct BlockGradients {
@@ -44,19 +56,13 @@ class Block {
         norm_eps_(norm_eps),
         weights_(weights) {}
 
-  // Returns the output and fills `kept`.
-  Buffer forward(Buffer input, Recompute recompute, BlockActivations& kept) const;
+  // Returns the output and fills `kept`. `keeps_norms` is for a block that recomputes nothing.
+  Buffer forward(Buffer input, Recompute recompute, bool keeps_norms, BlockActivations& kept) const;
   // Turns `dresidual` from the output's gradient into the input's, and releases what was kept.
   void backward(BlockActivations kept, const Tensor& dresidual,
                 const BlockGradients& gradients) const;
 
  private:
-  // The inputs of attention, and the buffer that holds their q and k.
-  struct Rotated {
-    Buffer storage;
-    Heads heads;
-  };
-
   [[nodiscard]] RmsNorm normalize(const Tensor& x, const Tensor& weight) const;
   [[nodiscard]] Rotated rotate(const Tensor& qkv) const;
   void attend(BlockActivations& kept) const;

@@ -21,7 +21,7 @@ Buffer linear_input_gradient(Executor& executor, const Tensor& dy, const Tensor&
 void linear_weight_gradient(Executor& executor, const Tensor& dy, const Tensor& x,
                             const WeightGradient& dweight);
 
-// One application of RMSNorm. It is cheap, so a backward pass makes it again rather than keep it.
+// One application of RMSNorm.
 class RmsNorm {
  public:
   RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps);

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "device/trace.h"
+
 namespace trainer {
 namespace {
 
@@ -33,8 +35,10 @@ void Model::forward_backward(const MicroBatch& batch) {
   std::vector<BlockActivations> kept(config_.layers);
   Buffer residual = embed(batch);
   for (size_t layer = 0; layer < kept.size(); ++layer) {
-    residual =
-        acquire_block(layer).forward(std::move(residual), policy_.recompute[layer], kept[layer]);
+    const TraceRange range(formatted("block {} forward", layer));
+    const bool keeps_norms = std::cmp_less_equal(kept.size() - layer, policy_.blocks_keeping_norms);
+    residual = acquire_block(layer).forward(std::move(residual), policy_.recompute[layer],
+                                            keeps_norms, kept[layer]);
     store_.release_weights(ModelLayout::block_unit(layer));
   }
 
@@ -44,6 +48,7 @@ void Model::forward_backward(const MicroBatch& batch) {
   const Buffer dresidual = head_forward_backward(std::move(residual), batch, dtable);
 
   for (size_t layer = kept.size(); layer-- > 0;) {
+    const TraceRange range(formatted("block {} backward", layer));
     const size_t unit = ModelLayout::block_unit(layer);
     const Block block = acquire_block(layer);
     const GradientPlace place = store_.acquire_gradients(unit);
@@ -81,6 +86,7 @@ Block Model::acquire_block(size_t layer) {
 // Returns the gradient of `residual`. The logits exist only a piece at a time, in the workspace.
 Buffer Model::head_forward_backward(Buffer residual, const MicroBatch& batch,
                                     const WeightGradient& tied_gradient) {
+  const TraceRange range("head and loss");
   const bool tied = config_.tied_embeddings;
   // The large table comes first, so that a store can fetch it during the last block.
   const Tensor table = tied ? layout_.embedding(store_.acquire_weights(kEmbeddingUnit)) : Tensor();

@@ -14,6 +14,7 @@ namespace trainer {
 // The ways in which the model can give up speed for memory.
 struct ActivationPolicy {
   std::vector<Recompute> recompute;  // one for each block
+  int64_t blocks_keeping_norms = 0;  // the last so many keep the results of their norms and RoPE
   double loss_workspace_share = 1;   // as Executor::run takes it
 };
 

@@ -5,8 +5,21 @@
 #include "device/device.h"
 #include "memory/arena.h"
 #include "ops/operators.h"
+#include "ops/profile.h"
 
 namespace trainer {
+
+// How a profile tells one call of an operator from another.
+struct WorkDetail {
+  Shape sizes{};
+  double flops = 0;
+};
+
+template <class Args>
+WorkDetail detail_of(const Args& /*args*/) {
+  return {};
+}
+WorkDetail detail_of(const stepfuse_matmul_args& args);
 
 // Queues a step's work on one stream and gives each piece its workspace. A dry executor queues
 // nothing, so the same code that trains can be run to record its use of memory.
@@ -26,6 +39,9 @@ class Executor : Immovable {
   // For debugging: from here on, stalls the stream before each piece of work.
   void delay_work() { delayed_ = true; }
 
+  // Adds later work to this profile, or with null, to none.
+  void profile_into(Profile* profile) { profile_ = profile; }
+
   // Runs a library operator. A `workspace_share` of 1 gives it the workspace that it prefers, and 0
   // the least that it can work with.
   template <class Args>
@@ -33,22 +49,26 @@ class Executor : Immovable {
     stepfuse_workspace_size size{};
     check(Operator<Args>::kWorkspace(backend_, &args, &size));
     const auto optional_bytes = static_cast<double>(size.preferred_bytes - size.least_bytes);
-    enqueue(Operator<Args>::kName,
-            size.least_bytes + static_cast<size_t>(workspace_share * optional_bytes),
-            [&](const stepfuse_launch& launch) { check(Operator<Args>::kRun(&launch, &args)); });
+    enqueue(
+        Operator<Args>::kName,
+        size.least_bytes + static_cast<size_t>(workspace_share * optional_bytes),
+        [&](const stepfuse_launch& launch) { check(Operator<Args>::kRun(&launch, &args)); },
+        detail_of(args));
   }
 
   // Copies host memory into a dense tensor. Pinned memory must stay as it is until that is done.
   void upload(const void* source, const Tensor& destination);
 
   // Everything that the step does on the device passes through here.
-  void enqueue(const char* name, size_t workspace_bytes, const Work& work);
+  void enqueue(const char* name, size_t workspace_bytes, const Work& work,
+               const WorkDetail& detail = {});
 
  private:
   stepfuse_backend backend_;
   Arena& arena_;
   stepfuse_context* context_ = nullptr;
   Stream* stream_ = nullptr;
+  Profile* profile_ = nullptr;
   bool delayed_ = false;
 };
 

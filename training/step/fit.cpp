@@ -13,6 +13,9 @@ namespace {
 // The smaller chunks of tokens that this gives the loss still keep its GEMMs busy.
 constexpr double kReducedLossWorkspaceShare = 0.25;
 
+// Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
+constexpr double kMemoryShareForNorms = 0.03;
+
 // Runs the real step against a recording arena.
 MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choices,
                        const Attention& attention, const InitialWeights& weights) {
@@ -74,6 +77,27 @@ FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
     }
   }
   return smallest;
+}
+
+// The same step, with norms kept in as many blocks as that share and the budget allow.
+FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limits,
+                         const Attention& attention, const InitialWeights& weights,
+                         FittedStep step) {
+  const ActivationPolicy policy = step.choices.activations;
+  if (limits.recompute || policy.loss_workspace_share < 1) return step;
+  const size_t bytes = step.plan.total_bytes();
+  const size_t most_bytes =
+      std::min(limits.budget_bytes,
+               bytes + static_cast<size_t>(kMemoryShareForNorms * static_cast<double>(bytes)));
+  MemoryChoices choices = step.choices;
+  for (int64_t fitting = 0, too_many = settings.model.layers + 1; fitting + 1 < too_many;) {
+    const int64_t blocks = choices.activations.blocks_keeping_norms = (fitting + too_many) / 2;
+    const MemoryPlan plan = record_plan(settings, choices, attention, weights);
+    const bool fits = plan.total_bytes() <= most_bytes;
+    (fits ? fitting : too_many) = blocks;
+    if (fits) step = {choices, plan};
+  }
+  return step;
 }
 
 // Gives up one thing after another, the least painful first, until the run fits.
@@ -157,6 +181,7 @@ FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
     const MemoryPlan plan = record_plan(first_rank, keeping, attention, weights);
     if (plan.total_bytes() <= limits.budget_bytes) step = {keeping, plan};
   }
+  step = keeping_norms(first_rank, limits, attention, weights, step);
   if (settings.rank != 0) step.plan = record_plan(settings, step.choices, attention, weights);
   return step;
 }

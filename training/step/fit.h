@@ -24,8 +24,8 @@ struct FittedStep {
 };
 
 // Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute.
-// Weights stay gathered if there is still room. If nothing fits, throws an Error that says what
-// would. Ranks that give the same limits get the same choices.
+// If there is still room, weights stay gathered and some norms are kept. If nothing fits, throws an
+// Error that says what would. Ranks that give the same limits get the same choices.
 FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
                     const Attention& attention, const InitialWeights& weights);
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <vector>
 
+#include "device/trace.h"
+
 namespace trainer {
 namespace {
 
@@ -69,6 +71,7 @@ RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& contr
     const int64_t step = queued.step + 1;
     // On the CPU, queueing a step is doing it.
     control.on_wait(step);
+    control.before_step(step);
     enqueue(slots[step % 2], queued, schedule.learning_rate(step), control.stop_requested());
     queued = {step, queued.sequences + settings_.ranks * settings_.batch.step_sequences()};
     const bool saves = control.save_every > 0 && step % control.save_every == 0;
@@ -83,6 +86,7 @@ RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& contr
 void TrainingLoop::enqueue(InFlight& slot, const RunPosition& before, double learning_rate,
                            bool request_stop) {
   slot.step = before.step + 1;
+  const TraceRange range(formatted("step {}", slot.step));
   slot.first_sequence = before.sequences;
   slot.learning_rate = learning_rate;
   slot.batch.read(dataset_, settings_.batch,

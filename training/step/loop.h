@@ -36,6 +36,8 @@ struct LoopControl {
   std::function<void(const RunPosition&)> save;
   // Once this is true on any rank, all ranks end after the same step.
   std::function<bool()> stop_requested;
+  // Called before the given step is queued.
+  std::function<void(int64_t)> before_step;
 };
 
 // Runs the schedule's steps. The host reads and queues each step while the device runs the one

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "device/trace.h"
 #include "ops/basic.h"
 #include "optimizer/local_store.h"
 #include "sharding/sharded_store.h"
@@ -124,6 +125,7 @@ void TrainingStep::sum_over_ranks(bool request_stop) {
 }
 
 void TrainingStep::update(double learning_rate, bool request_stop) {
+  const TraceRange range("update");
   const std::vector<Tensor> gradients = store_->gradients();
   const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
   optimizer_.sum_squares(gradients, sums);
