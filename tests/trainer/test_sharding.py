@@ -189,3 +189,12 @@ def test_weights_stay_gathered_only_where_there_is_room() -> None:
     tight = succeed(dry_run=True, keep_gathered="auto", memory_budget="50GiB", **flags)
     assert f"({regathered} bytes)" in summary_row(tight, "memory")
     assert summary_row(tight, "recompute").partition(";")[0] == "none"
+
+
+def test_kept_norms_use_the_weights_that_were_gathered_again(tmp_path: Path, device: str) -> None:
+    flags = placed(device, 2) | {"model": "tiny", "dtype": "fp32", "keep_gathered": "off"}
+    flags |= {"seq_len": 32, "batch_size": 4, "steps": 2}
+    keeping = train(tmp_path / "keeping", **flags)
+    # The last block's weights are not gathered again, so it would show nothing.
+    assert re.search(r"norms too: [234]", summary_row(keeping.log, "recompute"))
+    assert_identical(keeping, train(tmp_path / "rebuilding", recompute="none", **flags))

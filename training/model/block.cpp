@@ -74,8 +74,8 @@ void Block::mlp_backward(BlockActivations& kept, const Tensor& dresidual,
   activated.release();
 
   linear_weight_gradient(executor_, dgate_up, norm.y(), {dweights.gate_up, accumulate});
-  norm.backward(linear_input_gradient(executor_, dgate_up, weights_.gate_up), dresidual, dresidual,
-                {dweights.mlp_norm, accumulate});
+  norm.backward(weights_.mlp_norm, linear_input_gradient(executor_, dgate_up, weights_.gate_up),
+                dresidual, dresidual, {dweights.mlp_norm, accumulate});
 }
 
 void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
@@ -98,8 +98,8 @@ void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
   rotary_.backward(shape.unpack(kept.qkv), weights_, shape.unpack(dqkv), dweights, accumulate);
 
   linear_weight_gradient(executor_, dqkv, norm.y(), {dweights.qkv, accumulate});
-  norm.backward(linear_input_gradient(executor_, dqkv, weights_.qkv), dresidual, dresidual,
-                {dweights.attention_norm, accumulate});
+  norm.backward(weights_.attention_norm, linear_input_gradient(executor_, dqkv, weights_.qkv),
+                dresidual, dresidual, {dweights.attention_norm, accumulate});
 }
 
 }  // namespace trainer

@@ -23,7 +23,7 @@ void linear_weight_gradient(Executor& executor, const Tensor& dy, const Tensor& 
 RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps)
     : executor_(executor),
       x_(x),
-      weight_(weight),
+
       y_(executor.arena().allocate_like(x)),
       rstd_(executor.arena().allocate(kF32, {x.shape[0]})) {
   auto args = default_args<stepfuse_rms_norm_forward_args>();
@@ -36,12 +36,12 @@ RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, doub
   executor.run(args);
 }
 
-void RmsNorm::backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx,
-                       const WeightGradient& dweight) const {
+void RmsNorm::backward(const Tensor& weight, const Tensor& dy, const Tensor& dresidual,
+                       const Tensor& dx, const WeightGradient& dweight) const {
   auto args = default_args<stepfuse_rms_norm_backward_args>();
   args.dy = dy;
   args.x = x_;
-  args.weight = weight_;
+  args.weight = weight;
   args.rstd = rstd_;
   args.dsum = dresidual;
   args.dx = dx;

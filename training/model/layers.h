@@ -29,13 +29,13 @@ class RmsNorm {
   [[nodiscard]] const Tensor& y() const { return y_; }
 
   // dx = the gradient through the norm + dresidual. dx may be dy, or dresidual, which is optional.
-  void backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx,
+  // The weight is given again, since a sharded store has moved it since the forward pass.
+  void backward(const Tensor& weight, const Tensor& dy, const Tensor& dresidual, const Tensor& dx,
                 const WeightGradient& dweight) const;
 
  private:
   Executor& executor_;
   Tensor x_;
-  Tensor weight_;
   Buffer y_;
   Buffer rstd_;
 };

@@ -109,7 +109,8 @@ Buffer Model::head_forward_backward(Buffer residual, const MicroBatch& batch,
   executor_.run(args, policy_.loss_workspace_share);
   if (tied) store_.release_weights(kEmbeddingUnit);
 
-  norm.backward(gradient, /*dresidual=*/{}, gradient, {dweights.norm, place.accumulate});
+  norm.backward(weights.norm, gradient, /*dresidual=*/{}, gradient,
+                {dweights.norm, place.accumulate});
   residual.release();
   store_.release_weights(layout_.head_unit());
   store_.release_gradients(layout_.head_unit());

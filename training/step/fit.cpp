@@ -28,12 +28,10 @@ MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choice
 }
 
 // From the fastest to the smallest. Early blocks are recomputed first, since their activations are
-// held the longest.
+// held the longest. The loss gives way last: with little room it repeats the largest GEMM of all.
 std::vector<ActivationPolicy> activation_ladder(int64_t layers, std::optional<Recompute> forced) {
   ActivationPolicy policy{.recompute = std::vector(layers, forced.value_or(Recompute::kNone))};
   std::vector<ActivationPolicy> ladder{policy};
-  policy.loss_workspace_share = kReducedLossWorkspaceShare;
-  ladder.push_back(policy);
   if (!forced) {
     for (const Recompute level : {Recompute::kMlp, Recompute::kAll}) {
       for (Recompute& block : policy.recompute) {
@@ -42,8 +40,10 @@ std::vector<ActivationPolicy> activation_ladder(int64_t layers, std::optional<Re
       }
     }
   }
-  policy.loss_workspace_share = 0;
-  ladder.push_back(policy);
+  for (const double share : {kReducedLossWorkspaceShare, 0.0}) {
+    policy.loss_workspace_share = share;
+    ladder.push_back(policy);
+  }
   return ladder;
 }
 
@@ -83,8 +83,8 @@ FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
 FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limits,
                          const Attention& attention, const InitialWeights& weights,
                          FittedStep step) {
-  const ActivationPolicy policy = step.choices.activations;
-  if (limits.recompute || policy.loss_workspace_share < 1) return step;
+  if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNone)
+    return step;
   const size_t bytes = step.plan.total_bytes();
   const size_t most_bytes =
       std::min(limits.budget_bytes,
