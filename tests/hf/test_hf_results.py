@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from hf_models import (
     FAMILIES,
@@ -161,11 +163,20 @@ def test_a_norm_weight_of_another_dtype_still_promotes():
 def test_the_mlp_does_not_keep_its_product_and_can_run_backward_twice(device):
     mlp = make_model(device=device).model.layers[0].mlp
     twin, x = patched_twin(mlp), torch.randn(2, 5, 48, device=device, requires_grad=True)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        total = twin(x).sum()
-    assert [tensor.shape for tensor in saved].count((2, 5, 104)) == 2  # gate and up
+    output = twin(x)
+    assert [t.shape for t in output.grad_fn.saved_tensors].count((2, 5, 104)) == 2  # gate and up
+    total = output.sum()
     wanted = torch.autograd.grad(mlp(x).sum(), [x, *mlp.parameters()])
     for _ in range(2):
         got = torch.autograd.grad(total, [x, *twin.parameters()], retain_graph=True)
         assert_match(dict(enumerate(got)), dict(enumerate(wanted)))
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(total, x, create_graph=True)
+
+
+def test_a_checkpointed_mlp_may_be_watched_in_one_pass_only():
+    mlp, x = make_model().model.layers[0].mlp, torch.randn(5, 48, requires_grad=True)
+    with FlopCounterMode(display=False):
+        output = checkpoint(patched_twin(mlp), x, use_reentrant=False)
+    (got,), (wanted,) = (torch.autograd.grad(y.sum(), x) for y in (output, mlp(x)))
+    assert error(got, wanted) < 1e-5

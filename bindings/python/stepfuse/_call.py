@@ -157,7 +157,7 @@ class Call:
         return array
 
     def run(self, *, max_workspace_bytes: int | None = None, **options: object) -> None:
-        """The workspace has the operator's preferred size, or `max_workspace_bytes` if that is less."""
+        """The workspace has the operator's preferred size, up to `max_workspace_bytes`."""
         self._fields.update((field, _plain(value)) for field, value in options.items())
         operator, context = _operator(self._name), context_for(self._gpu)
         args, size = self._pack(operator, context)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from stepfuse.errors import UnsupportedError
 from stepfuse.torch._bypass import is_plain_linear
 from stepfuse.torch._custom_op import is_plain_eager
 from stepfuse.torch._launch import launch
@@ -13,10 +13,11 @@ from stepfuse.torch._swiglu import swiglu
 
 
 def can_join(x: Tensor, *layers: Any) -> bool:
-    """Whether to use `GatedMlp`. A compiler makes its own choice of what to keep."""
+    """Whether to use `GatedMlp`. Compilers and checkpoints choose for themselves what to keep."""
     return (
         is_plain_eager([x])
         and torch.is_grad_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         and not torch.is_autocast_enabled(x.device.type)
         and all(is_plain_linear(layer) and layer.bias is None for layer in layers)
         and all(layer.weight.requires_grad for layer in layers)
@@ -24,7 +25,7 @@ def can_join(x: Tensor, *layers: Any) -> bool:
 
 
 class GatedMlp(torch.autograd.Function):
-    """SwiGLU's result is not kept for the last weight's gradient: its backward kernel rebuilds it."""
+    """SwiGLU's result is not kept: its backward kernel rebuilds it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, to_gate: Tensor, to_up: Tensor, to_out: Tensor) -> Tensor:
@@ -33,8 +34,11 @@ class GatedMlp(torch.autograd.Function):
         return nn.functional.linear(swiglu(gate, up), to_out)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "the patched MLP takes no create_graph: double backward is not supported"
+            )
         *activations, to_gate, to_up, to_out = ctx.saved_tensors
         dout, x, gate, up = (t.reshape(-1, t.shape[-1]) for t in (dout, *activations))
         # These products have the forward pass's dtype, even where backward runs under autocast.

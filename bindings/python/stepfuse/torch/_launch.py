@@ -85,8 +85,8 @@ def launch(
     """Runs `stepfuse_<name>` on the first input's device. Keys are its argument struct's fields.
 
     An input whose layout the library refuses is copied. Fake and meta tensors launch nothing, so a
-    function that allocates outputs and launches is also its own shape function. For an operator with
-    no scratch, a `max_workspace_bytes` of 0 saves asking for its size.
+    function that allocates outputs and launches is also its own shape function. For an operator
+    with no scratch, a `max_workspace_bytes` of 0 saves asking for its size.
     """
     fields = inputs | outputs
     for first in fields.values():
