@@ -3,9 +3,9 @@
 import operator
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from peers.plan import HEADLINE, TRAINER, Row
+from peers.plan import HEADLINE, MODELS, TRAINER, Row
 from peers.results import OK
 from peers.run_file import RunFile
 from scaling import GIB
@@ -66,7 +66,7 @@ def _trainer_targets(run: RunFile) -> Iterator[Target]:
     yield Target(name, ratio, "at least", 1.2)
 
 
-def targets(run: RunFile) -> Iterator[Target]:
+def _step_targets(run: RunFile) -> Iterator[Target]:
     yield from _trainer_targets(run)
     for tokens in (2048, 4096, 8192):
         speed = run.step_ratio("ms", "liger", "stepfuse", tokens)
@@ -74,9 +74,20 @@ def targets(run: RunFile) -> Iterator[Target]:
         memory = run.step_ratio("peak_bytes", "stepfuse", "liger", tokens)
         yield Target(f"stepfuse.hf.patch's peak over Liger's, {tokens:,}", memory, "at most", 1)
 
+
+def targets(run: RunFile) -> Iterator[Target]:
+    """Those of the step are set for the whole Qwen3-8B on one GPU."""
+    layers = MODELS["qwen3-8b"].layers
+    as_set = run.options.get("ranks", 1) == 1 and all(
+        row.get("layers", layers) == layers for row in run.steps
+    )
+    for target in _step_targets(run):
+        yield target if as_set else replace(target, figure=None)
+
     found = [kernel_speedup(run.kernels.get(case.name, {})) for case in HEADLINE]
     speedups = [speedup for speedup in found if speedup]
-    whole = len(speedups) == len(HEADLINE)
+    measured = {name for rows in run.kernels.values() for name in rows if PASSES[0] in rows[name]}
+    whole = len(speedups) == len(HEADLINE) and {"compile", "liger"} <= measured
     mean = statistics.geometric_mean(speedups) if whole else None
     yield Target("Kernels' speed over the best peer's, geometric mean", mean, "at least", 1.12)
     worst = min(speedups) if whole else None

@@ -44,6 +44,11 @@ def test_models_of_different_depths_are_not_compared(verdict):
     assert verdict("floor's, 4,096", rows) == "not measured"
 
 
+def test_a_cut_down_model_meets_no_target(verdict):
+    rows = [step("stepfuse", 4096, 1, layers=2), step("liger", 4096, 2, layers=2)]
+    assert verdict("speed over Liger's, 4,096", rows) == "not measured"
+
+
 @pytest.mark.parametrize(("recompute", "expected"), [("none", "met"), ("mlp", "missed")])
 def test_memory_saved_by_recomputing_does_not_count(verdict, recompute, expected):
     rows = [step("stepfuse-train", 8192, 1, peak_bytes=70 * 2**30, recompute=recompute)]
@@ -60,10 +65,12 @@ def test_the_kernels_mean_needs_every_case(verdict):
     rows = [
         {"contender": name, "operator": case.operator, "case": case.name} | passes(us, us)
         for case in HEADLINE
-        for name, us in (("stepfuse", 1), ("liger", 2))
+        for name, us in (("stepfuse", 1), ("liger", 2), ("compile", 3))
     ]
     assert verdict("geometric mean", rows) == "met"
-    assert verdict("geometric mean", rows[2:]) == "not measured"
+    assert verdict("geometric mean", rows[3:]) == "not measured"
+    without_liger = [row for row in rows if row["contender"] != "liger"]
+    assert verdict("geometric mean", without_liger) == "not measured"
 
 
 @pytest.mark.parametrize(
