@@ -10,6 +10,8 @@ enum class Pass { kForward, kBackward };
 Builder rms_norm(Pass pass, stepfuse_dtype dtype, int64_t width);
 Builder add_rms_norm(Pass pass, stepfuse_dtype dtype, int64_t width);
 Builder swiglu(Pass pass, stepfuse_dtype dtype, int64_t width);
+Builder geglu(Pass pass, stepfuse_dtype dtype, int64_t width);
+Builder tanh_geglu(Pass pass, stepfuse_dtype dtype, int64_t width);
 Builder softmax(Pass pass, stepfuse_dtype dtype, int64_t width);
 Builder log_softmax(Pass pass, stepfuse_dtype dtype, int64_t width);
 Builder embedding(Pass pass, stepfuse_dtype dtype, int64_t width);

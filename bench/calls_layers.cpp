@@ -113,27 +113,46 @@ Builder log_softmax(Pass pass, stepfuse_dtype dtype, int64_t width) {
   return softmax_with(pass, dtype, width, true);
 }
 
-Builder swiglu(Pass pass, stepfuse_dtype dtype, int64_t width) {
+namespace {
+
+// `adjust` sets options in either direction's arguments.
+Builder gated(Pass pass, stepfuse_dtype dtype, int64_t width, auto forward, auto backward,
+              auto adjust) {
   return [=](Scene& scene) {
-    const stepfuse_tensor gate = scene.input(dtype, {kRows, width});
-    const stepfuse_tensor up = scene.input(dtype, {kRows, width});
+    const auto with_inputs = [&](auto args) {
+      args.gate = scene.input(dtype, {kRows, width});
+      args.up = scene.input(dtype, {kRows, width});
+      adjust(args);
+      return args;
+    };
     if (pass == Pass::kForward) {
-      const auto op = BENCH_OPERATOR(swiglu_forward);
-      auto args = op.defaults();
-      args.gate = gate;
-      args.up = up;
+      auto args = with_inputs(forward.defaults());
       args.y = scene.output(dtype, {kRows, width});
-      return scene.bind(op, args);
+      return scene.bind(forward, args);
     }
-    const auto op = BENCH_OPERATOR(swiglu_backward);
-    auto args = op.defaults();
-    args.gate = gate;
-    args.up = up;
+    auto args = with_inputs(backward.defaults());
     args.dy = scene.input(dtype, {kRows, width});
     args.dgate = scene.output(dtype, {kRows, width});
     args.dup = scene.output(dtype, {kRows, width});
-    return scene.bind(op, args);
+    return scene.bind(backward, args);
   };
+}
+
+}  // namespace
+
+Builder swiglu(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return gated(pass, dtype, width, BENCH_OPERATOR(swiglu_forward), BENCH_OPERATOR(swiglu_backward),
+               [](auto& /*args*/) {});
+}
+
+Builder geglu(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return gated(pass, dtype, width, BENCH_OPERATOR(geglu_forward), BENCH_OPERATOR(geglu_backward),
+               [](auto& /*args*/) {});
+}
+
+Builder tanh_geglu(Pass pass, stepfuse_dtype dtype, int64_t width) {
+  return gated(pass, dtype, width, BENCH_OPERATOR(geglu_forward), BENCH_OPERATOR(geglu_backward),
+               [](auto& args) { args.approximate = STEPFUSE_APPROXIMATION_TANH; });
 }
 
 Builder group_norm(Pass pass, stepfuse_dtype dtype, GroupShape shape) {

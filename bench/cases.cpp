@@ -85,6 +85,8 @@ void add_fused(CaseList list) {
 }
 
 void add_others(CaseList list) {
+  list.both("geglu", geglu, 16384, 12288);
+  list.both("tanh_geglu", tanh_geglu, 16384, 12288);
   list.both("log_softmax", log_softmax, 1024, kVocab);
   list.group_norms(32, {512, 4096, 32, true});
   list.group_norms(1, {128, 1048576, 4});

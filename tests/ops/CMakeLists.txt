@@ -17,7 +17,7 @@ add_executable(stepfuse-tests
   rope_table_test.cpp
   rope_test.cpp
   softmax_test.cpp
-  swiglu_test.cpp)
+  gated_test.cpp)
 target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main)
 set_source_files_properties(linear_loss_reference.cpp loss_reference.cpp norm_reference.cpp
   PROPERTIES COMPILE_OPTIONS -O2)

@@ -1,11 +1,19 @@
 """The forward passes in float64 NumPy. Gradients come from these by finite differences."""
 
+import math
+
 import numpy as np
 
 
 def swiglu(gate, up, gate_multiplier=1, down_multiplier=1):
     gate = gate * gate_multiplier
     return gate / (1 + np.exp(-gate)) * up * down_multiplier
+
+
+def geglu(gate, up, approximate):
+    if approximate == "tanh":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    return gate * (1 + np.vectorize(math.erf)(gate / 2**0.5)) / 2 * up
 
 
 def log_softmax(x):

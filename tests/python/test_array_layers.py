@@ -150,3 +150,18 @@ def test_matmul_accumulates_in_place(normal):
     expected = exact(total) + exact(a) @ exact(b)
     assert stepfuse.matmul(a, b, total, out=total) is total
     assert_close(total, expected)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_geglu_in_both_forms(normal, dtype, approximate):
+    gate_up, dy = normal(3, 10, dtype=dtype), normal(3, 5, dtype=dtype)
+    gate, up, options = gate_up[:, :5], gate_up[:, 5:], {"approximate": approximate}
+    formula = partial(formulas.geglu, **options)
+    y = stepfuse.geglu_forward(gate, up, **options)
+    assert_close(y, formula(exact(gate), exact(up)))
+    gradients = stepfuse.geglu_backward(dy, gate, up, **options)
+    assert_gradients(gradients, formula, (gate, up), exact(dy))
+
+    assert_close(stepfuse.packed_geglu_forward(gate_up, **options), exact(y))
+    packed = stepfuse.packed_geglu_backward(dy, gate_up, **options)
+    assert_gradients([packed[:, :5], packed[:, 5:]], formula, (gate, up), exact(dy))

@@ -85,3 +85,10 @@ def test_linear_loss_calls_a_head_that_does_more(tokens):
     logits = loss.linear(x).flatten(0, -2)
     expected = nn.functional.cross_entropy(logits, target.flatten(), reduction="none")
     torch.testing.assert_close(loss(x, target, max_workspace_bytes=2**20), expected.view(tokens))
+
+
+def test_geglu_takes_either_form():
+    x, module = torch.randn(3, 8), sf.GeGLU(approximate="tanh")
+    expected = sf.geglu(*x.chunk(2, -1), approximate="tanh")
+    assert torch.equal(module(x), expected)
+    assert torch.equal(module(*x.chunk(2, -1)), expected)

@@ -111,6 +111,28 @@ def swiglu(name, packed=False, gate_multiplier=1.0, down_multiplier=1.0):
     )
 
 
+def geglu(approximate, packed=False):
+    def halves(tensors):
+        return tensors[0].chunk(2, -1) if packed else tensors
+
+    def reference(round, *tensors):
+        gate, up = halves(tensors)
+        return F.gelu(gate, approximate=approximate) * up
+
+    def size(*tensors):
+        gate, up = halves(tensors)
+        return magnitude(gate) * magnitude(up)
+
+    ours = sf.packed_geglu if packed else sf.geglu
+    return Case(
+        f"{ours.__name__}-{approximate}",
+        lambda m: [m.normal(2, m.rows, 22) for _ in range(1 if packed else 2)],
+        lambda *x: ours(*x, approximate=approximate),
+        reference,
+        size,
+    )
+
+
 def softmax(name, log=False, dim=-1, scale=1.0, causal=False):
     def scaled(x):
         queries, keys = x.shape[-2:]
@@ -248,6 +270,8 @@ PLAIN = [
     group_norm(""),
     swiglu(""),
     swiglu("", packed=True),
+    geglu("none"),
+    geglu("tanh", packed=True),
     softmax(""),
     rope(""),
     rope("", norm={}),
@@ -283,6 +307,8 @@ OPTIONS = [
     group_norm("-fp32-parameters", dtype=torch.float32),
     swiglu("-multipliers", gate_multiplier=1.7, down_multiplier=0.3),
     swiglu("-multipliers", packed=True, gate_multiplier=1.7, down_multiplier=0.3),
+    geglu("tanh"),
+    geglu("none", packed=True),
     softmax("-first-dim", dim=0),
     softmax("-causal-scaled", scale=0.4, causal=True),
     softmax("", log=True),

@@ -7,6 +7,10 @@ skip it, and is then returned as None. A backward function takes its forward fun
 
 from stepfuse import abi
 from stepfuse._activation import (
+    geglu_backward,
+    geglu_forward,
+    packed_geglu_backward,
+    packed_geglu_forward,
     packed_swiglu_backward,
     packed_swiglu_forward,
     swiglu_backward,
@@ -70,6 +74,8 @@ __all__ = [
     "embedding_backward",
     "embedding_forward",
     "fill",
+    "geglu_backward",
+    "geglu_forward",
     "group_norm_backward",
     "group_norm_forward",
     "kl_div_backward",
@@ -78,6 +84,8 @@ __all__ = [
     "linear_cross_entropy_forward",
     "load_library",
     "matmul",
+    "packed_geglu_backward",
+    "packed_geglu_forward",
     "packed_swiglu_backward",
     "packed_swiglu_forward",
     "qk_norm_rope_backward",

@@ -20,6 +20,7 @@ stepfuse_status = ctypes.c_int32
 stepfuse_dtype = ctypes.c_int32
 stepfuse_flag = ctypes.c_int64
 stepfuse_backend = ctypes.c_int64
+stepfuse_approximation = ctypes.c_int64
 stepfuse_reduction = ctypes.c_int64
 stepfuse_distribution = ctypes.c_int64
 stepfuse_norm_rounding = ctypes.c_int64
@@ -42,6 +43,9 @@ STEPFUSE_DTYPE_U8 = 6
 
 STEPFUSE_BACKEND_CPU = 1
 STEPFUSE_BACKEND_CUDA = 2
+
+STEPFUSE_APPROXIMATION_NONE = 0
+STEPFUSE_APPROXIMATION_TANH = 1
 
 STEPFUSE_REDUCTION_MEAN = 0
 STEPFUSE_REDUCTION_SUM = 1
@@ -137,6 +141,32 @@ class stepfuse_swiglu_backward_args(ctypes.Structure):
         ("y", stepfuse_tensor),
         ("gate_multiplier", ctypes.c_double),
         ("down_multiplier", ctypes.c_double),
+    )
+
+
+class stepfuse_geglu_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("gate", stepfuse_tensor),
+        ("up", stepfuse_tensor),
+        ("gate_up", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("approximate", stepfuse_approximation),
+    )
+
+
+class stepfuse_geglu_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("gate", stepfuse_tensor),
+        ("up", stepfuse_tensor),
+        ("gate_up", stepfuse_tensor),
+        ("dgate", stepfuse_tensor),
+        ("dup", stepfuse_tensor),
+        ("dgate_up", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("approximate", stepfuse_approximation),
     )
 
 
@@ -563,6 +593,8 @@ class stepfuse_softmax_backward_args(ctypes.Structure):
 ENUM_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
     'stepfuse_tensor': {'dtype': ('STEPFUSE_DTYPE_NONE', 'STEPFUSE_DTYPE_F32', 'STEPFUSE_DTYPE_BF16', 'STEPFUSE_DTYPE_F16', 'STEPFUSE_DTYPE_I32', 'STEPFUSE_DTYPE_I64', 'STEPFUSE_DTYPE_U8')},
     'stepfuse_context_options': {'backend': ('STEPFUSE_BACKEND_CPU', 'STEPFUSE_BACKEND_CUDA')},
+    'stepfuse_geglu_forward_args': {'approximate': ('STEPFUSE_APPROXIMATION_NONE', 'STEPFUSE_APPROXIMATION_TANH')},
+    'stepfuse_geglu_backward_args': {'approximate': ('STEPFUSE_APPROXIMATION_NONE', 'STEPFUSE_APPROXIMATION_TANH')},
     'stepfuse_cross_entropy_forward_args': {'reduction': ('STEPFUSE_REDUCTION_MEAN', 'STEPFUSE_REDUCTION_SUM', 'STEPFUSE_REDUCTION_NONE', 'STEPFUSE_REDUCTION_BATCHMEAN')},
     'stepfuse_cross_entropy_backward_args': {'reduction': ('STEPFUSE_REDUCTION_MEAN', 'STEPFUSE_REDUCTION_SUM', 'STEPFUSE_REDUCTION_NONE', 'STEPFUSE_REDUCTION_BATCHMEAN')},
     'stepfuse_linear_cross_entropy_forward_args': {'reduction': ('STEPFUSE_REDUCTION_MEAN', 'STEPFUSE_REDUCTION_SUM', 'STEPFUSE_REDUCTION_NONE', 'STEPFUSE_REDUCTION_BATCHMEAN')},
@@ -598,6 +630,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_swiglu_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_swiglu_backward_args), ctypes.c_size_t,),
     "stepfuse_swiglu_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_swiglu_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_swiglu_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_swiglu_backward_args),),
+    "stepfuse_geglu_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_geglu_forward_args), ctypes.c_size_t,),
+    "stepfuse_geglu_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_geglu_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_geglu_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_geglu_forward_args),),
+    "stepfuse_geglu_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_geglu_backward_args), ctypes.c_size_t,),
+    "stepfuse_geglu_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_geglu_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_geglu_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_geglu_backward_args),),
     "stepfuse_cross_entropy_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_cross_entropy_forward_args), ctypes.c_size_t,),
     "stepfuse_cross_entropy_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_cross_entropy_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_cross_entropy_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_cross_entropy_forward_args),),

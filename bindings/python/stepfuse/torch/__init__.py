@@ -4,6 +4,7 @@ from stepfuse.torch._adamw import AdamW
 from stepfuse.torch._cross_entropy import cross_entropy
 from stepfuse.torch._elementwise import copy, fill_, scale_add
 from stepfuse.torch._embedding import embedding
+from stepfuse.torch._geglu import geglu, packed_geglu
 from stepfuse.torch._group_norm import group_norm
 from stepfuse.torch._kl_div import kl_div
 from stepfuse.torch._linear_cross_entropy import linear_cross_entropy
@@ -12,6 +13,7 @@ from stepfuse.torch._modules import (
     AddRMSNorm,
     CrossEntropyLoss,
     Embedding,
+    GeGLU,
     GroupNorm,
     KLDivLoss,
     LinearCrossEntropyLoss,
@@ -32,6 +34,7 @@ __all__ = [
     "AddRMSNorm",
     "CrossEntropyLoss",
     "Embedding",
+    "GeGLU",
     "GroupNorm",
     "KLDivLoss",
     "LinearCrossEntropyLoss",
@@ -46,11 +49,13 @@ __all__ = [
     "cross_entropy",
     "embedding",
     "fill_",
+    "geglu",
     "group_norm",
     "kl_div",
     "linear_cross_entropy",
     "log_softmax",
     "matmul",
+    "packed_geglu",
     "packed_swiglu",
     "qk_norm_rope",
     "rms_norm",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stepfuse.torch._bypass import is_plain_linear
 from stepfuse.torch._cross_entropy import cross_entropy
 from stepfuse.torch._embedding import embedding
+from stepfuse.torch._geglu import Approximation, geglu, packed_geglu
 from stepfuse.torch._group_norm import group_norm
 from stepfuse.torch._kl_div import DivergenceReduction, kl_div
 from stepfuse.torch._linear_cross_entropy import linear_cross_entropy
@@ -94,6 +95,19 @@ class SwiGLU(nn.Module):
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         options = {"gate_multiplier": self.gate_multiplier, "down_multiplier": self.down_multiplier}
         return packed_swiglu(gate, **options) if up is None else swiglu(gate, up, **options)
+
+
+class GeGLU(nn.Module):
+    """`geglu` of two tensors, or `packed_geglu` of one."""
+
+    def __init__(self, *, approximate: Approximation = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        if up is None:
+            return packed_geglu(gate, approximate=self.approximate)
+        return geglu(gate, up, approximate=self.approximate)
 
 
 class Softmax(nn.Softmax):

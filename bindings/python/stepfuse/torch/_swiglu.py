@@ -17,6 +17,12 @@ class _Multipliers(NamedTuple):
     down_multiplier: float
 
 
+def empty_half(gate_up: Tensor) -> Tensor:
+    if gate_up.dim() == 0:
+        raise InvalidArgumentError("gate_up has no dimensions, expected [..., 2 * width]")
+    return gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
+
+
 @custom_op(returns="y", options=_Multipliers)
 def swiglu_forward(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
     y = empty_as(gate)
@@ -36,7 +42,7 @@ def swiglu_backward(
 
 @custom_op(returns="y", options=_Multipliers)
 def packed_swiglu_forward(gate_up: Tensor, *options: Any) -> Tensor:
-    y = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
+    y = empty_half(gate_up)
     launch("swiglu_forward", {"y": y}, gate_up=gate_up, **fields(_Multipliers, options))
     return y
 
@@ -60,6 +66,4 @@ def packed_swiglu(
     gate_up: Tensor, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
 ) -> Tensor:
     """`swiglu(*gate_up.chunk(2, dim=-1))`, with the gradient written packed as well."""
-    if gate_up.dim() == 0:
-        raise InvalidArgumentError("gate_up has no dimensions, expected [..., 2 * width]")
     return packed_swiglu_forward(gate_up, gate_multiplier, down_multiplier)

@@ -30,6 +30,10 @@ pub type stepfuse_backend = i64;
 pub const STEPFUSE_BACKEND_CPU: stepfuse_backend = 1;
 pub const STEPFUSE_BACKEND_CUDA: stepfuse_backend = 2;
 
+pub type stepfuse_approximation = i64;
+pub const STEPFUSE_APPROXIMATION_NONE: stepfuse_approximation = 0;
+pub const STEPFUSE_APPROXIMATION_TANH: stepfuse_approximation = 1;
+
 pub type stepfuse_reduction = i64;
 pub const STEPFUSE_REDUCTION_MEAN: stepfuse_reduction = 0;
 pub const STEPFUSE_REDUCTION_SUM: stepfuse_reduction = 1;
@@ -139,6 +143,34 @@ pub struct stepfuse_swiglu_backward_args {
     pub down_multiplier: f64,
 }
 const _: () = assert!(std::mem::size_of::<stepfuse_swiglu_backward_args>() == 1432);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_geglu_forward_args {
+    pub struct_size: u64,
+    pub gate: stepfuse_tensor,
+    pub up: stepfuse_tensor,
+    pub gate_up: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub approximate: stepfuse_approximation,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_geglu_forward_args>() == 720);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_geglu_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub gate: stepfuse_tensor,
+    pub up: stepfuse_tensor,
+    pub gate_up: stepfuse_tensor,
+    pub dgate: stepfuse_tensor,
+    pub dup: stepfuse_tensor,
+    pub dgate_up: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub approximate: stepfuse_approximation,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_geglu_backward_args>() == 1424);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -603,6 +635,12 @@ extern "C" {
     pub fn stepfuse_swiglu_backward_init(args: *mut stepfuse_swiglu_backward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_swiglu_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_swiglu_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_swiglu_backward(launch: *const stepfuse_launch, args: *const stepfuse_swiglu_backward_args) -> stepfuse_status;
+    pub fn stepfuse_geglu_forward_init(args: *mut stepfuse_geglu_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_geglu_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_geglu_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_geglu_forward(launch: *const stepfuse_launch, args: *const stepfuse_geglu_forward_args) -> stepfuse_status;
+    pub fn stepfuse_geglu_backward_init(args: *mut stepfuse_geglu_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_geglu_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_geglu_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_geglu_backward(launch: *const stepfuse_launch, args: *const stepfuse_geglu_backward_args) -> stepfuse_status;
     pub fn stepfuse_cross_entropy_forward_init(args: *mut stepfuse_cross_entropy_forward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_cross_entropy_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_cross_entropy_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_cross_entropy_forward(launch: *const stepfuse_launch, args: *const stepfuse_cross_entropy_forward_args) -> stepfuse_status;

@@ -6,6 +6,15 @@
 //! Gated activations. core.h has the rules that all operators share.
 //! ```
 
+choice! {
+    /// The values of `stepfuse_approximation`.
+    enum Approximation;
+    /// `STEPFUSE_APPROXIMATION_NONE`: gelu(x) = x (1 + erf(x / sqrt(2))) / 2.
+    None = STEPFUSE_APPROXIMATION_NONE;
+    /// `STEPFUSE_APPROXIMATION_TANH`.
+    Tanh = STEPFUSE_APPROXIMATION_TANH;
+}
+
 operator! {
     /// A call to `stepfuse_swiglu_forward`.
     ///
@@ -79,4 +88,74 @@ operator! {
     number gate_multiplier(f64);
     /// `down_multiplier`.
     number down_multiplier(f64);
+}
+
+operator! {
+    /// A call to `stepfuse_geglu_forward`.
+    ///
+    /// ```text
+    /// GeGLU:   y = gelu(gate) * up
+    ///
+    /// Give gate and up, or gate_up alone.
+    /// ```
+    struct GegluForward(stepfuse_geglu_forward_args);
+    fn geglu_forward(stepfuse_geglu_forward_init, stepfuse_geglu_forward_workspace, stepfuse_geglu_forward);
+
+    /// `gate`: \[..., width\] float.
+    input gate();
+    /// `up`: like gate.
+    input up();
+    /// `gate_up`: \[..., 2 \* width\] float: gate, then up.
+    input gate_up();
+    /// `y`: out \[..., width\] T; may be gate or up.
+    output y();
+    /// Gives one view as both `gate` and `y`, which replaces it.
+    in_place y_overwriting_gate(y, gate);
+    /// Gives one view as both `up` and `y`, which replaces it.
+    in_place y_overwriting_up(y, up);
+    /// `approximate`: default NONE.
+    choice approximate(super::activation::Approximation);
+}
+
+operator! {
+    /// A call to `stepfuse_geglu_backward`.
+    ///
+    /// ```text
+    ///   dup = dy * gelu(gate)      dgate = dy * up * gelu'(gate)
+    ///
+    /// Ask for either or both of dgate and dup, or for dgate_up, whichever form the inputs take.
+    /// ```
+    struct GegluBackward(stepfuse_geglu_backward_args);
+    fn geglu_backward(stepfuse_geglu_backward_init, stepfuse_geglu_backward_workspace, stepfuse_geglu_backward);
+
+    /// `dy`: \[..., width\] T.
+    input dy();
+    /// `gate`.
+    input gate();
+    /// `up`.
+    input up();
+    /// `gate_up`.
+    input gate_up();
+    /// `dgate`: optional out, like dy; may be gate or dy.
+    output dgate();
+    /// Gives one view as both `gate` and `dgate`, which replaces it.
+    in_place dgate_overwriting_gate(dgate, gate);
+    /// Gives one view as both `dy` and `dgate`, which replaces it.
+    in_place dgate_overwriting_dy(dgate, dy);
+    /// `dup`: optional out, like dy; may be up or dy.
+    output dup();
+    /// Gives one view as both `up` and `dup`, which replaces it.
+    in_place dup_overwriting_up(dup, up);
+    /// Gives one view as both `dy` and `dup`, which replaces it.
+    in_place dup_overwriting_dy(dup, dy);
+    /// `dgate_up`: optional out \[..., 2 \* width\] T; may be gate_up.
+    output dgate_up();
+    /// Gives one view as both `gate_up` and `dgate_up`, which replaces it.
+    in_place dgate_up_overwriting_gate_up(dgate_up, gate_up);
+    /// `y`: optional out, like dy; may be dy: the forward result, rebuilt.
+    output y();
+    /// Gives one view as both `dy` and `y`, which replaces it.
+    in_place y_overwriting_dy(y, dy);
+    /// `approximate`.
+    choice approximate(super::activation::Approximation);
 }

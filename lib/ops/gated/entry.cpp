@@ -1,15 +1,8 @@
 #include "core/entry.h"
-#include "ops/swiglu/op.h"
+#include "ops/gated/op.h"
 
 namespace stepfuse {
 namespace {
-
-template <class Args>
-Args with_unit_multipliers() {
-  Args args{};
-  args.gate_multiplier = args.down_multiplier = 1;
-  return args;
-}
 
 // The inputs, in either form.
 struct Inputs {
@@ -25,7 +18,7 @@ struct Inputs {
 };
 
 template <class Args>
-Inputs parse_inputs(const Args& args, Arguments& check, SwiGlu& op) {
+Inputs parse_inputs(const Args& args, Arguments& check, GatedForward& op) {
   const Inputs in{check.input("gate", args.gate), check.input("up", args.up),
                   check.input("gate_up", args.gate_up)};
   if (in.gate_up.floating().ranked(1)) {
@@ -44,30 +37,17 @@ Inputs parse_inputs(const Args& args, Arguments& check, SwiGlu& op) {
     op.rows = in.gate.row_count();
     op.width = in.gate.width();
   }
-  op.gate_multiplier = real("gate_multiplier", args.gate_multiplier);
-  op.down_multiplier = real("down_multiplier", args.down_multiplier);
   return in;
 }
 
-}  // namespace
-
-stepfuse_swiglu_forward_args SwiGluForward::defaults() {
-  return with_unit_multipliers<stepfuse_swiglu_forward_args>();
-}
-
-SwiGluForward SwiGluForward::parse(const stepfuse_swiglu_forward_args& args, Arguments& check) {
-  SwiGluForward op;
+template <class Args>
+void parse_tensors(const Args& args, Arguments& check, GatedForward& op) {
   const Inputs in = parse_inputs(args, check, op);
   op.y = in.matching(check.output("y", args.y, {in.gate, in.up}).required(), op.width).rows();
-  return op;
 }
 
-stepfuse_swiglu_backward_args SwiGluBackward::defaults() {
-  return with_unit_multipliers<stepfuse_swiglu_backward_args>();
-}
-
-SwiGluBackward SwiGluBackward::parse(const stepfuse_swiglu_backward_args& args, Arguments& check) {
-  SwiGluBackward op;
+template <class Args>
+void parse_tensors(const Args& args, Arguments& check, GatedBackward& op) {
   const Inputs in = parse_inputs(args, check, op);
   const Tensor dy = in.matching(check.input("dy", args.dy).required(), op.width);
   const Tensor dgate = check.output("dgate", args.dgate, {in.gate, dy}).like(dy);
@@ -84,10 +64,54 @@ SwiGluBackward SwiGluBackward::parse(const stepfuse_swiglu_backward_args& args, 
     op.dgate = dgate.rows();
     op.dup = dup.rows();
   }
-  return op;
 }
 
+template <class Args>
+constexpr bool kIsSwiGlu = requires(Args args) {
+  args.gate_multiplier;
+};
+
+template <class Tensors, class Args>
+struct Gated {
+  Tensors tensors;
+  Activation activation;
+
+  static Args defaults() {
+    Args args{};
+    if constexpr (kIsSwiGlu<Args>) args.gate_multiplier = args.down_multiplier = 1;
+    return args;
+  }
+
+  static Gated parse(const Args& args, Arguments& check) {
+    Gated op;
+    parse_tensors(args, check, op.tensors);
+    if constexpr (kIsSwiGlu<Args>) {
+      op.activation = Silu{real("gate_multiplier", args.gate_multiplier),
+                           real("down_multiplier", args.down_multiplier)};
+    } else {
+      const int64_t form = integer("approximate", args.approximate, STEPFUSE_APPROXIMATION_NONE,
+                                   STEPFUSE_APPROXIMATION_TANH);
+      op.activation =
+          form == STEPFUSE_APPROXIMATION_TANH ? Activation(TanhGelu{}) : Activation(ExactGelu{});
+    }
+    return op;
+  }
+};
+
+template <class Call, class Tensors, class Args>
+void run(Call call, const Gated<Tensors, Args>& op) {
+  run(call, op.tensors, op.activation);
+}
+
+using SwiGluForward = Gated<GatedForward, stepfuse_swiglu_forward_args>;
+using SwiGluBackward = Gated<GatedBackward, stepfuse_swiglu_backward_args>;
+using GeGluForward = Gated<GatedForward, stepfuse_geglu_forward_args>;
+using GeGluBackward = Gated<GatedBackward, stepfuse_geglu_backward_args>;
+
+}  // namespace
 }  // namespace stepfuse
 
 STEPFUSE_DEFINE_OPERATOR(stepfuse_swiglu_forward, SwiGluForward)
 STEPFUSE_DEFINE_OPERATOR(stepfuse_swiglu_backward, SwiGluBackward)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_geglu_forward, GeGluForward)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_geglu_backward, GeGluBackward)

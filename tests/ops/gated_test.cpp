@@ -1,0 +1,235 @@
+#include <array>
+#include <numbers>
+
+#include "support/suite.h"
+
+namespace stepfuse::test {
+namespace {
+
+// What sets the two operators apart: their structs, options and activation with its slope.
+struct Silu {
+  using Forward = stepfuse_swiglu_forward_args;
+  using Backward = stepfuse_swiglu_backward_args;
+
+  static void Draw(Rig& rig, Forward& args) {
+    args.gate_multiplier = rig.random().OneOf({1.0, 0.7, -1.3});
+    args.down_multiplier = rig.random().OneOf({1.0, 0.35});
+  }
+  static void Share(const Forward& from, Backward& to) {
+    to.gate_multiplier = from.gate_multiplier;
+    to.down_multiplier = from.down_multiplier;
+  }
+  static std::array<Ref, 2> Activate(const Backward& args, double gate) {
+    const double u = args.gate_multiplier * gate;
+    const double s = 1 / (1 + std::exp(-u));
+    return {u * s * args.down_multiplier,
+            args.down_multiplier * args.gate_multiplier * (s + u * s * (Ref(1) - s))};
+  }
+};
+
+struct Gelu {
+  using Forward = stepfuse_geglu_forward_args;
+  using Backward = stepfuse_geglu_backward_args;
+
+  static void Draw(Rig& rig, Forward& args) {
+    args.approximate =
+        rig.random().Chance() ? STEPFUSE_APPROXIMATION_TANH : STEPFUSE_APPROXIMATION_NONE;
+  }
+  static void Share(const Forward& from, Backward& to) { to.approximate = from.approximate; }
+  static std::array<Ref, 2> Activate(const Backward& args, double a) {
+    const double k = std::sqrt(2 / std::numbers::pi);
+    if (args.approximate == STEPFUSE_APPROXIMATION_NONE) {
+      const Ref below = (Ref(1) + std::erf(a / std::numbers::sqrt2)) / 2;
+      return {a * below, below + a * k * std::exp(-a * a / 2) / 2};
+    }
+    const double t = std::tanh(k * (a + 0.044715 * a * a * a));
+    const Ref below = (Ref(1) + t) / 2;
+    // 1 - t^2 is not counted as cancelling, which would excuse any slope at a large gate.
+    return {a * below, below + a * (1 - t * t) * k * (1 + 0.134145 * a * a) / 2};
+  }
+};
+
+// Half 0 of `packed` is the gate and half 1 is up. Without `packed`, it is `separate`.
+Tensor Half(const Tensor& packed, int half, const Tensor& separate) {
+  if (!IsGiven(packed)) return separate;
+  return Slice(packed, -1, half * Width(packed) / 2, Width(packed) / 2);
+}
+
+template <class Op>
+void VerifyBackward(Rig& rig, const typename Op::Backward& args) {
+  const Values gate = rig.Before(Half(args.gate_up, 0, args.gate));
+  const Values up = rig.Before(Half(args.gate_up, 1, args.up));
+  const Values dy = rig.BeforeOr(args.dy, gate.size(), 0);
+  Refs y(gate.size()), dgate(gate.size()), dup(gate.size());
+  for (size_t i = 0; i < gate.size(); ++i) {
+    const auto [value, slope] = Op::Activate(args, gate[i]);
+    y[i] = value * up[i];
+    dup[i] = dy[i] * value;
+    dgate[i] = dy[i] * up[i] * slope;
+  }
+  rig.ExpectClose(args.y, y);
+  rig.ExpectClose(Half(args.dgate_up, 0, args.dgate), dgate);
+  rig.ExpectClose(Half(args.dgate_up, 1, args.dup), dup);
+}
+
+// The forward pass is the backward one asked for y alone.
+template <class Op>
+typename Op::Backward AsBackward(const typename Op::Forward& forward) {
+  typename Op::Backward args{};
+  args.struct_size = sizeof args;
+  args.gate = forward.gate;
+  args.up = forward.up;
+  args.gate_up = forward.gate_up;
+  args.y = forward.y;
+  Op::Share(forward, args);
+  return args;
+}
+
+template <class Op>
+void VerifyForward(Rig& rig, const typename Op::Forward& args) {
+  VerifyBackward<Op>(rig, AsBackward<Op>(args));
+}
+
+const auto kForward =
+    OPERATOR(swiglu_forward, VerifyForward<Silu>, INPUT(gate), INPUT(up), INPUT(gate_up), OUTPUT(y),
+             OPTION(gate_multiplier, 1), OPTION(down_multiplier, 1));
+
+const auto kBackward =
+    OPERATOR(swiglu_backward, VerifyBackward<Silu>, INPUT(dy), INPUT(gate), INPUT(up),
+             INPUT(gate_up), OUTPUT(dgate), OUTPUT(dup), OUTPUT(dgate_up), OUTPUT(y),
+             OPTION(gate_multiplier, 1), OPTION(down_multiplier, 1));
+
+const auto kGegluForward =
+    OPERATOR(geglu_forward, VerifyForward<Gelu>, INPUT(gate), INPUT(up), INPUT(gate_up), OUTPUT(y),
+             OPTION(approximate, STEPFUSE_APPROXIMATION_NONE));
+
+const auto kGegluBackward =
+    OPERATOR(geglu_backward, VerifyBackward<Gelu>, INPUT(dy), INPUT(gate), INPUT(up),
+             INPUT(gate_up), OUTPUT(dgate), OUTPUT(dup), OUTPUT(dgate_up), OUTPUT(y),
+             OPTION(approximate, STEPFUSE_APPROXIMATION_NONE));
+
+const auto& ForwardOf(Silu /*op*/) { return kForward; }
+const auto& ForwardOf(Gelu /*op*/) { return kGegluForward; }
+const auto& BackwardOf(Silu /*op*/) { return kBackward; }
+const auto& BackwardOf(Gelu /*op*/) { return kGegluBackward; }
+
+template <class Op>
+typename Op::Forward DrawForward(Rig& rig, Dtype dtype, const Shape& shape, bool packed) {
+  auto args = ForwardOf(Op{}).Defaults();
+  if (packed) {
+    args.gate_up = rig.Bell(dtype, WithWidth(shape, 2 * shape.back()), 0, 3);
+    args.y = rig.Output(dtype, shape);
+  } else {
+    args.gate = rig.Bell(dtype, shape, 0, 3);
+    args.up = rig.Bell(dtype, shape);
+    args.y = rig.OutputOver({args.gate, args.up});
+  }
+  Op::Draw(rig, args);
+  return args;
+}
+
+template <class Op>
+typename Op::Backward DrawBackward(Rig& rig, const typename Op::Forward& forward) {
+  auto args = AsBackward<Op>(forward);
+  args.dy = rig.Upstream(forward.y);
+  // Only one output can take dy's place.
+  const int heir = rig.random().Between(0, 2);
+  const auto dy_for = [&](int output) { return output == heir ? args.dy : kAbsent; };
+  if (IsGiven(args.gate_up)) {
+    if (rig.Gives(0.9)) args.dgate_up = rig.OutputOver({args.gate_up});
+  } else {
+    if (rig.Gives()) args.dgate = rig.OutputOver({args.gate, dy_for(0)});
+    if (rig.Gives()) args.dup = rig.OutputOver({args.up, dy_for(1)});
+  }
+  args.y = kAbsent;
+  if (rig.Gives(0.5)) args.y = heir == 2 ? rig.OutputOver({args.dy}) : rig.OutputLike(args.dy);
+  return args;
+}
+
+template <class Op>
+void CheckBothDirections(Rig& rig, const typename Op::Forward& forward) {
+  rig.Check(ForwardOf(Op{})(forward));
+  rig.Rewind();
+  rig.Check(BackwardOf(Op{})(DrawBackward<Op>(rig, forward)));
+}
+
+template <class Op>
+void ExerciseSeparate(Rig& rig, Dtype dtype, const Shape& shape) {
+  CheckBothDirections<Op>(rig, DrawForward<Op>(rig, dtype, shape, false));
+}
+
+template <class Op>
+void ExercisePacked(Rig& rig, Dtype dtype, const Shape& shape) {
+  CheckBothDirections<Op>(rig, DrawForward<Op>(rig, dtype, shape, true));
+}
+
+TEST_OPERATOR(Swiglu, ExerciseSeparate<Silu>, 16384);
+TEST_OPERATOR(PackedSwiglu, ExercisePacked<Silu>, 16384);
+TEST_OPERATOR(Geglu, ExerciseSeparate<Gelu>, 16384);
+TEST_OPERATOR(PackedGeglu, ExercisePacked<Gelu>, 16384);
+
+TEST_P(Swiglu, TakesSlicesOfOneTensor) {
+  Rig rig = MakeRig();
+  const Tensor up_then_gate = rig.Bell(kBF16, {5, 96});
+  Silu::Forward args = kForward.Defaults();
+  args.up = Slice(up_then_gate, 1, 0, 48);
+  args.gate = Slice(up_then_gate, 1, 48, 48);
+  args.y = args.gate;
+  CheckBothDirections<Silu>(rig, args);
+}
+
+TEST_P(Swiglu, StaysFiniteAtExtremeGates) {
+  for (const Dtype dtype : kFloatDtypes) {
+    Rig rig = MakeRig();
+    Silu::Forward args = kForward.Defaults();
+    args.gate = rig.Input(dtype, {3, 8}, {-1e4, -200, -30, -1e-4, 0, 30, 200, 1e4});
+    args.up = rig.Bell(dtype, {3, 8}, 0, 0.5);
+    args.y = rig.OutputLike(args.up);
+    CheckBothDirections<Silu>(rig, args);
+  }
+}
+
+TEST_P(Swiglu, RefusesBadArguments) {
+  Rig rig = MakeRig();
+  const Silu::Forward separate = DrawForward<Silu>(rig, kBF16, {4, 16}, false);
+  const Silu::Forward packed = DrawForward<Silu>(rig, kBF16, {4, 16}, true);
+  EXPECT_INVALID(rig, kForward, separate, up, kAbsent);
+  EXPECT_INVALID(rig, kForward, separate, gate_up, packed.gate_up);
+  EXPECT_INVALID(rig, kForward, separate, y, kAbsent);
+  EXPECT_INVALID(rig, kForward, packed, gate_up, Slice(packed.gate_up, 1, 0, 31));
+
+  const Silu::Backward backward = DrawBackward<Silu>(rig, separate);
+  EXPECT_INVALID(rig, kBackward, backward, dy, kAbsent);
+  EXPECT_INVALID(rig, kBackward, backward, dup, backward.dgate);
+  EXPECT_INVALID(rig, kBackward, backward, dgate_up, rig.OutputLike(packed.gate_up));
+}
+
+TEST_P(PackedSwiglu, ReachesTheLastRowsOfALargeTensor) {
+  SKIP_WITHOUT_HUGE_TENSORS();
+  Rig rig = MakeRig({.batch_rows = 87384});
+  ExercisePacked<Silu>(rig, kBF16, {kTailRows, 12288});
+}
+
+TEST_P(Geglu, StaysFiniteAtGatesWhoseSquaresOverflow) {
+  for (const stepfuse_approximation form :
+       {STEPFUSE_APPROXIMATION_NONE, STEPFUSE_APPROXIMATION_TANH}) {
+    for (const Dtype dtype : {kF32, kBF16}) {
+      Rig rig = MakeRig();
+      Gelu::Forward args = kGegluForward.Defaults();
+      args.gate = rig.Input(dtype, {3, 8}, {-1e30, -200, -6, -1e-4, 0, 6, 200, 1e30});
+      args.up = rig.Bell(dtype, {3, 8}, 0, 0.5);
+      args.y = rig.OutputLike(args.up);
+      args.approximate = form;
+      CheckBothDirections<Gelu>(rig, args);
+    }
+  }
+}
+
+TEST_P(PackedGeglu, RefusesAnUnknownApproximation) {
+  Rig rig = MakeRig();
+  const Gelu::Forward args = DrawForward<Gelu>(rig, kBF16, {4, 16}, true);
+  EXPECT_INVALID(rig, kGegluForward, args, approximate, 2);
+}
+
+}  // namespace
+}  // namespace stepfuse::test
