@@ -17,7 +17,7 @@ library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
 peers = PYTHONPATH="bench:bindings/python$${PYTHONPATH:+:$$PYTHONPATH}" \
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m peers
-sanitize = PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --error-exitcode 1 --tool $(1) \
+sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
 .PHONY: all train test wheel bench bench-scaling bench-packing bench-peers sanitize lint format \
@@ -69,8 +69,8 @@ sanitize:
 	@$(SETUP) build gtest bench
 	$(call configure,$(with_tests))
 	cmake --build $(BUILD) --target stepfuse-tests
-	$(call sanitize,memcheck)
-	$(call sanitize,racecheck)
+	$(call sanitize,compute-sanitizer --error-exitcode 1 --tool memcheck)
+	$(call sanitize,scripts/racecheck.sh)
 
 lint:
 	@$(SETUP) build gtest bench lint

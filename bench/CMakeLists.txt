@@ -3,6 +3,7 @@ find_package(benchmark REQUIRED)
 add_executable(stepfuse-bench
   calls_attention.cpp
   calls_diffusion.cpp
+  calls_fp8.cpp
   calls_gemms.cpp
   calls_layers.cpp
   calls_losses.cpp
@@ -27,7 +28,7 @@ endif()
 
 if(STEPFUSE_BUILD_TESTS)
   # Each case checks its own results; this runs a few, and says nothing of their speed.
-  add_test(NAME bench.cpu COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(fused|small)/")
+  add_test(NAME bench.cpu COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(fused|fp8|small)/")
   add_test(NAME bench.cpu.further
     COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(streaming|arithmetic|flash|chunked)/")
 endif()

@@ -115,6 +115,15 @@ struct BatchedShape {
 };
 Builder batched_matmul(Pass pass, BatchedShape shape);
 
+struct Fp8Form {
+  bool transposed = false;  // beside the copy by row
+  bool guessed = true;
+};
+Builder fp8_quantize(int64_t width, Fp8Form form);
+// With the copies that the trainer asks for.
+Builder fp8_swiglu(Pass pass, stepfuse_dtype dtype, int64_t width);
+Builder measured_rms_norm(int64_t width);
+
 Builder cast(stepfuse_dtype from, stepfuse_dtype to, int64_t width);
 Builder scale_add(stepfuse_dtype dtype, int64_t width);
 // It is its own backward pass.

@@ -32,6 +32,24 @@ void add_fused(CaseList list) {
   }
 }
 
+void add_fp8(CaseList list) {
+  const auto add = [&](const char* op, const char* pass, int64_t rows, int64_t width,
+                       const Builder& build) {
+    // Enough for the kernel that is timed, which takes whole packets of a transposed copy.
+    list.add(op, pass, kBF16, rows, width, build).checked_rows = 144;
+  };
+  const auto quantize = [&](const char* name, Fp8Form form) {
+    add("fp8_quantize", name, 24576, 4096, fp8_quantize(4096, form));
+  };
+  quantize("by_row", {});
+  quantize("both_copies", {.transposed = true});
+  quantize("both_copies_unguessed", {.transposed = true, .guessed = false});
+  const int64_t width = list.shrunk(12288);
+  for (const Pass pass : kPasses)
+    add("fp8_swiglu", name_of(pass), 8192, width, fp8_swiglu(pass, kBF16, width));
+  add("rms_norm", "with_amax", 16384, 4096, measured_rms_norm(4096));
+}
+
 void add_others(CaseList list) {
   list.both("log_softmax", log_softmax, 1024, kVocab);
   list.group_norms(32, {512, 4096, 32, true});
@@ -120,6 +138,7 @@ std::vector<Case> all_cases(stepfuse_backend backend) {
   std::vector<Case> cases;
   add_headline({cases, backend, "headline"});
   add_fused({cases, backend, "fused"});
+  add_fp8({cases, backend, "fp8"});
   add_streaming({cases, backend, "streaming"});
   add_arithmetic({cases, backend, "arithmetic"});
   add_others({cases, backend, "other"});

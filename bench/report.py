@@ -181,6 +181,7 @@ SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "headline": ("Headline cases", headline),
     "fused": ("Fused operators", lambda results: speeds(results, 0.90)),
     "linear": ("Linear cross-entropy", lambda results: ratios(results, "GEMMs", linear_target)),
+    "fp8": ("FP8 factors", lambda results: speeds(results, 0)),
     "streaming": ("Further operators that are bound by memory", streaming),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
     "chunked": ("The tiled MLP and the distillation loss", chunked),

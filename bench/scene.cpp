@@ -58,7 +58,7 @@ stepfuse_tensor Scene::output(stepfuse_dtype dtype, Sizes sizes) {
   // Reused memory could hold an earlier case's right answer.
   auto args = BENCH_OPERATOR(fill).defaults();
   args.out = tensor.view;
-  if (dtype == STEPFUSE_DTYPE_I8) {
+  if (stepfuse_dtype_size(dtype) == 1) {
     args.out.dtype = STEPFUSE_DTYPE_U8;
     args.shift = 0x80;
   } else {

@@ -18,7 +18,8 @@ std::vector<float> read_tail(const Scene& scene, const Scene::Tensor& tensor, in
   const Memory stored = host.allocate(bytes);
   scene.machine().transfer(
       stored.get(), static_cast<const char*>(tensor.view.data) + tensor.bytes - bytes, bytes);
-  if (tensor.view.dtype == STEPFUSE_DTYPE_I8) {
+  // FP8 is compared by its codes, which neighbouring values have next to each other.
+  if (stepfuse_dtype_size(tensor.view.dtype) == 1) {
     const auto* integers = static_cast<const int8_t*>(stored.get());
     return {integers, integers + count};
   }

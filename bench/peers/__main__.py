@@ -17,7 +17,7 @@ from pathlib import Path
 
 from peers import trainer
 from peers.cases import Case
-from peers.plan import ROOT, TRAINER, Job, Row, jobs, parse_arguments
+from peers.plan import ROOT, TRAINERS, Job, Row, jobs, parse_arguments
 from peers.processes import Worker, WorkerError
 from peers.results import FAILED, INACCURATE, TIMED_OUT, UNAVAILABLE, Results, fault
 
@@ -135,15 +135,17 @@ class Run:
 
     def measure_all(self) -> None:
         absent = {job: why_unavailable(job, self.options) for job in jobs(self.options)}
-        self.prepare([job for job, why in absent.items() if not why and job.contender != TRAINER])
+        self.prepare(
+            [job for job, why in absent.items() if not why and job.contender not in TRAINERS]
+        )
         for job, why in absent.items():
             if why:
                 self.say(f"{job.contender} is left out of the {job.part}: {why}")
                 for case in job.cases:
                     self.results.add(job, case, fault(UNAVAILABLE, why))
-            elif job.contender == TRAINER:
+            elif job.contender in TRAINERS:
                 for case in job.cases:
-                    self.record(job, case, trainer.measure(self.options, case))
+                    self.record(job, case, trainer.measure(self.options, job.contender, case))
             else:
                 self.take_turn(job)
         self.results.run |= {"complete": True, "seconds": round(time.monotonic() - self.started)}

@@ -8,13 +8,14 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from peers.plan import TRAINER, Row
+from peers.plan import FP8_TRAINER, TRAINER, Row
 from peers.results import OUT_OF_MEMORY
 from peers.run_file import STEP_LABELS, RunFile, contenders
 from scaling import GIB
 
 STYLES: dict[str, dict[str, Any]] = {
     TRAINER: {"color": "#0053a0", "marker": "o", "linewidth": 2.6, "zorder": 4},
+    FP8_TRAINER: {"color": "#0053a0", "marker": "*", "markersize": 11, "linestyle": ":"},
     "stepfuse": {"color": "#56b4e9", "marker": "o", "linewidth": 2, "zorder": 3},
     "eager": {"color": "#8c8c8c", "marker": "v"},
     "compile": {"color": "#d55e00", "marker": "s"},
@@ -71,11 +72,11 @@ def draw(run: RunFile, path: Path) -> None:
 
     ranks = run.options["ranks"]
     where = run.card if ranks == 1 else f"{ranks} x {run.card}"
-    title = f"One training step of {run.options['model']} on {where}"
+    title = f"One training step of {run.options['model']} on {where}, in bf16 unless marked"
     limits = {row["tokens"]: row["memory_limit_gib"] for row in run.steps}
     for limit in sorted({limit for limit in limits.values() if limit}):
         lengths = ", ".join(f"{n:,}" for n in run.lengths if limits[n] == limit)
-        title += f" (limited to {limit:g} GiB at {lengths} tokens)"
+        title += f"\n(limited to {limit:g} GiB at {lengths} tokens)"
     figure.suptitle(title)
     handles, labels = speed.get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)

@@ -19,9 +19,11 @@ ROOT = Path(__file__).resolve().parents[2]
 Row = dict[str, Any]
 
 TRAINER = "stepfuse-train"
+FP8_TRAINER = "stepfuse-train-fp8"
+TRAINERS = (TRAINER, FP8_TRAINER)
 KERNEL_CONTENDERS = ("stepfuse", "eager", "compile", "liger", "liger-default", "quack")
 # In running order. A waiting process holds a little of the card, so those that need most are last.
-STEP_CONTENDERS = ("floor", "compile", "stepfuse", "liger", "liger-checkpoint", "eager", TRAINER)
+STEP_CONTENDERS = ("floor", "compile", "stepfuse", "liger", "liger-checkpoint", "eager", *TRAINERS)
 LONG_CONTENDERS = ("liger-checkpoint", TRAINER)
 # Compiling is the longest wait, and most of it uses one core.
 CASES_A_COMPILER = {"compile": 4, "liger": 12}

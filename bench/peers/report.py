@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from peers.plan import ROOT, TRAINER, Row
+from peers.plan import FP8_TRAINER, ROOT, TRAINER, Row
 from peers.results import INACCURATE, OK, OUT_OF_MEMORY
 from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
 from peers.targets import PASSES, kernel_speedup, targets, total_speedup
@@ -72,8 +72,31 @@ def step_table(run: RunFile) -> Iterator[str]:
     mixed = run.options["layers"] is not None
     headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time over floor's"]
     headings += [f"Time over {TRAINER}'s", "Peak allocated GiB", "Driver's GiB", "Recompute"]
-    points = ((name, tokens) for tokens in run.lengths for name in contenders(run.steps))
+    names = [name for name in contenders(run.steps) if name != FP8_TRAINER]
+    points = ((name, tokens) for tokens in run.lengths for name in names)
     yield from table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
+
+
+def fp8_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
+    peers = (TRAINER, "compile")
+    headings = ["Tokens", "ms", "Spread", *(f"Speed over {LABELS[name]} in bf16" for name in peers)]
+    yield from table(
+        [*headings, "Peak allocated GiB", "Driver's GiB", "Recompute"],
+        (
+            [
+                f"{row['tokens']:,}",
+                cell(row, lambda row: f"{row['ms']:,.1f}"),
+                shown(row, "ms_spread", ".1%"),
+                *(
+                    ratio_cell(run.step_ratio("ms", name, FP8_TRAINER, row["tokens"]))
+                    for name in peers
+                ),
+                *(shown(row, key, ".2f", GIB) for key in ("peak_bytes", "device_bytes")),
+                row.get("recompute", ""),
+            ]
+            for row in rows
+        ),
+    )
 
 
 def floor_table(floors: list[Row]) -> Iterator[str]:
@@ -150,11 +173,13 @@ def notes(run: RunFile) -> Iterator[str]:
 
 def report(run: RunFile) -> Iterator[str]:
     floors = [row for row in run.steps if "gemm_ms" in row]
+    fp8_steps = [row for row in run.steps if row["contender"] == FP8_TRAINER]
     remarks = list(notes(run))
     yield from setting(run)
     for title, wanted, lines in (
         ("Targets", True, target_table(run)),
         ("The step", run.steps, step_table(run)),
+        ("The step in FP8", fp8_steps, fp8_table(run, fp8_steps)),
         ("The floor", floors, floor_table(floors)),
         ("Kernels", run.kernels, kernel_table(run)),
         ("The linear loss", run.losses, hot_table(run.losses)),

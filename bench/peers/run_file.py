@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from peers.cases import GEMM_BOUND, OPERATOR_SETS
-from peers.plan import TRAINER, Row
+from peers.plan import FP8_TRAINER, TRAINER, Row
 
 LABELS = {
     TRAINER: TRAINER,
+    FP8_TRAINER: f"{TRAINER} in FP8",
     "stepfuse": "stepfuse.torch",
     "eager": "Eager",
     "compile": "torch.compile",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from peers.cases import FURTHER, HEADLINE, Case
-from peers.plan import MODELS, TRAINER, Row
+from peers.plan import FP8_TRAINER, MODELS, TRAINER, Row
 from peers.results import OK
 from peers.run_file import RunFile
 from scaling import GIB
@@ -67,11 +67,18 @@ def _kernel_speedups(
     return speedups if len(speedups) == len(cases) and {"compile", "liger"} <= measured else []
 
 
-def _trainer_targets(run: RunFile) -> Iterator[Target]:
-    def peak_gib(tokens: int) -> float | None:
-        row = run.step(TRAINER, tokens)
-        return row["peak_bytes"] / GIB if "peak_bytes" in row else None
+def _peak_target(
+    run: RunFile, trainer: str, tokens: int, gib: float, may_recompute: bool = True
+) -> Target:
+    row = run.step(trainer, tokens)
+    peak = row["peak_bytes"] / GIB if "peak_bytes" in row else None
+    condition = "" if may_recompute else " with no GEMM recomputed"
+    name = f"{'FP8: ' if trainer == FP8_TRAINER else ''}{TRAINER}'s peak GiB{condition}, {tokens:,}"
+    holds = may_recompute or row.get("recompute", "").startswith("none")
+    return Target(name, peak, "at most", gib, holds)
 
+
+def _trainer_targets(run: RunFile) -> Iterator[Target]:
     for tokens in (4096, 8192):
         ratio = run.step_ratio("ms", TRAINER, "floor", tokens)
         bound = 1.08 if "H100" in run.card else 1.06
@@ -80,19 +87,30 @@ def _trainer_targets(run: RunFile) -> Iterator[Target]:
         ratio = run.step_ratio("ms", "compile", TRAINER, tokens)
         name = f"{TRAINER}'s speed over torch.compile's, {tokens:,}"
         yield Target(name, ratio, "at least", bound)
-    yield Target(f"{TRAINER}'s peak GiB, 4,096", peak_gib(4096), "at most", 63)
-    kept = run.step(TRAINER, 8192).get("recompute", "").startswith("none")
-    name = f"{TRAINER}'s peak GiB with no GEMM recomputed, 8,192"
-    yield Target(name, peak_gib(8192), "at most", 74, holds=kept)
-    name = f"{TRAINER}'s peak GiB for an 80 GB card, {LONG_TOKENS:,}"
-    yield Target(name, peak_gib(LONG_TOKENS), "at most", 78)
+    yield _peak_target(run, TRAINER, 4096, 63)
+    yield _peak_target(run, TRAINER, 8192, 74, may_recompute=False)
+    yield _peak_target(run, TRAINER, LONG_TOKENS, 78)
     ratio = run.step_ratio("ms", "liger-checkpoint", TRAINER, LONG_TOKENS)
     name = f"{TRAINER}'s speed over Liger's with checkpointing, {LONG_TOKENS:,}"
     yield Target(name, ratio, "at least", 1.2)
 
 
+def _fp8_targets(run: RunFile) -> Iterator[Target]:
+    for peer, label, tokens, bound in (
+        (TRAINER, "its own", 8192, 1.3),
+        ("compile", "torch.compile's", 4096, 1.4),
+    ):
+        ratio = run.step_ratio("ms", peer, FP8_TRAINER, tokens)
+        yield Target(
+            f"FP8: {TRAINER}'s speed over {label} in bf16, {tokens:,}", ratio, "at least", bound
+        )
+    yield _peak_target(run, FP8_TRAINER, 4096, 78, may_recompute=False)
+    yield _peak_target(run, FP8_TRAINER, 8192, 78)
+
+
 def _step_targets(run: RunFile) -> Iterator[Target]:
     yield from _trainer_targets(run)
+    yield from _fp8_targets(run)
     for tokens in (2048, 4096, 8192):
         speed = run.step_ratio("ms", "liger", "stepfuse", tokens)
         yield Target(f"stepfuse.hf.patch's speed over Liger's, {tokens:,}", speed, "above", 1)

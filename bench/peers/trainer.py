@@ -8,8 +8,17 @@ import tempfile
 from pathlib import Path
 
 from peers.cases import Case
-from peers.plan import MODELS, Row, step_counts
-from peers.results import FAILED, LEARNING_RATE, OK, OUT_OF_MEMORY, TIMED_OUT, fault, summary
+from peers.plan import FP8_TRAINER, MODELS, Row, step_counts
+from peers.results import (
+    FAILED,
+    LEARNING_RATE,
+    OK,
+    OUT_OF_MEMORY,
+    TIMED_OUT,
+    UNAVAILABLE,
+    fault,
+    summary,
+)
 
 
 def _command(options: argparse.Namespace, case: Case) -> list[str]:
@@ -30,8 +39,8 @@ def _command(options: argparse.Namespace, case: Case) -> list[str]:
     return [str(options.trainer.resolve()), *words, *options.trainer_flags]
 
 
-def measure(options: argparse.Namespace, case: Case) -> Row:
-    command = _command(options, case)
+def measure(options: argparse.Namespace, contender: str, case: Case) -> Row:
+    command = _command(options, case) + (["--fp8"] if contender == FP8_TRAINER else [])
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder) / "metrics.jsonl"
         try:
@@ -46,6 +55,8 @@ def measure(options: argparse.Namespace, case: Case) -> Row:
             return fault(TIMED_OUT, "it needs a longer --timeout")
         except OSError as error:
             return fault(FAILED, str(error))
+        if result.returncode != 0 and "--fp8 needs a GPU" in result.stderr:
+            return fault(UNAVAILABLE, result.stderr)
         if result.returncode != 0:
             too_large = re.search("does not fit|out of memory", result.stderr)
             reason = result.stderr or f"it ended with status {result.returncode}"

@@ -15,9 +15,22 @@ struct Fp8Format {
   int mantissa_bits;
   int least_exponent;  // of a normal value
   float largest;
+  // Between one scale and the next. E5M2 has range to spare, and a coarse scale is easier to guess.
+  int scale_octaves;
 
   static constexpr Fp8Format of(DType dtype) {
-    return dtype == DType::kE4M3 ? Fp8Format{3, -6, 448} : Fp8Format{2, -14, 57344};
+    return dtype == DType::kE4M3 ? Fp8Format{3, -6, 448, 1} : Fp8Format{2, -14, 57344, 4};
+  }
+
+  STEPFUSE_HOST_DEVICE float scale_for(float amax) const {
+    constexpr uint32_t kOctave = 1U << 23;  // in a float's bits
+    if (!(std::fabs(amax) < kInfinity)) return kNaN;
+    // Only an exact quotient can be a power of two, so its rounding does no harm.
+    const float least = std::fmax(std::fabs(amax) / largest, 0x1p-100F);
+    // One more octave makes the exponent's bias 128, which every step divides.
+    const uint32_t step = scale_octaves * kOctave;
+    return bit_cast<float>(((bit_cast<uint32_t>(least) + kOctave + step - 1) & ~(step - 1)) -
+                           kOctave);
   }
 
   // To nearest even, and saturating.

@@ -33,6 +33,7 @@ struct Gemm {
   // Further factors of alpha, each one F32 on the device. Given exactly if a and b are FP8.
   Values a_scale{};
   Values b_scale{};
+  bool fast_sums = false;  // of FP8 products, as fp8.h has it
 };
 
 // What cuBLASLt can put to use on Hopper and later. It works with less, or none.

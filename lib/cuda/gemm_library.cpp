@@ -87,21 +87,30 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, int64_
   set(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
 }
 
+// Not part of a plan, which calls share, since it holds the scales' addresses.
+void describe(cublasLtMatmulDescOpaque_t& product, const Gemm& gemm) {
+  check(lt().cublasLtMatmulDescInit_internal(&product, sizeof product, CUBLAS_COMPUTE_32F,
+                                             CUDA_R_32F),
+        "describing a product");
+  const auto setter = lt().cublasLtMatmulDescSetAttribute;
+  const auto operation = [](const Matrix& matrix) {
+    return static_cast<int32_t>(matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  };
+  set(setter, product, CUBLASLT_MATMUL_DESC_TRANSA, operation(gemm.b));
+  set(setter, product, CUBLASLT_MATMUL_DESC_TRANSB, operation(gemm.a));
+  if (!gemm.a_scale) return;
+  set(setter, product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b_scale.data);
+  set(setter, product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a_scale.data);
+  set(setter, product, CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(gemm.fast_sums));
+}
+
 }  // namespace
 
 struct GemmLibrary::Plan {
   Plan(cublasLtHandle_t handle, const Gemm& gemm, size_t workspace_bytes) {
     const auto matrices = operands(gemm);
-    check(lt().cublasLtMatmulDescInit_internal(&product, sizeof product, CUBLAS_COMPUTE_32F,
-                                               CUDA_R_32F),
-          "describing a product");
-    const auto operation = [](const Matrix& matrix) {
-      return static_cast<int32_t>(matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    };
-    set(lt().cublasLtMatmulDescSetAttribute, product, CUBLASLT_MATMUL_DESC_TRANSA,
-        operation(gemm.b));
-    set(lt().cublasLtMatmulDescSetAttribute, product, CUBLASLT_MATMUL_DESC_TRANSB,
-        operation(gemm.a));
+    cublasLtMatmulDescOpaque_t product{};
+    describe(product, gemm);
     describe(layouts[0], matrices[0], gemm.k, gemm.n, gemm.batches);
     describe(layouts[1], matrices[1], gemm.m, gemm.k, gemm.batches);
     describe(layouts[2], matrices[2], gemm.m, gemm.n, gemm.batches);
@@ -133,7 +142,6 @@ struct GemmLibrary::Plan {
   }
 
   // cuBLASLt only reads these, but takes them by non-const pointer.
-  mutable cublasLtMatmulDescOpaque_t product{};
   mutable std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts{};
   cublasLtMatmulAlgo_t algorithm{};
 };
@@ -144,8 +152,13 @@ GemmLibrary::~GemmLibrary() { lt().cublasLtDestroy(handle_); }
 
 std::shared_ptr<const GemmLibrary::Plan> GemmLibrary::plan_for(const Gemm& gemm,
                                                                size_t workspace_bytes) {
-  Key key{gemm.m, gemm.n, gemm.k, gemm.batches, static_cast<int64_t>(workspace_bytes)};
-  auto* next = key.begin() + 5;
+  Key key{gemm.m,
+          gemm.n,
+          gemm.k,
+          gemm.batches,
+          static_cast<int64_t>(workspace_bytes),
+          gemm.fast_sums ? 1 : 0};
+  auto* next = key.begin() + 6;
   for (const Matrix& matrix : operands(gemm)) {
     next = std::copy_n(
         std::array<int64_t, 5>{static_cast<int64_t>(matrix.rows.dtype), matrix.rows.stride,
@@ -165,18 +178,9 @@ void GemmLibrary::multiply(const Gemm& gemm, void* workspace, size_t workspace_b
   const auto plan = plan_for(gemm, workspace_bytes);
   const auto [b, a, addend, out] = operands(gemm);
   const float beta = beta_of(gemm);
-  // A plan is shared, so the scales' addresses go in a copy of its description.
-  cublasLtMatmulDescOpaque_t scaled;
-  cublasLtMatmulDesc_t product = &plan->product;
-  if (gemm.a_scale) {
-    scaled = plan->product;
-    set(lt().cublasLtMatmulDescSetAttribute, scaled, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
-        gemm.b_scale.data);
-    set(lt().cublasLtMatmulDescSetAttribute, scaled, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
-        gemm.a_scale.data);
-    product = &scaled;
-  }
-  check(lt().cublasLtMatmul(handle_, product, &gemm.alpha, b.rows.data, &plan->layouts[0],
+  cublasLtMatmulDescOpaque_t product{};
+  describe(product, gemm);
+  check(lt().cublasLtMatmul(handle_, &product, &gemm.alpha, b.rows.data, &plan->layouts[0],
                             a.rows.data, &plan->layouts[1], &beta, addend.rows.data,
                             &plan->layouts[2], out.rows.data, &plan->layouts[3], &plan->algorithm,
                             workspace, workspace_bytes, stream),

@@ -24,7 +24,7 @@ class GemmLibrary {
  private:
   struct Plan;
   // Everything that the choice of algorithm may depend on.
-  using Key = std::array<int64_t, 25>;
+  using Key = std::array<int64_t, 26>;
 
   std::shared_ptr<const Plan> plan_for(const Gemm& gemm, size_t workspace_bytes);
 

@@ -98,18 +98,13 @@ void ExerciseLinearJsd(Rig& rig, Dtype dtype, const Shape& shape) {
 DECLARE_FIXTURE(LinearJsd, true);
 INSTANTIATE_ON(LinearJsd, Contract, Subjects(false, ExerciseLinearJsd, 256));
 
-// Gives room for less and less of the logits, which takes the planner through all its plans.
 // dweight is of type T, since that is what limits the number of chunks.
 void SweepWorkspace(Device& device, const Shape& shape, int64_t vocab, Dtype dtype) {
   const int64_t logit_bytes = 2 * Count(Leading(shape)) * vocab * SizeOf(dtype);
-  uint64_t seed = vocab + 16 * dtype;
-  for (const double share_of_logits : {1.0, 0.55, 0.3, 0.13, 0.03, 0.0}) {
-    ++seed;
-    Rig rig(device, {.seed = seed,
-                     .workspace_share = share_of_logits == 1 ? 1.0 : 0.0,
-                     .spare_workspace_bytes = std::llround(share_of_logits * logit_bytes),
-                     .execution = seed % 4 == 0 ? Execution::kGraph : Execution::kDirect});
-    ForwardArgs args = DrawForward(rig, dtype, shape, vocab, seed % 3 == 0 ? kPeaked : kFlat);
+  for (const Conditions& conditions : ShrinkingWorkspaces(vocab + 16 * dtype, logit_bytes)) {
+    Rig rig(device, conditions);
+    ForwardArgs args =
+        DrawForward(rig, dtype, shape, vocab, conditions.seed % 3 == 0 ? kPeaked : kFlat);
     args.dweight = args.accumulate ? rig.Bell(dtype, ShapeOf(args.weight), 0, 0.05)
                                    : rig.Output(dtype, ShapeOf(args.weight));
     CheckBothForms(rig, args);

@@ -18,6 +18,7 @@ void VerifyForward(Rig& rig, const ForwardArgs& args) {
     return Modulated(rig, norm.Y(rstd, rounded), args.scale, args.shift);
   };
   rig.ExpectClose(args.y, y(false), norm.RoundsMidway() ? y(true) : Refs{});
+  if (IsGiven(args.amax)) rig.ExpectValues(args.amax, {LargestMagnitude(rig.After(args.y))});
 }
 
 void VerifyBackward(Rig& rig, const BackwardArgs& args) {
@@ -44,7 +45,7 @@ void VerifyBackward(Rig& rig, const BackwardArgs& args) {
 const auto kForward =
     OPERATOR(rms_norm_forward, VerifyForward, INPUT(x), INPUT(weight), INPUT(residual), OUTPUT(y),
              OUTPUT(sum), OUTPUT(rstd), OPTION(eps, 0x1p-23), OPTION(weight_offset, 0),
-             OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE), INPUT(scale), INPUT(shift));
+             OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE), INPUT(scale), INPUT(shift), OUTPUT(amax));
 
 const auto kBackward =
     OPERATOR(rms_norm_backward, VerifyBackward, INPUT(dy), INPUT(x), INPUT(weight), INPUT(rstd),
@@ -101,10 +102,29 @@ void ExerciseModulatedRmsNorm(Rig& rig, Dtype dtype, const Shape& shape) {
   rig.Check(kBackward(WithModulationGradients(rig, DrawBackward(rig, dtype, shape))));
 }
 
-// Two subjects, because most shared tests give every tensor, and would never run the plain norm.
+void ExerciseMeasuredRmsNorm(Rig& rig, Dtype dtype, const Shape& shape) {
+  ForwardArgs args = DrawForward(rig, dtype, shape);
+  args.amax = rig.Output(kF32, {});
+  rig.Check(kForward(rig.random().Chance() ? WithModulations(rig, args) : args));
+}
+
+// Several subjects, because most shared tests give every tensor, and would never run the plain
+// norm.
+TEST_ROW_OPERATOR(MeasuredRmsNorm, ExerciseMeasuredRmsNorm);
 TEST_ROW_OPERATOR(RmsNorm, ExerciseRmsNorm);
 TEST_ROW_OPERATOR(ModulatedRmsNorm, ExerciseModulatedRmsNorm);
 TEST_MODULATIONS(ModulatedRmsNorm, ExerciseModulatedRmsNorm);
+
+TEST_P(MeasuredRmsNorm, ReportsNan) {
+  Rig rig = MakeRig();
+  rig.AllowNan();
+  ForwardArgs args = kForward.Defaults();
+  args.x = rig.Input(kBF16, {3, 2}, {1, 2, kNan, 4, 5, 6});
+  args.y = rig.OutputLike(args.x);
+  args.amax = rig.Output(kF32, {});
+  rig.Check(kForward(args));
+  EXPECT_TRUE(std::isnan(rig.After(args.amax)[0]));
+}
 
 TEST_P(RmsNorm, TakesRowsOfZeros) {
   Rig rig = MakeRig();

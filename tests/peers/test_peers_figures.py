@@ -53,7 +53,13 @@ def test_a_cut_down_model_meets_no_target(verdict):
 @pytest.mark.parametrize(("recompute", "expected"), [("none", "met"), ("mlp", "missed")])
 def test_memory_saved_by_recomputing_does_not_count(verdict, recompute, expected):
     rows = [step("stepfuse-train", 8192, 1, peak_bytes=70 * 2**30, recompute=recompute)]
-    assert verdict("no GEMM recomputed", rows) == expected
+    assert verdict("no GEMM recomputed, 8,192", rows) == expected
+
+
+def test_fp8_counts_only_for_its_own_targets(verdict):
+    rows = [step("compile", 4096, 150), step("stepfuse-train-fp8", 4096, 100)]
+    assert verdict("torch.compile's in bf16, 4,096", rows) == "met"
+    assert verdict("torch.compile's, 4,096", rows) == "not measured"
 
 
 def test_the_best_peer_is_chosen_for_each_pass():

@@ -35,6 +35,16 @@ def compare(tmp_path):
     return run
 
 
+def test_fp8_has_a_table_of_its_own(compare, tmp_path):
+    plain, fp8 = compare("--long-lengths none --contenders stepfuse-train,stepfuse-train-fp8")
+    assert "FP8" in fp8["output"]
+    assert "FP8" not in plain["output"]
+    result = python("peers.report", tmp_path / "run.json", "--chart", tmp_path / "chart.png")
+    bf16_table, fp8_table = result.stdout.split("## The step\n")[1].split("## The step in FP8")
+    assert "FP8" not in bf16_table
+    assert f"| {plain['ms'] / fp8['ms']:.3f} |" in fp8_table.replace("*", "")
+
+
 def test_every_part_is_measured_and_reported(compare, tmp_path):
     rows = compare("--long-lengths 32 --contenders stepfuse,floor,stepfuse-train,quack")
     ours = [row for row in rows if row["contender"] != "quack"]

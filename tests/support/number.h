@@ -68,6 +68,15 @@ inline constexpr Ref kUnspecified{0, kInfinity};
 using Values = std::vector<double>;
 using Refs = std::vector<Ref>;
 
+// NaN if any value is.
+inline double LargestMagnitude(const Values& values) {
+  double largest = 0;
+  for (const double value : values) {
+    if (std::isnan(value) || std::abs(value) > largest) largest = std::abs(value);
+  }
+  return largest;
+}
+
 inline Refs AsRefs(const Values& values) { return {values.begin(), values.end()}; }
 
 double LogSumExp(const Values& row);

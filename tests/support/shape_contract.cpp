@@ -101,14 +101,22 @@ TEST_P(RowContract, TakesNarrowRows) {
   }
 }
 
-// A block, a small and a large cluster, and the streaming path, for the sanitizers.
-TEST_P(RowContract, TakesAWideRowOnEachPath) {
-  for (const int64_t extra : {8, 1}) {
-    Run(Aligned(extra, true), kBF16, {2, 16384 + extra});
-    Run(Aligned(extra + 1, true), kBF16, {2, 65536 + extra});
-    Run(Aligned(extra + 2, true), kF32, {1, 131072 + extra});
-    Run(Aligned(extra + 3, true), kF32, {1, 1048576 + extra});
-  }
+// A block, a small and a large cluster, and the streaming path, for the sanitizers. Racecheck is
+// slow on these, so each is a test that can have a process of its own.
+TEST_P(RowContract, TakesAWideRowInABlock) {
+  for (const int64_t extra : {8, 1}) Run(Aligned(extra, true), kBF16, {2, 16384 + extra});
+}
+
+TEST_P(RowContract, TakesAWideRowInASmallCluster) {
+  for (const int64_t extra : {8, 1}) Run(Aligned(extra + 1, true), kBF16, {2, 65536 + extra});
+}
+
+TEST_P(RowContract, TakesAWideRowInABigCluster) {
+  for (const int64_t extra : {8, 1}) Run(Aligned(extra + 2, true), kF32, {1, 131072 + extra});
+}
+
+TEST_P(RowContract, TakesAWideRowThatIsStreamed) {
+  for (const int64_t extra : {8, 1}) Run(Aligned(extra + 3, true), kF32, {1, 1048576 + extra});
 }
 
 TEST_P(RowContract, TakesLargeRowsOfF32) {

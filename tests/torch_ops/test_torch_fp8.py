@@ -6,7 +6,8 @@ from stepfuse import InvalidArgumentError
 
 
 def rounded(x, dtype):
-    scale = 2 ** (x.abs().max() / torch.finfo(dtype).max).log2().ceil()
+    octaves = 1 if dtype == torch.float8_e4m3fn else 4
+    scale = 2 ** (((x.abs().max() / torch.finfo(dtype).max).log2() / octaves).ceil() * octaves)
     return (x / scale).to(dtype).double() * scale
 
 

@@ -31,14 +31,15 @@ TEST(Schedule, WarmsUpThenFollowsACosine) {
 
 // Plans for a GPU, which need not be there.
 FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1,
-                        int ranks = 1) {
-  const StepSettings settings{.model = model_presets().at("qwen3-8b"),
-                              .batch = {seq_len, 1, micro_batches},
-                              .backend = STEPFUSE_BACKEND_CUDA,
-                              .dtype = kBF16,
-                              .adamw = {},
-                              .ranks = ranks,
-                              .reduce_dtype = kBF16};
+                        int ranks = 1, bool fp8 = false) {
+  StepSettings settings{.model = model_presets().at("qwen3-8b"),
+                        .batch = {seq_len, 1, micro_batches},
+                        .backend = STEPFUSE_BACKEND_CUDA,
+                        .dtype = kBF16,
+                        .adamw = {},
+                        .ranks = ranks,
+                        .reduce_dtype = kBF16};
+  settings.fp8 = fp8;
   return fit_step(settings, {.budget_bytes = budget_bytes},
                   *make_dry_attention(settings.attention_request()), RandomWeights(0));
 }
@@ -59,6 +60,15 @@ TEST(Fit, KeepsNormsOnlyForLittleMemory) {
     EXPECT_LE(step.plan.total_bytes(), most);
   }
   EXPECT_EQ(fit_qwen3_8b(12288, 78 * kGiB).choices.activations.blocks_keeping_norms, 0);
+}
+
+TEST(Fit, Fp8RecomputesNothingOnAn80GBCard) {
+  for (const int64_t seq_len : {4096, 8192}) {
+    const FittedStep step =
+        fit_qwen3_8b(seq_len, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/1, /*fp8=*/true);
+    EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
+    EXPECT_GT(step.choices.activations.blocks_keeping_norms, 0);
+  }
 }
 
 TEST(Fit, ARankOfEightHasFp32StateAndNoRecomputeWithin50GiB) {

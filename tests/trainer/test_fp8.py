@@ -1,5 +1,6 @@
 """--fp8, whose rounding the CPU back end shares with a GPU."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from comparisons import assert_identical
 from documents import random_documents, write_documents
+from reference_model import random_model
 from trainer_cli import placed, refusal, train, train_in_two_parts
 
 
@@ -27,9 +29,12 @@ def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: dict[str, objec
     assert {weight.dtype for weight in fp8.weights.values()} == {torch.bfloat16}
 
 
-def test_recompute_and_resume_change_no_bit(tmp_path: Path, flags: dict[str, object]) -> None:
+@pytest.mark.parametrize("recompute", ["mlp", "all"])
+def test_recompute_and_resume_change_no_bit(
+    tmp_path: Path, flags: dict[str, object], recompute: str
+) -> None:
     straight = train(tmp_path / "straight", fp8=True, **flags)
-    options = {"recompute": "all", "poison_memory": True}
+    options = {"recompute": recompute, "poison_memory": True}
     assert_identical(
         train_in_two_parts(tmp_path / "parts", 2, fp8=True, **flags, **options), straight
     )
@@ -46,6 +51,24 @@ def test_ranks_quantise_as_micro_batches_do(
     sharded = train(tmp_path / "sharded", **flags | placed(device, 2))
     assert sharded.losses == pytest.approx(summed.losses, rel=1e-5)
     assert sharded.grad_norms == pytest.approx(summed.grad_norms, rel=1e-5)
+
+
+@pytest.mark.parametrize("outlier", [0, 1e6])
+def test_zeros_and_an_outlier_give_no_nan(
+    tmp_path: Path, flags: dict[str, object], outlier: float
+) -> None:
+    model = random_model(tied=False)
+    with torch.no_grad():
+        # Of the first block's factors, this makes inputs and gradients zero too.
+        for layer in model.model.layers[0].modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight.zero_()
+        model.model.layers[1].mlp.up_proj.weight[0, 0] = outlier
+    model.save_pretrained(tmp_path / "start")
+    run = train(tmp_path / "run", fp8=True, **flags | {"model": tmp_path / "start"})
+    assert all(map(math.isfinite, run.losses + run.grad_norms))
+    assert not any(step["skipped"] for step in run.metrics)
+    assert all(weight.isfinite().all() for weight in run.weights.values())
 
 
 def test_other_sizes_are_refused() -> None:

@@ -87,9 +87,10 @@ def test_recompute_and_poisoned_memory_change_no_bit(
     assert_identical(run, solve(tied, **flags))
 
 
-def test_keeping_norms_changes_no_bit(tmp_path, device):
+@pytest.mark.parametrize("precision", [{}, {"fp8": True}], ids=["bf16", "fp8"])
+def test_keeping_norms_changes_no_bit(tmp_path, device, precision):
     flags = {"model": "tiny", "device": device, "dtype": "bf16", "deterministic": True}
-    flags |= {"seq_len": 32, "batch_size": 2, "steps": 3}
+    flags |= {"seq_len": 32, "batch_size": 2, "steps": 3} | precision
     keeping = train(tmp_path / "keeping", poison_memory=True, **flags)
     rebuilding = train(tmp_path / "rebuilding", recompute="none", **flags)
     assert "keep their norms" in summary_row(keeping.log, "recompute")

@@ -4,12 +4,48 @@
 
 namespace trainer {
 
-RmsNorm Block::normalize(const Tensor& x, const Tensor& weight) const {
-  return {executor_, x, weight, norm_eps_};
+namespace {
+
+BlockLayers<Linear> make_layers(Executor& executor, const BlockTensors& weights,
+                                const Tensor& scales) {
+  const auto layer = [&](const Tensor& weight, int64_t index) {
+    constexpr int64_t kWords = Linear::kScaleWords;
+    return Linear(executor, weight,
+                  scales.given() ? scales.slice(0, index * kWords, kWords) : scales);
+  };
+  return {layer(weights.qkv, 0), layer(weights.attention_out, 1), layer(weights.gate_up, 2),
+          layer(weights.down, 3)};
 }
 
-Buffer Block::project_qkv(const Tensor& normalized) const {
-  Buffer qkv = linear_.forward(normalized, weights_.qkv);
+// What a backward pass needs of a layer's input.
+Copies backward_copies(const Tensor& kept_output) {
+  return kept_output.given() ? Copies::kByColumn : Copies::kBoth;
+}
+
+}  // namespace
+
+Block::Block(Executor& executor, const Attention& attention, const Rotary& rotary, double norm_eps,
+             const BlockTensors& weights, const Tensor& scales, const Documents& documents)
+    : executor_(executor),
+      attention_(attention),
+      rotary_(rotary),
+      norm_eps_(norm_eps),
+      weights_(weights),
+      layers_(make_layers(executor, weights, scales)),
+      documents_(documents) {}
+
+Normalized Block::normalize(const Tensor& x, const Tensor& weight, const Linear& next,
+                            Copies copies) const {
+  const bool fp8 = next.inputs().fp8();
+  const Buffer amax = fp8 ? executor_.arena().allocate(kF32, {}) : Buffer();
+  RmsNorm norm(executor_, x, weight, norm_eps_, amax);
+  Factor y = next.inputs().of(norm.y(), copies, amax);
+  if (fp8) norm.release_y();
+  return {std::move(norm), std::move(y)};
+}
+
+Buffer Block::project_qkv(Factor& normalized, Factor* kept_weight) const {
+  Buffer qkv = layers_.qkv.forward(normalized, /*residual=*/{}, kept_weight);
   if (weights_.qkv_bias.given()) add_bias(executor_, qkv, weights_.qkv_bias);
   return qkv;
 }
@@ -35,21 +71,28 @@ void Block::attend(BlockActivations& kept) const {
 
 Buffer Block::forward(Buffer input, Recompute recompute, bool keeps_norms,
                       BlockActivations& kept) const {
+  const Copies copies = keeps_norms ? Copies::kBoth : Copies::kByRow;
+  const auto if_kept = [&](Factor& weight) { return keeps_norms ? &weight : nullptr; };
+
   kept.input = std::move(input);
-  kept.qkv =
-      project_qkv(kept.attention_norm.emplace(normalize(kept.input, weights_.attention_norm)).y());
+  kept.attention_norm.emplace(normalize(kept.input, weights_.attention_norm, layers_.qkv, copies));
+  kept.qkv = project_qkv(kept.attention_norm->y, if_kept(kept.weights.qkv));
   if (!keeps_norms) kept.attention_norm.reset();
   attend(kept);
   if (!keeps_norms) kept.rotated.reset();
   if (recompute == Recompute::kAll) kept.qkv.release();
-  kept.midway = linear_.forward(kept.attended, weights_.attention_out, kept.input);
+  kept.attended_factor = layers_.attention_out.inputs().of(kept.attended, copies);
+  kept.midway = layers_.attention_out.forward(*kept.attended_factor, kept.input,
+                                              if_kept(kept.weights.attention_out));
+  if (!keeps_norms) kept.attended_factor.reset();
 
-  kept.mlp_norm.emplace(normalize(kept.midway, weights_.mlp_norm));
-  kept.gate_up = linear_.forward(kept.mlp_norm->y(), weights_.gate_up);
+  kept.mlp_norm.emplace(normalize(kept.midway, weights_.mlp_norm, layers_.gate_up, copies));
+  kept.gate_up =
+      layers_.gate_up.forward(kept.mlp_norm->y, /*residual=*/{}, if_kept(kept.weights.gate_up));
   if (!keeps_norms) kept.mlp_norm.reset();
-  const Buffer activated = swiglu(executor_, kept.gate_up);
+  Factor activated = layers_.down.inputs().of_swiglu(kept.gate_up);
   if (recompute != Recompute::kNone) kept.gate_up.release();
-  Buffer output = linear_.forward(activated, weights_.down, kept.midway);
+  Buffer output = layers_.down.forward(activated, kept.midway, if_kept(kept.weights.down));
   if (recompute == Recompute::kAll) kept.midway.release();
   return output;
 }
@@ -63,41 +106,51 @@ void Block::backward(BlockActivations kept, const Tensor& dresidual,
 void Block::mlp_backward(BlockActivations& kept, const Tensor& dresidual,
                          const BlockGradients& gradients) const {
   const auto& [dweights, accumulate] = gradients;
-  const Buffer midway = kept.midway.given()
-                            ? std::move(kept.midway)
-                            : linear_.forward(kept.attended, weights_.attention_out, kept.input);
-  const RmsNorm norm =
-      kept.mlp_norm ? std::move(*kept.mlp_norm) : normalize(midway, weights_.mlp_norm);
-  const Buffer gate_up =
-      kept.gate_up.given() ? std::move(kept.gate_up) : linear_.forward(norm.y(), weights_.gate_up);
-
-  {
-    const Factor doutput = linear_.gradient(dresidual);
-    const Buffer dactivated = linear_.input_gradient(doutput, weights_.down);
-    swiglu_backward(executor_, gate_up, dactivated);
-    const Tensor& activated = dactivated;
-    linear_.weight_gradient(doutput, activated, {dweights.down, accumulate});
+  if (!kept.midway.given()) {
+    kept.attended_factor = layers_.attention_out.inputs().of(kept.attended, Copies::kBoth);
+    kept.midway = layers_.attention_out.forward(*kept.attended_factor, kept.input, nullptr);
   }
-  // swiglu_backward left the gradient in gate_up's place.
-  const Factor dgate_up = linear_.gradient(gate_up);
-  linear_.weight_gradient(dgate_up, norm.y(), {dweights.gate_up, accumulate});
-  norm.backward(weights_.mlp_norm, linear_.input_gradient(dgate_up, weights_.gate_up), dresidual,
-                dresidual, {dweights.mlp_norm, accumulate});
+  const Buffer midway = std::move(kept.midway);
+  auto [norm, normalized] = kept.mlp_norm ? std::move(*kept.mlp_norm)
+                                          : normalize(midway, weights_.mlp_norm, layers_.gate_up,
+                                                      backward_copies(kept.gate_up));
+  if (!kept.gate_up.given()) {
+    kept.gate_up = layers_.gate_up.forward(normalized, /*residual=*/{}, nullptr);
+  }
+
+  Factor dgate_up;
+  {
+    const Factor doutput = layers_.down.gradients().of(dresidual, Copies::kBoth);
+    Buffer dactivated = layers_.down.input_gradient(doutput, std::move(kept.weights.down));
+    SwiGluGradients swiglu = layers_.gate_up.gradients().of_swiglu_backward(
+        std::move(kept.gate_up), std::move(dactivated), layers_.down.inputs());
+    layers_.down.weight_gradient(doutput, swiglu.y, {dweights.down, accumulate});
+    dgate_up = std::move(swiglu.dgate_up);
+  }
+  layers_.gate_up.weight_gradient(dgate_up, normalized, {dweights.gate_up, accumulate});
+  norm.backward(weights_.mlp_norm,
+                layers_.gate_up.input_gradient(dgate_up, std::move(kept.weights.gate_up)),
+                dresidual, dresidual, {dweights.mlp_norm, accumulate});
 }
 
 void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
                                const BlockGradients& gradients) const {
   const auto& [dweights, accumulate] = gradients;
   const AttentionShape& shape = attention_.shape();
-  const RmsNorm norm = kept.attention_norm ? std::move(*kept.attention_norm)
-                                           : normalize(kept.input, weights_.attention_norm);
-  if (!kept.qkv.given()) kept.qkv = project_qkv(norm.y());
+  auto [norm, normalized] = kept.attention_norm ? std::move(*kept.attention_norm)
+                                                : normalize(kept.input, weights_.attention_norm,
+                                                            layers_.qkv, backward_copies(kept.qkv));
+  if (!kept.qkv.given()) kept.qkv = project_qkv(normalized, nullptr);
 
-  const Factor doutput = linear_.gradient(dresidual);
-  linear_.weight_gradient(doutput, kept.attended, {dweights.attention_out, accumulate});
+  const Linear& out = layers_.attention_out;
+  const Factor doutput = out.gradients().of(dresidual, Copies::kBoth);
+  if (!kept.attended_factor)
+    kept.attended_factor = out.inputs().of(kept.attended, Copies::kByColumn);
+  out.weight_gradient(doutput, *kept.attended_factor, {dweights.attention_out, accumulate});
+  kept.attended_factor.reset();
   const Buffer dqkv = executor_.arena().allocate_like(kept.qkv);
   {
-    const Buffer dattended = linear_.input_gradient(doutput, weights_.attention_out);
+    const Buffer dattended = out.input_gradient(doutput, std::move(kept.weights.attention_out));
     const Rotated rotated = kept.rotated ? std::move(*kept.rotated) : rotate(kept.qkv);
     attention_.backward(executor_, rotated.heads, documents_.attention_index,
                         shape.split_heads(kept.attended), kept.attention_statistics,
@@ -107,10 +160,11 @@ void Block::attention_backward(BlockActivations& kept, const Tensor& dresidual,
                    dweights, accumulate);
 
   if (dweights.qkv_bias.given()) bias_gradient(executor_, dqkv, {dweights.qkv_bias, accumulate});
-  const Factor dprojected = linear_.gradient(dqkv);
-  linear_.weight_gradient(dprojected, norm.y(), {dweights.qkv, accumulate});
-  norm.backward(weights_.attention_norm, linear_.input_gradient(dprojected, weights_.qkv),
-                dresidual, dresidual, {dweights.attention_norm, accumulate});
+  const Factor dprojected = layers_.qkv.gradients().of(dqkv, Copies::kBoth);
+  layers_.qkv.weight_gradient(dprojected, normalized, {dweights.qkv, accumulate});
+  norm.backward(weights_.attention_norm,
+                layers_.qkv.input_gradient(dprojected, std::move(kept.weights.qkv)), dresidual,
+                dresidual, {dweights.attention_norm, accumulate});
 }
 
 }  // namespace trainer

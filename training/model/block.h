@@ -27,6 +27,21 @@ struct Rotated {
   Heads heads;
 };
 
+// A norm, and its result as the next layer's input.
+struct Normalized {
+  RmsNorm norm;
+  Factor y;
+};
+
+// Of each linear layer in a block.
+template <class Each>
+struct BlockLayers {
+  Each qkv;
+  Each attention_out;
+  Each gate_up;
+  Each down;
+};
+
 // What a forward pass leaves for the backward pass, which rebuilds any that is not given. The
 // result of SwiGLU is never kept, and that of attention always is.
 struct BlockActivations {
@@ -37,9 +52,11 @@ struct BlockActivations {
   Buffer midway;
   Buffer gate_up;
   // Cheap to rebuild.
-  std::optional<RmsNorm> attention_norm;
+  std::optional<Normalized> attention_norm;
   std::optional<Rotated> rotated;
-  std::optional<RmsNorm> mlp_norm;
+  std::optional<Normalized> mlp_norm;
+  std::optional<Factor> attended_factor;
+  BlockLayers<Factor> weights;  // with FP8
 };
 
 struct BlockGradients {
@@ -55,25 +72,24 @@ struct Documents {
 
 class Block {
  public:
-  Block(Executor& executor, const Linear& linear, const Attention& attention, const Rotary& rotary,
-        double norm_eps, const BlockTensors& weights, const Documents& documents)
-      : executor_(executor),
-        linear_(linear),
-        attention_(attention),
-        rotary_(rotary),
-        norm_eps_(norm_eps),
-        weights_(weights),
-        documents_(documents) {}
+  // F32 words for a block's FP8 scales.
+  static constexpr int64_t kScaleWords = 4 * Linear::kScaleWords;
 
-  // Returns the output and fills `kept`. `keeps_norms` is for a block that recomputes nothing.
+  // The GEMMs are in FP8 if `scales` is given.
+  Block(Executor& executor, const Attention& attention, const Rotary& rotary, double norm_eps,
+        const BlockTensors& weights, const Tensor& scales, const Documents& documents);
+
+  // Returns the output and fills `kept`. `keeps_norms`, for a block that recomputes nothing, keeps
+  // all that is cheap to rebuild.
   Buffer forward(Buffer input, Recompute recompute, bool keeps_norms, BlockActivations& kept) const;
   // Turns `dresidual` from the output's gradient into the input's, and releases what was kept.
   void backward(BlockActivations kept, const Tensor& dresidual,
                 const BlockGradients& gradients) const;
 
  private:
-  [[nodiscard]] RmsNorm normalize(const Tensor& x, const Tensor& weight) const;
-  [[nodiscard]] Buffer project_qkv(const Tensor& normalized) const;
+  [[nodiscard]] Normalized normalize(const Tensor& x, const Tensor& weight, const Linear& next,
+                                     Copies copies) const;
+  [[nodiscard]] Buffer project_qkv(Factor& normalized, Factor* kept_weight) const;
   [[nodiscard]] Rotated rotate(const Tensor& qkv) const;
   void attend(BlockActivations& kept) const;
   void mlp_backward(BlockActivations& kept, const Tensor& dresidual,
@@ -82,11 +98,11 @@ class Block {
                           const BlockGradients& gradients) const;
 
   Executor& executor_;
-  const Linear& linear_;
   const Attention& attention_;
   const Rotary& rotary_;
   double norm_eps_;
   BlockTensors weights_;
+  BlockLayers<Linear> layers_;
   Documents documents_;
 };
 

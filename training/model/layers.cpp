@@ -23,10 +23,10 @@ void bias_gradient(Executor& executor, const Tensor& dy, const WeightGradient& d
   executor.run(adding);
 }
 
-RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps)
+RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps,
+                 const Tensor& amax)
     : executor_(executor),
       x_(x),
-
       y_(executor.arena().allocate_like(x)),
       rstd_(executor.arena().allocate(kF32, {x.shape[0]})) {
   auto args = default_args<stepfuse_rms_norm_forward_args>();
@@ -34,6 +34,7 @@ RmsNorm::RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, doub
   args.weight = weight;
   args.y = y_;
   args.rstd = rstd_;
+  args.amax = amax;
   args.eps = eps;
   args.rounding = kNormRounding;
   executor.run(args);

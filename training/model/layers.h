@@ -20,9 +20,13 @@ void bias_gradient(Executor& executor, const Tensor& dy, const WeightGradient& d
 // One application of RMSNorm.
 class RmsNorm {
  public:
-  RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps);
+  // `amax`, if given, gets the largest magnitude in y.
+  RmsNorm(Executor& executor, const Tensor& x, const Tensor& weight, double eps,
+          const Tensor& amax = {});
 
   [[nodiscard]] const Tensor& y() const { return y_; }
+  // The backward pass does not need it.
+  void release_y() { y_.release(); }
 
   // dx = the gradient through the norm + dresidual. dx may be dy, or dresidual, which is optional.
   // The weight is given again, since a sharded store has moved it since the forward pass.

@@ -1,5 +1,7 @@
 #include "model/linear.h"
 
+#include <utility>
+
 #include "ops/basic.h"
 
 namespace trainer {
@@ -9,42 +11,22 @@ namespace {
 constexpr DType kValueFormat = kE4M3;
 constexpr DType kGradientFormat = kE5M2;
 
+Tensor scale_at(const Tensor& scales, int64_t index) {
+  return scales.given() ? scales.select(0, index * Linear::kScaleStride) : scales;
+}
+
 }  // namespace
 
-Factor::Operand Factor::rows() const { return {scale.given() ? Tensor(by_row) : matrix, scale}; }
-
-Factor::Operand Factor::columns() const {
-  return {scale.given() ? Tensor(by_column) : transposed(matrix), scale};
-}
-
-Factor Linear::factor(const Tensor& matrix, DType format, Copies copies) const {
-  Factor result{matrix};
-  if (!fp8_) return result;
-  Arena& arena = executor_.arena();
-  if (copies != Copies::kByColumn) result.by_row = arena.allocate(format, matrix.sizes());
-  if (copies != Copies::kByRow)
-    result.by_column = arena.allocate(format, transposed(matrix).sizes());
-  result.scale = arena.allocate(kF32, {});
-  const Buffer amax = arena.allocate(kF32, {});
-
-  auto measuring = default_args<stepfuse_abs_max_args>();
-  measuring.x = matrix;
-  measuring.amax = amax;
-  executor_.run(measuring);
-
-  auto args = default_args<stepfuse_fp8_quantize_args>();
-  args.x = matrix;
-  args.amax = amax;
-  args.q = result.by_row;
-  args.q_transposed = result.by_column;
-  args.scale = result.scale;
-  executor_.run(args);
-  return result;
-}
+Linear::Linear(Executor& executor, const Tensor& weight, const Tensor& scales)
+    : executor_(executor),
+      weight_(weight),
+      inputs_(executor, kValueFormat, scale_at(scales, 0)),
+      weights_(executor, kValueFormat, scale_at(scales, 1)),
+      gradients_(executor, kGradientFormat, scale_at(scales, 2)) {}
 
 void Linear::multiply(const Factor::Operand& a, const Factor::Operand& b, const Tensor& out,
-                      const Tensor& addend) const {
-  if (!fp8_) return matmul(executor_, a.values, transposed(b.values), out, addend);
+                      const Tensor& addend, bool fast_sums) const {
+  if (!weights_.fp8()) return matmul(executor_, a.values, transposed(b.values), out, addend);
   auto args = default_args<stepfuse_scaled_matmul_args>();
   args.a = a.values;
   args.b = b.values;
@@ -52,30 +34,37 @@ void Linear::multiply(const Factor::Operand& a, const Factor::Operand& b, const 
   args.b_scale = b.scale;
   args.addend = addend;
   args.out = out;
+  args.fast_sums = fast_sums;
   executor_.run(args);
 }
 
-Buffer Linear::forward(const Tensor& x, const Tensor& weight, const Tensor& residual) const {
-  Buffer y = executor_.arena().allocate(x.dtype, {x.shape[0], weight.shape[0]});
-  const Factor inputs = factor(x, kValueFormat, Copies::kByRow);
-  multiply(inputs.rows(), factor(weight, kValueFormat, Copies::kByRow).rows(), y, residual);
+Buffer Linear::forward(Factor& x, const Tensor& residual, Factor* kept_weight) const {
+  Buffer y =
+      executor_.arena().allocate(weight_.dtype, {x.rows().values.shape[0], weight_.shape[0]});
+  Factor weight = weights_.of(weight_, kept_weight != nullptr ? Copies::kBoth : Copies::kByRow);
+  multiply(x.rows(), weight.rows(), y, residual, /*fast_sums=*/true);
+  if (weights_.fp8()) {
+    x.by_row.release();
+    weight.by_row.release();
+    if (kept_weight != nullptr) *kept_weight = std::move(weight);
+  }
   return y;
 }
 
-Factor Linear::gradient(const Tensor& dy) const {
-  return factor(dy, kGradientFormat, Copies::kBoth);
-}
-
-Buffer Linear::input_gradient(const Factor& dy, const Tensor& weight) const {
-  Buffer dx = executor_.arena().allocate(dy.matrix.dtype, {dy.matrix.shape[0], weight.shape[1]});
-  multiply(dy.rows(), factor(weight, kValueFormat, Copies::kByColumn).columns(), dx, /*addend=*/{});
+Buffer Linear::input_gradient(const Factor& dy, Factor kept_weight) const {
+  Buffer dx =
+      executor_.arena().allocate(weight_.dtype, {dy.rows().values.shape[0], weight_.shape[1]});
+  const Factor weight = kept_weight.by_column.given() ? std::move(kept_weight)
+                                                      : weights_.of(weight_, Copies::kByColumn);
+  multiply(dy.rows(), weight.columns(), dx, /*addend=*/{}, /*fast_sums=*/true);
   return dx;
 }
 
-void Linear::weight_gradient(const Factor& dy, const Tensor& x,
+void Linear::weight_gradient(const Factor& dy, const Factor& x,
                              const WeightGradient& dweight) const {
-  multiply(dy.columns(), factor(x, kValueFormat, Copies::kByColumn).columns(), dweight.tensor,
-           dweight.accumulate ? dweight.tensor : Tensor());
+  // These sums run over the tokens, which may be any number.
+  multiply(dy.columns(), x.columns(), dweight.tensor,
+           dweight.accumulate ? dweight.tensor : Tensor(), /*fast_sums=*/false);
 }
 
 }  // namespace trainer

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "device/trace.h"
+#include "ops/basic.h"
 
 namespace trainer {
 namespace {
@@ -21,8 +22,17 @@ Model::Model(Executor& executor, const ModelConfig& config, const ModelLayout& l
       attention_(attention),
       store_(store),
       policy_(std::move(policy)),
-      linear_(executor, fp8),
-      rotary_(executor, config, attention.shape().seq) {}
+      rotary_(executor, config, attention.shape().seq) {
+  if (fp8) {
+    fp8_scales_ =
+        executor.arena().resident("tables and scalars", kF32, {config.layers, Block::kScaleWords});
+  }
+}
+
+void Model::build_tables() const {
+  rotary_.build_tables();
+  if (fp8_scales_.given()) fill(executor_, fp8_scales_, 0);
+}
 
 std::vector<size_t> Model::weight_order(const ModelConfig& config, const ModelLayout& layout) {
   const auto layers = static_cast<size_t>(config.layers);
@@ -102,10 +112,11 @@ Buffer Model::embed(const MicroBatch& batch) {
 }
 
 Block Model::acquire_block(size_t layer, const MicroBatch& batch) {
-  return {executor_,        linear_,
-          attention_,       rotary_,
-          config_.norm_eps, layout_.block(store_.acquire_weights(ModelLayout::block_unit(layer))),
-          batch.documents};
+  const BlockTensors weights =
+      layout_.block(store_.acquire_weights(ModelLayout::block_unit(layer)));
+  const Tensor scales =
+      fp8_scales_.given() ? fp8_scales_.select(0, static_cast<int64_t>(layer)) : Tensor();
+  return {executor_, attention_, rotary_, config_.norm_eps, weights, scales, batch.documents};
 }
 
 // A tied table is given as the projection.

@@ -15,8 +15,9 @@ namespace trainer {
 // The ways in which the model can give up speed for memory.
 struct ActivationPolicy {
   std::vector<Recompute> recompute;  // one for each block
-  int64_t blocks_keeping_norms = 0;  // the last so many keep the results of their norms and RoPE
-  double loss_workspace_share = 1;   // as Executor::workspace_bytes takes it
+  // The last so many keep the results of their norms and RoPE, and any transposed FP8 copies.
+  int64_t blocks_keeping_norms = 0;
+  double loss_workspace_share = 1;  // as Executor::workspace_bytes takes it
 };
 
 struct MicroBatch {
@@ -36,7 +37,7 @@ class Model : Immovable {
   Model(Executor& executor, const ModelConfig& config, const ModelLayout& layout,
         const Attention& attention, UnitStore& store, ActivationPolicy policy, bool fp8);
 
-  void build_tables() const { rotary_.build_tables(); }
+  void build_tables() const;
 
   // The units whose weights forward_backward acquires, in order.
   static std::vector<size_t> weight_order(const ModelConfig& config, const ModelLayout& layout);
@@ -62,8 +63,8 @@ class Model : Immovable {
   const Attention& attention_;
   UnitStore& store_;
   ActivationPolicy policy_;
-  Linear linear_;
   Rotary rotary_;
+  Tensor fp8_scales_;  // given only with FP8
 };
 
 }  // namespace trainer

@@ -17,6 +17,15 @@ WorkDetail detail_of(const stepfuse_matmul_args& args) {
           .flops = 2 * static_cast<double>(element_count(out)) * static_cast<double>(depth)};
 }
 
+WorkDetail detail_of(const stepfuse_scaled_matmul_args& args) {
+  const Shape sizes{args.a.shape[0], args.b.shape[0], args.a.shape[1]};
+  return {.sizes = sizes, .flops = 2 * static_cast<double>(element_count(sizes))};
+}
+
+WorkDetail detail_of(const stepfuse_fp8_quantize_args& args) {
+  return {.sizes = {args.x.shape[0], args.x.shape[1]}};
+}
+
 void Executor::upload(const void* source, const Tensor& destination) {
   enqueue("upload", 0, [&](const stepfuse_launch& /*launch*/) {
     stream_->copy(destination.data, source, destination.bytes());

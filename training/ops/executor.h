@@ -20,6 +20,8 @@ WorkDetail detail_of(const Args& /*args*/) {
   return {};
 }
 WorkDetail detail_of(const stepfuse_matmul_args& args);
+WorkDetail detail_of(const stepfuse_scaled_matmul_args& args);
+WorkDetail detail_of(const stepfuse_fp8_quantize_args& args);
 
 // Queues a step's work on one stream and gives each piece its workspace. A dry executor queues
 // nothing, so the same code that trains can be run to record its use of memory.

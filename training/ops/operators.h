@@ -19,7 +19,6 @@ struct Operator;
     static constexpr auto kRun = stepfuse_##name;                   \
   }
 
-TRAINER_OPERATOR(abs_max);
 TRAINER_OPERATOR(adamw);
 TRAINER_OPERATOR(clip_factor);
 TRAINER_OPERATOR(copy);
@@ -27,6 +26,8 @@ TRAINER_OPERATOR(embedding_backward);
 TRAINER_OPERATOR(embedding_forward);
 TRAINER_OPERATOR(fill);
 TRAINER_OPERATOR(fp8_quantize);
+TRAINER_OPERATOR(fp8_swiglu_backward);
+TRAINER_OPERATOR(fp8_swiglu_forward);
 TRAINER_OPERATOR(linear_cross_entropy_forward);
 TRAINER_OPERATOR(matmul);
 TRAINER_OPERATOR(modulate_backward);

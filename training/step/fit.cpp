@@ -15,6 +15,8 @@ constexpr double kReducedLossWorkspaceShare = 0.25;
 
 // Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
 constexpr double kMemoryShareForNorms = 0.03;
+// With FP8 it also saves quantising the weights a second time.
+constexpr double kFp8MemoryShareForNorms = 0.08;
 
 // Runs the real step against a recording arena.
 MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choices,
@@ -87,9 +89,9 @@ FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limit
   if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNone)
     return step;
   const size_t bytes = step.plan.total_bytes();
-  const size_t most_bytes =
-      std::min(limits.budget_bytes,
-               bytes + static_cast<size_t>(kMemoryShareForNorms * static_cast<double>(bytes)));
+  const double share = settings.fp8 ? kFp8MemoryShareForNorms : kMemoryShareForNorms;
+  const size_t most_bytes = std::min(
+      limits.budget_bytes, bytes + static_cast<size_t>(share * static_cast<double>(bytes)));
   MemoryChoices choices = step.choices;
   for (int64_t fitting = 0, too_many = settings.model.layers + 1; fitting + 1 < too_many;) {
     const int64_t blocks = choices.activations.blocks_keeping_norms = (fitting + too_many) / 2;

@@ -86,7 +86,13 @@ from stepfuse.errors import (
 __version__ = (
     f"{abi.STEPFUSE_VERSION_MAJOR}.{abi.STEPFUSE_VERSION_MINOR}.{abi.STEPFUSE_VERSION_PATCH}"
 )
-from stepfuse._fp8 import abs_max, fp8_quantize, scaled_matmul
+from stepfuse._fp8 import (
+    abs_max,
+    fp8_quantize,
+    fp8_swiglu_backward,
+    fp8_swiglu_forward,
+    scaled_matmul,
+)
 
 __all__ = [
     "BackendError",
@@ -113,6 +119,8 @@ __all__ = [
     "flash_norm_linear_backward",
     "flash_norm_linear_forward",
     "fp8_quantize",
+    "fp8_swiglu_backward",
+    "fp8_swiglu_forward",
     "gated_residual_backward",
     "gated_residual_forward",
     "geglu_backward",

@@ -19,6 +19,7 @@ def rms_norm_forward(
     rounding: Rounding = "once",
     out: Array | None = None,
     rstd: Output = True,
+    amax: Array | None = None,
 ) -> tuple[Array, MaybeArray]:
     """RMSNorm over the last axis. Returns `(y, rstd)`.
 
@@ -33,8 +34,10 @@ def rms_norm_forward(
         rounding: "llama" also rounds `x * rstd` to x's dtype, as Llama and Qwen do.
         out: May be `x`.
         rstd: [...] float32, for the backward pass.
+        amax: One float32, to be filled with the largest magnitude in `y`, for `fp8_quantize`.
     """
     call = Call("rms_norm_forward", x=x, weight=weight, scale=scale, shift=shift)
+    call.write(amax=amax)
     results = call.output("y", out, x), call.optional("rstd", rstd, x, shape_of(x)[:-1], "float32")
     call.run(eps=eps, weight_offset=weight_offset, rounding=rounding)
     return results
@@ -53,6 +56,7 @@ def add_rms_norm_forward(
     out: Array | None = None,
     sum: Output = True,
     rstd: Output = True,
+    amax: Array | None = None,
 ) -> tuple[Array, MaybeArray, MaybeArray]:
     """`rms_norm_forward` of `sum = x + residual`, in one pass. Returns `(y, sum, rstd)`.
 
@@ -60,6 +64,7 @@ def add_rms_norm_forward(
     and its `dx` is the gradient of both `x` and `residual`.
     """
     call = Call("rms_norm_forward", x=x, residual=residual, weight=weight, scale=scale, shift=shift)
+    call.write(amax=amax)
     results = (
         call.output("y", out, x),
         call.optional("sum", sum, x),

@@ -553,9 +553,35 @@ class stepfuse_fp8_quantize_args(ctypes.Structure):
         ("struct_size", ctypes.c_uint64),
         ("x", stepfuse_tensor),
         ("amax", stepfuse_tensor),
+        ("guess", stepfuse_tensor),
         ("q", stepfuse_tensor),
         ("q_transposed", stepfuse_tensor),
         ("scale", stepfuse_tensor),
+    )
+
+
+class stepfuse_fp8_swiglu_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("gate_up", stepfuse_tensor),
+        ("guess", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+    )
+
+
+class stepfuse_fp8_swiglu_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("gate_up", stepfuse_tensor),
+        ("guess", stepfuse_tensor),
+        ("y_scale", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("y_transposed", stepfuse_tensor),
     )
 
 
@@ -568,6 +594,7 @@ class stepfuse_scaled_matmul_args(ctypes.Structure):
         ("b_scale", stepfuse_tensor),
         ("addend", stepfuse_tensor),
         ("out", stepfuse_tensor),
+        ("fast_sums", stepfuse_flag),
     )
 
 
@@ -673,6 +700,7 @@ class stepfuse_rms_norm_forward_args(ctypes.Structure):
         ("rounding", stepfuse_norm_rounding),
         ("scale", stepfuse_tensor),
         ("shift", stepfuse_tensor),
+        ("amax", stepfuse_tensor),
     )
 
 
@@ -1095,6 +1123,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_fp8_quantize_init": (stepfuse_status, ctypes.POINTER(stepfuse_fp8_quantize_args), ctypes.c_size_t,),
     "stepfuse_fp8_quantize_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_fp8_quantize_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_fp8_quantize": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_fp8_quantize_args),),
+    "stepfuse_fp8_swiglu_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_fp8_swiglu_forward_args), ctypes.c_size_t,),
+    "stepfuse_fp8_swiglu_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_fp8_swiglu_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_fp8_swiglu_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_fp8_swiglu_forward_args),),
+    "stepfuse_fp8_swiglu_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_fp8_swiglu_backward_args), ctypes.c_size_t,),
+    "stepfuse_fp8_swiglu_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_fp8_swiglu_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_fp8_swiglu_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_fp8_swiglu_backward_args),),
     "stepfuse_scaled_matmul_init": (stepfuse_status, ctypes.POINTER(stepfuse_scaled_matmul_args), ctypes.c_size_t,),
     "stepfuse_scaled_matmul_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_scaled_matmul_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_scaled_matmul": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_scaled_matmul_args),),

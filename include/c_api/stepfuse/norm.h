@@ -32,6 +32,7 @@ typedef struct stepfuse_rms_norm_forward_args {
   stepfuse_norm_rounding rounding; /* default ONCE */
   stepfuse_tensor scale;           /* optional modulation */
   stepfuse_tensor shift;           /* optional modulation */
+  stepfuse_tensor amax;            /* optional out, one F32: stepfuse_abs_max of y */
 } stepfuse_rms_norm_forward_args;
 
 stepfuse_status stepfuse_rms_norm_forward_init(stepfuse_rms_norm_forward_args* args, size_t size);

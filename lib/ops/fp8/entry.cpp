@@ -19,6 +19,33 @@ Rows aligned_matrix(const Tensor& tensor) {
   return rows;
 }
 
+Values optional_float(const Tensor& tensor) { return tensor.f32().single().values(); }
+
+Tensor float_matrix(const Tensor& tensor) { return tensor.required().floating().ranked(2, 2); }
+
+// The result, [rows, width], whose scale the call chooses.
+template <class Args>
+Fp8Result parse_result(const Args& args, Arguments& check, const Tensor& guess, int64_t rows,
+                       int64_t width) {
+  const Tensor q = check.output("q", args.q).fp8();
+  const Tensor transposed = check.output("q_transposed", args.q_transposed).fp8();
+  const DType dtype = (q || !transposed ? q : transposed).required().dtype();
+  return {dtype, q.shaped({rows, width}).rows(),
+          transposed.of({dtype}).shaped({width, rows}).rows(),
+          one_float(check.output("scale", args.scale, {guess}))};
+}
+
+// Sets the sizes and the first two inputs.
+template <class Formula>
+Tensor parse_gate_up(const stepfuse_tensor& view, Arguments& check, Fp8Map<Formula>& op) {
+  const Tensor gate_up = float_matrix(check.input("gate_up", view));
+  op.rows = gate_up.size(0);
+  op.width = gated_width(gate_up);
+  op.inputs[0] = gate_up.rows();
+  op.inputs[1] = op.inputs[0].from(0, op.width);
+  return gate_up;
+}
+
 }  // namespace
 
 AbsMax AbsMax::parse(const stepfuse_abs_max_args& args, Arguments& check) {
@@ -27,19 +54,46 @@ AbsMax AbsMax::parse(const stepfuse_abs_max_args& args, Arguments& check) {
 }
 
 Fp8Quantize Fp8Quantize::parse(const stepfuse_fp8_quantize_args& args, Arguments& check) {
-  const Tensor x = check.input("x", args.x).required().floating().ranked(2, 2);
+  const Tensor x = float_matrix(check.input("x", args.x));
   const Tensor amax = check.input("amax", args.amax);
-  const Tensor q = check.output("q", args.q).fp8();
-  const Tensor transposed = check.output("q_transposed", args.q_transposed).fp8();
+  const Tensor guess = check.input("guess", args.guess);
+  if (amax) guess.absent_because("amax is");
   Fp8Quantize op;
   op.rows = x.size(0);
   op.width = x.width();
-  op.dtype = (q || !transposed ? q : transposed).required().dtype();
-  op.x = x.rows();
-  op.amax = one_float(amax);
-  op.q = q.shaped(x.shape()).rows();
-  op.q_transposed = transposed.of({op.dtype}).shaped({op.width, op.rows}).rows();
-  op.scale = one_float(check.output("scale", args.scale));
+  op.inputs = {x.rows()};
+  op.amax = optional_float(amax);
+  op.guess = optional_float(guess);
+  op.results = {parse_result(args, check, guess, op.rows, op.width)};
+  return op;
+}
+
+Fp8SwiGluForward Fp8SwiGluForward::parse(const stepfuse_fp8_swiglu_forward_args& args,
+                                         Arguments& check) {
+  Fp8SwiGluForward op;
+  parse_gate_up(args.gate_up, check, op);
+  const Tensor guess = check.input("guess", args.guess);
+  op.guess = optional_float(guess);
+  op.results = {parse_result(args, check, guess, op.rows, op.width)};
+  return op;
+}
+
+Fp8SwiGluBackward Fp8SwiGluBackward::parse(const stepfuse_fp8_swiglu_backward_args& args,
+                                           Arguments& check) {
+  Fp8SwiGluBackward op;
+  const Tensor gate_up = parse_gate_up(args.gate_up, check, op);
+  const Tensor dy = check.input("dy", args.dy).required();
+  op.inputs[2] = dy.of({gate_up.dtype()}).shaped({op.rows, op.width}).rows();
+  const Tensor guess = check.input("guess", args.guess);
+  const Tensor y_scale = check.input("y_scale", args.y_scale);
+  op.guess = optional_float(guess);
+
+  const Fp8Result dgate = parse_result(args, check, guess, op.rows, 2 * op.width);
+  const Fp8Result dup{dgate.dtype, dgate.q.from(0, op.width), dgate.q_transposed.from(op.width),
+                      dgate.scale};
+  const Tensor y = check.output("y_transposed", args.y_transposed).fp8().needs(y_scale);
+  op.results = {
+      dgate, dup, {y.dtype(), {}, y.shaped({op.width, op.rows}).rows(), optional_float(y_scale)}};
   return op;
 }
 
@@ -63,6 +117,7 @@ ScaledMatmul ScaledMatmul::parse(const stepfuse_scaled_matmul_args& args, Argume
   const Tensor out = check.output("out", args.out, {addend}).required().floating();
   gemm.out = {aligned_matrix(out.shaped({gemm.m, gemm.n}))};
   gemm.addend = {aligned_matrix(addend.like(out))};
+  gemm.fast_sums = flag("fast_sums", args.fast_sums);
   return {gemm};
 }
 
@@ -70,4 +125,6 @@ ScaledMatmul ScaledMatmul::parse(const stepfuse_scaled_matmul_args& args, Argume
 
 STEPFUSE_DEFINE_OPERATOR(stepfuse_abs_max, AbsMax)
 STEPFUSE_DEFINE_OPERATOR(stepfuse_fp8_quantize, Fp8Quantize)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_fp8_swiglu_forward, Fp8SwiGluForward)
+STEPFUSE_DEFINE_OPERATOR(stepfuse_fp8_swiglu_backward, Fp8SwiGluBackward)
 STEPFUSE_DEFINE_OPERATOR(stepfuse_scaled_matmul, ScaledMatmul)

@@ -24,11 +24,8 @@ Inputs parse_inputs(const Args& args, Arguments& check, GatedForward& op) {
   if (in.gate_up.floating().ranked(1)) {
     in.gate.absent_because("gate_up is");
     in.up.absent_because("gate_up is");
-    if (in.gate_up.width() % 2 != 0) {
-      invalid("gate_up has shape ", in.gate_up.shape(), ", expected an even width");
-    }
     op.rows = in.gate_up.row_count();
-    op.width = in.gate_up.width() / 2;
+    op.width = gated_width(in.gate_up);
     op.gate = in.gate_up.rows();
     op.up = op.gate.from(0, op.width);
   } else {
@@ -109,6 +106,14 @@ using GeGluForward = Gated<GatedForward, stepfuse_geglu_forward_args>;
 using GeGluBackward = Gated<GatedBackward, stepfuse_geglu_backward_args>;
 
 }  // namespace
+
+int64_t gated_width(const Tensor& gate_up) {
+  if (gate_up.width() % 2 != 0) {
+    invalid("gate_up has shape ", gate_up.shape(), ", expected an even width");
+  }
+  return gate_up.width() / 2;
+}
+
 }  // namespace stepfuse
 
 STEPFUSE_DEFINE_OPERATOR(stepfuse_swiglu_forward, SwiGluForward)

@@ -56,6 +56,9 @@ struct TanhGelu {
 
 using Activation = std::variant<Silu, ExactGelu, TanhGelu>;
 
+// The width of each half.
+int64_t gated_width(const Tensor& gate_up);
+
 struct GatedForward {
   int64_t rows = 0;
   int64_t width = 0;

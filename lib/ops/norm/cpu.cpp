@@ -2,6 +2,7 @@
 
 #include "cpu/floats.h"
 #include "cpu/loops.h"
+#include "ops/common/abs_max.h"
 #include "ops/norm/op.h"
 
 namespace stepfuse {
@@ -101,6 +102,7 @@ void run(CpuCall /*call*/, const NormForward& op) {
     for (int64_t i = 0; op.bias && i < op.width; ++i) n[i] += bias[i];
     cpu::store(op.y[row], cpu::modulated(op.modulation, row, std::move(n)));
   });
+  if (op.amax) op.amax.set(0, cpu::largest_magnitude(op.rows, op.width, op.y));
 }
 
 void run(CpuCall /*call*/, const NormBackward& op) {

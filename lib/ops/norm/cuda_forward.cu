@@ -1,4 +1,5 @@
 #include "cuda/row_engine.cuh"
+#include "ops/common/abs_max.cuh"
 #include "ops/common/modulation.cuh"
 #include "ops/norm/op.h"
 
@@ -18,8 +19,15 @@ struct Forward {
   }
 };
 
-template <Given kGain, Given kModulation>
-struct RmsForward : Forward {
+// Stands in for RunningAbsMax where none is wanted.
+struct NoAbsMax {
+  __device__ NoAbsMax(const auto& /*row*/, const Values& /*amax*/) {}
+  __device__ void add(const auto& /*slot*/, const auto& /*values*/) {}
+  __device__ void finish(auto& /*row*/) const {}
+};
+
+template <Given kGain, Given kModulation, class AbsMax>
+struct RmsKernel : Forward {
   static constexpr int kSlots = 4;
 
   auto inputs() const { return std::array{op.x, op.residual}; }
@@ -34,6 +42,7 @@ struct RmsForward : Forward {
 
   template <class Row>
   __device__ void operator()(Row& row) const {
+    AbsMax amax(row, op.amax);
     float squares = 0;
     row.for_each([&](const auto& slot) {
       const auto s = summed(slot);
@@ -49,11 +58,19 @@ struct RmsForward : Forward {
       const auto s = summed(slot);
       auto h = slot.map([&](int i) { return s[i] * rstd; });
       if (op.gain.llama_rounding) h = slot.rounded(h);
-      slot.store(op.y, modulate(gain(h)));
+      const auto y = modulate(gain(h));
+      slot.store(op.y, y);
+      amax.add(slot, y);
       if (op.sum) slot.store(op.sum, s);
     });
+    amax.finish(row);
   }
 };
+
+template <Given kGain, Given kModulation>
+using RmsForward = RmsKernel<kGain, kModulation, NoAbsMax>;
+template <Given kGain, Given kModulation>
+using MeasuredRmsForward = RmsKernel<kGain, kModulation, cuda::RunningAbsMax>;
 
 template <Given kAffine, Given kModulation>
 struct LayerForward : Forward {
@@ -95,17 +112,20 @@ struct LayerForward : Forward {
   }
 };
 
+template <Given kOwn, Given kModulation>
+struct Form {};
+
 // kFull is what all of the norm's own parameters amount to.
 template <template <Given, Given> class Kernel, Given kFull>
 void run_norm(const CudaCall& call, const NormForward& op) {
   const Given own = cuda::given(op.gain.weight, op.bias, op.x.dtype);
   const Given modulation = cuda::given(op.modulation.scale, op.modulation.shift, op.x.dtype);
-  const auto ran = [&]<Given kOwn, Given kModulation>(const Kernel<kOwn, kModulation>& kernel) {
+  const auto ran = [&]<Given kOwn, Given kModulation>(Form<kOwn, kModulation>) {
     return own == kOwn && modulation == kModulation &&
-           cuda::run_if_ordinary(call, op.rows, op.width, kernel);
+           cuda::run_if_ordinary(call, op.rows, op.width, Kernel<kOwn, kModulation>{{op}});
   };
-  if (ran(Kernel<kFull, Given::kNeither>{{op}}) || ran(Kernel<kFull, Given::kBoth>{{op}}) ||
-      ran(Kernel<Given::kNeither, Given::kBoth>{{op}})) {
+  if (ran(Form<kFull, Given::kNeither>{}) || ran(Form<kFull, Given::kBoth>{}) ||
+      ran(Form<Given::kNeither, Given::kBoth>{})) {
     return;
   }
   cuda::run_rows(call, op.rows, op.width, Kernel<Given::kUnknown, Given::kUnknown>{{op}});
@@ -115,7 +135,9 @@ void run_norm(const CudaCall& call, const NormForward& op) {
 
 void run(CudaCall call, const NormForward& op) {
   if (op.kind == NormKind::kLayer) return run_norm<LayerForward, Given::kBoth>(call, op);
-  run_norm<RmsForward, Given::kFactor>(call, op);
+  if (!op.amax) return run_norm<RmsForward, Given::kFactor>(call, op);
+  cuda::RunningAbsMax::clear(call, op.amax);
+  run_norm<MeasuredRmsForward, Given::kFactor>(call, op);
 }
 
 }  // namespace stepfuse

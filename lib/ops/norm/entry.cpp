@@ -68,6 +68,7 @@ RmsNormForward RmsNormForward::parse(const stepfuse_rms_norm_forward_args& args,
       RmsGain::parse(check.input("weight", args.weight), x, args.weight_offset, args.rounding);
   parse_forward(args, check, x, op);
   op.sum = check.output("sum", args.sum, {x, residual}).needs(residual).like(x).rows();
+  op.amax = check.output("amax", args.amax).f32().single().values();
   return op;
 }
 

@@ -34,6 +34,7 @@ struct NormForward : Norm {
   float eps = 0;
   Rows y;
   Rows sum;
+  Values amax;  // RMSNorm only
 };
 
 struct NormBackward : Norm {

@@ -9,44 +9,51 @@ from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import autocast
 from stepfuse.torch._autograd import Gradients, backward_of
 from stepfuse.torch._custom_op import custom_op
-from stepfuse.torch._launch import empty_floats, launch
+from stepfuse.torch._launch import empty_as, empty_floats, launch
 
 _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 _MULTIPLE = 16
 
 
-def _quantize(x: Tensor, dtype: torch.dtype, transpose: bool = False) -> tuple[Tensor, Tensor]:
-    amax, scale = empty_floats(x, ()), empty_floats(x, ())
-    q = x.new_empty(x.shape[::-1] if transpose else x.shape, dtype=dtype)
-    launch("abs_max", {"amax": amax}, max_workspace_bytes=0, x=x)
-    outputs = {"q_transposed" if transpose else "q": q, "scale": scale}
-    launch("fp8_quantize", outputs, max_workspace_bytes=0, x=x, amax=amax)
-    return q, scale
+class _Factor:
+    """A matrix in FP8. Tensor cores sum only along rows, hence the transposed copy."""
 
-
-def _multiply(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor], like: Tensor) -> Tensor:
-    (a, a_scale), (b, b_scale) = left, right
-    out = like.new_empty((a.shape[0], b.shape[0]))
-    if a.shape[1] == 0:
-        return out.zero_()
-    launch("scaled_matmul", {"out": out}, a=a, b=b, a_scale=a_scale, b_scale=b_scale)
-    return out
+    def __init__(
+        self, x: Tensor, dtype: torch.dtype, *, by_row: bool = False, by_column: bool = False
+    ) -> None:
+        self.by_row = x.new_empty(x.shape, dtype=dtype) if by_row else None
+        self.by_column = x.new_empty(x.shape[::-1], dtype=dtype) if by_column else None
+        self.scale = empty_floats(x, ())
+        outputs = {"q": self.by_row, "q_transposed": self.by_column, "scale": self.scale}
+        launch("fp8_quantize", outputs, x=x)
 
 
 @custom_op(returns="y")
 def fp8_linear_forward(x: Tensor, weight: Tensor) -> Tensor:
-    return _multiply(_quantize(x, _VALUES), _quantize(weight, _VALUES), x)
+    a, b = _Factor(x, _VALUES, by_row=True), _Factor(weight, _VALUES, by_row=True)
+    y = x.new_empty((x.shape[0], weight.shape[0]))
+    _multiply(y, a.by_row, a.scale, b.by_row, b.scale)
+    return y
 
 
 @backward_of(fp8_linear_forward, gradients="x weight")
 def fp8_linear_backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
-    dx = dweight = None
-    if wanted[0]:
-        dx = _multiply(_quantize(dy, _GRADIENTS), _quantize(weight, _VALUES, transpose=True), x)
-    if wanted[1]:
-        by_output = _quantize(dy, _GRADIENTS, transpose=True)
-        dweight = _multiply(by_output, _quantize(x, _VALUES, transpose=True), weight)
+    dx, dweight = empty_as(x, wanted[0]), empty_as(weight, wanted[1])
+    a = _Factor(dy, _GRADIENTS, by_row=wanted[0] or not wanted[1], by_column=wanted[1])
+    for out, rows, other in ((dx, a.by_row, weight), (dweight, a.by_column, x)):
+        if out is not None:
+            b = _Factor(other, _VALUES, by_column=True)
+            _multiply(out, rows, a.scale, b.by_column, b.scale)
     return dx, dweight
+
+
+def _multiply(
+    out: Tensor, a: Tensor | None, a_scale: Tensor, b: Tensor | None, b_scale: Tensor
+) -> None:
+    if a is not None and a.shape[1] == 0:
+        out.zero_()
+    else:
+        launch("scaled_matmul", {"out": out}, a=a, b=b, a_scale=a_scale, b_scale=b_scale)
 
 
 def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -580,11 +580,39 @@ pub struct stepfuse_fp8_quantize_args {
     pub struct_size: u64,
     pub x: stepfuse_tensor,
     pub amax: stepfuse_tensor,
+    pub guess: stepfuse_tensor,
     pub q: stepfuse_tensor,
     pub q_transposed: stepfuse_tensor,
     pub scale: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_fp8_quantize_args>() == 888);
+const _: () = assert!(std::mem::size_of::<stepfuse_fp8_quantize_args>() == 1064);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_fp8_swiglu_forward_args {
+    pub struct_size: u64,
+    pub gate_up: stepfuse_tensor,
+    pub guess: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_fp8_swiglu_forward_args>() == 888);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_fp8_swiglu_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub gate_up: stepfuse_tensor,
+    pub guess: stepfuse_tensor,
+    pub y_scale: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub y_transposed: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_fp8_swiglu_backward_args>() == 1416);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -596,8 +624,9 @@ pub struct stepfuse_scaled_matmul_args {
     pub b_scale: stepfuse_tensor,
     pub addend: stepfuse_tensor,
     pub out: stepfuse_tensor,
+    pub fast_sums: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_scaled_matmul_args>() == 1064);
+const _: () = assert!(std::mem::size_of::<stepfuse_scaled_matmul_args>() == 1072);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -709,8 +738,9 @@ pub struct stepfuse_rms_norm_forward_args {
     pub rounding: stepfuse_norm_rounding,
     pub scale: stepfuse_tensor,
     pub shift: stepfuse_tensor,
+    pub amax: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_rms_norm_forward_args>() == 1440);
+const _: () = assert!(std::mem::size_of::<stepfuse_rms_norm_forward_args>() == 1616);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -1119,6 +1149,12 @@ extern "C" {
     pub fn stepfuse_fp8_quantize_init(args: *mut stepfuse_fp8_quantize_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_fp8_quantize_workspace(backend: stepfuse_backend, args: *const stepfuse_fp8_quantize_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_fp8_quantize(launch: *const stepfuse_launch, args: *const stepfuse_fp8_quantize_args) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_forward_init(args: *mut stepfuse_fp8_swiglu_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_fp8_swiglu_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_forward(launch: *const stepfuse_launch, args: *const stepfuse_fp8_swiglu_forward_args) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_backward_init(args: *mut stepfuse_fp8_swiglu_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_fp8_swiglu_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_fp8_swiglu_backward(launch: *const stepfuse_launch, args: *const stepfuse_fp8_swiglu_backward_args) -> stepfuse_status;
     pub fn stepfuse_scaled_matmul_init(args: *mut stepfuse_scaled_matmul_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_scaled_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_scaled_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_scaled_matmul(launch: *const stepfuse_launch, args: *const stepfuse_scaled_matmul_args) -> stepfuse_status;

@@ -6,8 +6,8 @@
 //! FP8 matrix products, with one scale for each tensor. core.h has the rules that all operators
 //! share. "FP8" is E4M3 or E5M2, which no other operator takes but stepfuse_copy, bit for bit.
 //!
-//! A product takes three steps, none of which reads a value on the host: find each factor's largest
-//! magnitude, quantise it, and multiply.
+//! A product takes two steps, neither of which reads a value on the host: quantise each factor, and
+//! multiply.
 //! ```
 
 operator! {
@@ -29,31 +29,92 @@ operator! {
     /// A call to `stepfuse_fp8_quantize`.
     ///
     /// ```text
-    /// q = round(x / scale), to nearest even and saturating. scale is the least power of two, from
-    /// 2^-100 up, at which amax fits the dtype, so dividing by it rounds nothing. If amax is not finite,
-    /// scale and q are NaN. Both back ends give the same bits.
+    /// q = round(x / scale), to nearest even and saturating. scale is the least power of 2 (for E5M2, of
+    /// 16) from 2^-100 up at which amax fits the dtype, so dividing by it rounds nothing. If amax is not
+    /// finite, scale and q are NaN. Both back ends give the same bits.
+    ///
+    /// Without amax, the call measures x and so reads it twice, unless `guess` turns out to be the
+    /// scale. A guess changes only the time, so it may hold anything; 0 wastes least when nothing is
+    /// known. The last step's scale is usually right.
     /// ```
     struct Fp8Quantize(stepfuse_fp8_quantize_args);
     fn fp8_quantize(stepfuse_fp8_quantize_init, stepfuse_fp8_quantize_workspace, stepfuse_fp8_quantize);
 
     /// `x`: \[rows, width\] float.
     input x();
-    /// `amax`: one F32.
+    /// `amax`: optional, one F32: x's largest magnitude.
     input amax();
+    /// `guess`: optional, one F32. Not with amax.
+    input guess();
     /// `q`: optional out \[rows, width\] FP8.
     output q();
     /// `q_transposed`: optional out \[width, rows\] FP8, of q's dtype. Needed without q.
     output q_transposed();
-    /// `scale`: out, one F32.
+    /// `scale`: out, one F32; may be guess.
     output scale();
+    /// Gives one view as both `guess` and `scale`, which replaces it.
+    in_place scale_overwriting_guess(scale, guess);
+}
+
+operator! {
+    /// A call to `stepfuse_fp8_swiglu_forward`.
+    ///
+    /// ```text
+    /// stepfuse_fp8_quantize of SwiGLU's y = silu(gate) * up, which goes straight from fp32 to FP8.
+    /// ```
+    struct Fp8SwigluForward(stepfuse_fp8_swiglu_forward_args);
+    fn fp8_swiglu_forward(stepfuse_fp8_swiglu_forward_init, stepfuse_fp8_swiglu_forward_workspace, stepfuse_fp8_swiglu_forward);
+
+    /// `gate_up`: \[rows, 2 \* width\] float: gate, then up.
+    input gate_up();
+    /// `guess`: optional, one F32.
+    input guess();
+    /// `q`: optional out \[rows, width\] FP8.
+    output q();
+    /// `q_transposed`: optional out \[width, rows\] FP8, of q's dtype. Needed without q.
+    output q_transposed();
+    /// `scale`: out, one F32; may be guess.
+    output scale();
+    /// Gives one view as both `guess` and `scale`, which replaces it.
+    in_place scale_overwriting_guess(scale, guess);
+}
+
+operator! {
+    /// A call to `stepfuse_fp8_swiglu_backward`.
+    ///
+    /// ```text
+    /// stepfuse_fp8_quantize of SwiGLU's dgate_up. It can also rebuild y, for the weight gradient of the
+    /// layer that reads y.
+    /// ```
+    struct Fp8SwigluBackward(stepfuse_fp8_swiglu_backward_args);
+    fn fp8_swiglu_backward(stepfuse_fp8_swiglu_backward_init, stepfuse_fp8_swiglu_backward_workspace, stepfuse_fp8_swiglu_backward);
+
+    /// `dy`: \[rows, width\] T.
+    input dy();
+    /// `gate_up`: as in the forward pass.
+    input gate_up();
+    /// `guess`: optional, one F32.
+    input guess();
+    /// `y_scale`: optional, one F32: the forward pass's scale.
+    input y_scale();
+    /// `q`: optional out \[rows, 2 \* width\] FP8.
+    output q();
+    /// `q_transposed`: optional out \[2 \* width, rows\], likewise.
+    output q_transposed();
+    /// `scale`: out, one F32; may be guess.
+    output scale();
+    /// Gives one view as both `guess` and `scale`, which replaces it.
+    in_place scale_overwriting_guess(scale, guess);
+    /// `y_transposed`: optional out \[width, rows\] FP8; needs y_scale.
+    output y_transposed();
 }
 
 operator! {
     /// A call to `stepfuse_scaled_matmul`.
     ///
     /// ```text
-    /// out = a_scale * b_scale * a b^T + addend. Products are exact and are summed in fp32 on the CPU; a
-    /// GPU's tensor cores keep fewer bits in each short run of a sum.
+    /// out = a_scale * b_scale * a b^T + addend. Products are exact and are summed in fp32 on the CPU. A
+    /// GPU's tensor cores keep fewer bits: in each short run of a sum, or with fast_sums in all of it.
     ///
     /// n and k are multiples of 16, k is not 0, and a and b are not both E5M2. A matrix's rows do not
     /// overlap, and each starts on 16 bytes. On CUDA it needs compute capability 8.9.
@@ -75,4 +136,6 @@ operator! {
     output out();
     /// Gives one view as both `addend` and `out`, which replaces it.
     in_place out_overwriting_addend(out, addend);
+    /// `fast_sums`: default 0.
+    flag fast_sums();
 }

@@ -56,6 +56,8 @@ operator! {
     input scale();
     /// `shift`: optional modulation.
     input shift();
+    /// `amax`: optional out, one F32: stepfuse_abs_max of y.
+    output amax();
 }
 
 operator! {

@@ -1,0 +1,123 @@
+"""Trains with and without --fp8 from two seeds, and reports their held-out losses.
+
+As a program, it prints a record's table in Markdown and draws its loss curves.
+"""
+
+import argparse
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import runners
+from source_corpus import Corpus
+from workload import Recipe, Shape, Workload
+
+SEEDS = (0, 1)
+PRECISIONS = {"bf16": {}, "FP8": {"fp8": True}}
+SMOOTHED_STEPS = 25
+
+
+def conduct(folder: Path, shape: Shape, recipe: Recipe, device: str, corpus: Corpus) -> dict:
+    """A seed sets the starting weights and the batches, which its two runs share."""
+    record = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        "recipe": dataclasses.asdict(recipe),
+        "runs": [],
+    }
+    with ThreadPoolExecutor(len(SEEDS) * len(PRECISIONS)) as pool:
+        started = []
+        for seed in SEEDS:
+            seeded = dataclasses.replace(recipe, seed=seed)
+            workload = Workload(folder / str(seed), shape, seeded, device)
+            workload.write(corpus)
+            for precision, flags in PRECISIONS.items():
+                flags = flags | {"dtype": "bf16", "optimizer_state": "fp32"}
+                future = pool.submit(runners.train_with_trainer, workload, **flags)
+                started.append(({"seed": seed, "precision": precision}, workload, future))
+    for run, workload, future in started:
+        result = future.result()
+        held_out = np.mean(runners.held_out_losses(workload, result.weights))
+        record["runs"].append(run | {"losses": result.losses, "held_out_loss": held_out})
+        record["parameters"] = sum(weight.numel() for weight in result.weights.values())
+    return record
+
+
+def run_of(record: dict, seed: int, precision: str) -> dict:
+    (run,) = (r for r in record["runs"] if (r["seed"], r["precision"]) == (seed, precision))
+    return run
+
+
+def held_out_gap(run: dict, reference: dict) -> float:
+    return run["held_out_loss"] / reference["held_out_loss"] - 1
+
+
+def fp8_gap(record: dict, seed: int) -> float:
+    return held_out_gap(run_of(record, seed, "FP8"), run_of(record, seed, "bf16"))
+
+
+def title(record: dict) -> str:
+    recipe = record["recipe"]
+    return (
+        f"Qwen3 of {record['parameters']:,} parameters, {recipe['steps']:,} steps of "
+        f"{recipe['batch_size'] * recipe['seq_len']:,} bytes; {record['device']}"
+    )
+
+
+def table(record: dict) -> str:
+    lines = [
+        "| Seed | bf16 | FP8 | FP8 against bf16 | bf16 against the other seed's |",
+        "|---" * 5 + "|",
+    ]
+    for seed, other in zip(SEEDS, reversed(SEEDS), strict=True):
+        bf16, fp8 = (run_of(record, seed, precision) for precision in PRECISIONS)
+        lines.append(
+            f"| {seed} | {bf16['held_out_loss']:.4f} | {fp8['held_out_loss']:.4f} "
+            f"| {fp8_gap(record, seed):+.2%} | {held_out_gap(bf16, run_of(record, other, 'bf16')):+.2%} |"
+        )
+    return "\n".join(lines)
+
+
+def draw(record: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    def smoothed(seed: int, precision: str) -> np.ndarray:
+        window = np.full(SMOOTHED_STEPS, 1 / SMOOTHED_STEPS)
+        return np.convolve(run_of(record, seed, precision)["losses"], window, "valid")
+
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    losses, gaps = figure.subplots(1, 2)
+    steps = np.arange(SMOOTHED_STEPS, record["recipe"]["steps"] + 1)
+    for seed, colour in zip(SEEDS, ("#0072b2", "#d55e00"), strict=True):
+        bf16, fp8 = (smoothed(seed, precision) for precision in PRECISIONS)
+        losses.plot(steps, bf16, color=colour, linewidth=1, label=f"bf16, seed {seed}")
+        losses.plot(steps, fp8, ":", color=colour, label=f"FP8, seed {seed}")
+        gaps.plot(steps, 100 * (fp8 / bf16 - 1), color=colour, linewidth=1, label=f"seed {seed}")
+    gaps.axhline(0, color="black", linewidth=0.6)
+    losses.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHED_STEPS} steps")
+    gaps.set(xlabel="step", ylabel="FP8 against bf16, %")
+    losses.legend()
+    gaps.legend()
+    figure.suptitle(title(record), fontsize="medium")
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("record", type=Path, help="a JSON file that the FP8 convergence test wrote")
+    parser.add_argument("--chart", type=Path, help="a .png or .svg file to draw the curves to")
+    arguments = parser.parse_args()
+    try:
+        record = json.loads(arguments.record.read_text())
+        print(f"{title(record)}.\n\n{table(record)}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot read {arguments.record} as an FP8 convergence record: {error!r}")
+    if arguments.chart:
+        draw(record, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
