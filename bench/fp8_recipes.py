@@ -1,7 +1,7 @@
 """Compares ways to scale FP8 factors, in plain PyTorch.
 
 `speed` times the twelve GEMMs of a Qwen3-8B block on a GPU. `accuracy` rounds the factors of a
-pretrained model's blocks as each recipe would, on any device, and compares its gradient with fp32's.
+pretrained model's blocks as each recipe would, and compares its gradient with fp32's.
 """
 
 import argparse
@@ -77,7 +77,7 @@ def gemm_operand(factor: Factor, is_b: bool) -> tuple[Tensor, Tensor, Any]:
     """In the layouts that `scaled_mm` takes."""
     parts, scales = quantized(*factor)
     values, scales = parts.view(factor[0].shape), scales[:, 0, :, 0]
-    kinds = functional.ScalingType  # type: ignore[attr-defined]
+    kinds = functional.ScalingType
     kind, scales = {
         (WHOLE, WHOLE): (kinds.TensorWise, scales),
         (1, WHOLE): (kinds.RowWise, scales.T if is_b else scales),
@@ -90,8 +90,10 @@ def gemm_operand(factor: Factor, is_b: bool) -> tuple[Tensor, Tensor, Any]:
 def gemm(a: Factor, b: Factor, fast_sums: bool) -> Callable[[], Tensor]:
     if a[1] == torch.bfloat16:
         return partial(torch.mm, a[0], b[0].T)
-    (a8, *a_scaling), (b8, *b_scaling) = gemm_operand(a, False), gemm_operand(b, True)
-    return partial(functional.scaled_mm, a8, b8, *a_scaling, *b_scaling, use_fast_accum=fast_sums)
+    (a8, a_scales, a_kind), (b8, b_scales, b_kind) = gemm_operand(a, False), gemm_operand(b, True)
+    return partial(
+        functional.scaled_mm, a8, b8, a_scales, a_kind, b_scales, b_kind, use_fast_accum=fast_sums
+    )
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

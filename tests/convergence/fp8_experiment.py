@@ -74,9 +74,10 @@ def table(record: dict) -> str:
     ]
     for seed, other in zip(SEEDS, reversed(SEEDS), strict=True):
         bf16, fp8 = (run_of(record, seed, precision) for precision in PRECISIONS)
+        between_seeds = held_out_gap(bf16, run_of(record, other, "bf16"))
         lines.append(
             f"| {seed} | {bf16['held_out_loss']:.4f} | {fp8['held_out_loss']:.4f} "
-            f"| {fp8_gap(record, seed):+.2%} | {held_out_gap(bf16, run_of(record, other, 'bf16')):+.2%} |"
+            f"| {fp8_gap(record, seed):+.2%} | {between_seeds:+.2%} |"
         )
     return "\n".join(lines)
 
