@@ -44,14 +44,19 @@ PER_ROW = Recipe("Per row", (1, WHOLE), (1, WHOLE), E4M3)
 PER_BLOCK = Recipe("Per block", (1, 128), (128, 128), E4M3)
 
 
+def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """The library's rule, which fp8.h states."""
+    least = amax / torch.finfo(dtype).max
+    octaves = 4 if dtype == E5M2 else 1
+    return ((least.log2() / octaves).ceil() * octaves).clamp(min=-100).exp2()
+
+
 def quantized(x: Tensor, dtype: torch.dtype, covered: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """Returns x in FP8, as [rows of scales, rows, columns of scales, columns], and the scales."""
     rows, columns = (size or whole for size, whole in zip(covered, x.shape, strict=True))
     x = functional.pad(x.float(), (0, -x.shape[1] % columns, 0, -x.shape[0] % rows))
     parts = x.contiguous().view(-1, rows, x.shape[1] // columns, columns)
-    least = parts.abs().amax((1, 3), keepdim=True) / torch.finfo(dtype).max
-    octaves = 4 if dtype == E5M2 else 1
-    scales = ((least.log2() / octaves).ceil() * octaves).clamp(min=-100).exp2()
+    scales = scale_for(parts.abs().amax((1, 3), keepdim=True), dtype)
     return (parts / scales).to(dtype), scales
 
 
