@@ -275,10 +275,14 @@ TEST_P(Fp8, TakesLargeMatrices) {
   ExpectNoGuessChangesABit(rig, kBackward, DrawBackward(rig, kBF16, 1040, 2056), {1});
 }
 
-TEST_P(Fp8, RefusesAGuessBesideAMaximumAndAResultWithoutItsScale) {
+TEST_P(Fp8, RefusesAGuessBesideAMaximum) {
   Rig rig = MakeRig();
   const QuantizeArgs args = Quantize(rig, rig.Bell(kBF16, {4, 16}), kE4M3, 1);
   EXPECT_INVALID(rig, kQuantize, args, guess, rig.Input(kF32, {}, {1}));
+}
+
+TEST_P(Fp8SwiGlu, RefusesAResultWithoutItsScaleAndAnOddWidth) {
+  Rig rig = MakeRig();
   const BackwardArgs backward = DrawBackward(rig, kBF16, 4, 16);
   EXPECT_INVALID(rig, kBackward, backward, y_scale, kAbsent);
   EXPECT_INVALID(rig, kBackward, backward, gate_up, rig.Bell(kBF16, {4, 33}));
