@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -98,6 +99,28 @@ def test_logits_are_skipped_only_in_training_unless_told():
 def test_the_forward_options_keep_their_meaning(options):
     model, batch = make_model(), make_batch() | options
     assert_match(results(patched_twin(model), batch), results(model, batch))
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.modeling_utils, "slice_logits_to_keep"),
+    reason="needs transformers 5.21",
+)
+@pytest.mark.parametrize("kept", [[[1, 5], [0, 7]], [[i < n for i in range(19)] for n in (1, 3)]])
+def test_each_sequence_may_keep_logits_of_its_own(kept):
+    options = {"shift_labels": torch.arange(4), "logits_to_keep": torch.tensor(kept)}
+    model, batch = make_model(), make_batch() | options
+    assert_match(results(patched_twin(model), batch), results(model, batch))
+
+
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_cache_is_continued_under_either_name(name, labelled):
+    model, ids = make_model().eval(), make_batch()["input_ids"]
+    twin, cache = patched_twin(model), transformers.DynamicCache()
+    for part in ids.split(12, dim=1):
+        output = twin(part, labels=part if labelled else None, **{name: cache})
+    assert output.past_key_values is cache
+    assert error(output.logits, model(ids).logits[:, 12:]) < 1e-5
 
 
 def test_tuples_hidden_states_and_attentions_are_returned():

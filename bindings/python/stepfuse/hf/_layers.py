@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 import stepfuse.torch as fused
 from stepfuse.hf._forwards import Forward, is_patched, runs_only_ours
 from stepfuse.hf._gated_mlp import GatedMlp, can_join
+from stepfuse.hf._releases import update_cache
 from stepfuse.torch._bypass import is_plain
 
 SILU_CLASSES = (nn.SiLU, SiLUActivation)
@@ -76,13 +77,16 @@ def attention_forward(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Tensor | None = None,
+    cache: Any = None,
+    *,
     past_key_values: Any = None,
     **kwargs: Any,
 ) -> Any:
     """transformers rotates through a module-level function, which no one model can replace."""
+    cache = past_key_values if cache is None else cache
     if not is_patched(self):
         return type(self).forward(
-            self, hidden_states, position_embeddings, attention_mask, past_key_values, **kwargs
+            self, hidden_states, position_embeddings, attention_mask, cache, **kwargs
         )
     q, k, v = (
         projection(hidden_states).unflatten(-1, (-1, self.head_dim))
@@ -90,8 +94,8 @@ def attention_forward(
     )
     q, k = _rotate(self, q, k, *position_embeddings)
     v = v.transpose(1, 2)
-    if past_key_values is not None:
-        k, v = past_key_values.update(k, v, self.layer_idx)
+    if cache is not None:
+        k, v = update_cache(cache, k, v, self.layer_idx, kwargs)
 
     if hasattr(self, "sliding_window"):
         kwargs["sliding_window"] = self.sliding_window

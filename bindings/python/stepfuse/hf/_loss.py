@@ -8,6 +8,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import stepfuse.torch as fused
 from stepfuse.hf._forwards import is_patched
+from stepfuse.hf._releases import CACHE_NAME, slice_logits_to_keep
 from stepfuse.torch._bypass import is_plain_linear
 
 
@@ -17,11 +18,13 @@ def causal_lm_forward(
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
-    past_key_values: Any = None,
+    cache: Any = None,
     inputs_embeds: Tensor | None = None,
     labels: Tensor | None = None,
     use_cache: bool | None = None,
     logits_to_keep: int | Tensor = 0,
+    *,
+    past_key_values: Any = None,
     **kwargs: Any,
 ) -> Any:
     skip_logits = kwargs.pop("skip_logits", None)
@@ -29,7 +32,7 @@ def causal_lm_forward(
         "input_ids": input_ids,
         "attention_mask": attention_mask,
         "position_ids": position_ids,
-        "past_key_values": past_key_values,
+        CACHE_NAME: past_key_values if cache is None else cache,
         "inputs_embeds": inputs_embeds,
         "use_cache": use_cache,
     }
@@ -40,19 +43,18 @@ def causal_lm_forward(
     return_dict = kwargs.pop("return_dict", None)
     body = self.model(**kwargs, return_dict=True)
     hidden = body.last_hidden_state
-    if not isinstance(logits_to_keep, int):
-        hidden = hidden[:, logits_to_keep]
-    elif logits_to_keep > 0:
-        hidden = hidden[:, -logits_to_keep:]
+    # Even a slice of everything would cost a copy of its gradient.
+    if isinstance(logits_to_keep, Tensor) or logits_to_keep > 0:
+        hidden = slice_logits_to_keep(hidden, logits_to_keep)
 
     skip_logits = self.training if skip_logits is None else skip_logits
     logits = None if skip_logits and is_plain_linear(self.lm_head) else self.lm_head(hidden)
     output = CausalLMOutputWithPast(
         loss=_loss(self.lm_head, hidden, logits, labels, kwargs),
         logits=logits,
-        past_key_values=body.past_key_values,
         hidden_states=body.hidden_states,
         attentions=body.attentions,
+        **{CACHE_NAME: getattr(body, CACHE_NAME)},
     )
     return (
         output

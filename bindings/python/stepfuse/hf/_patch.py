@@ -1,6 +1,5 @@
 """Choosing which modules of a model to patch, and saying which were."""
 
-import inspect
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -14,6 +13,7 @@ from stepfuse.errors import UnsupportedError
 from stepfuse.hf import _forwards
 from stepfuse.hf._layers import SILU_CLASSES, attention_forward, mlp_forward, norm_forward
 from stepfuse.hf._loss import causal_lm_forward
+from stepfuse.hf._releases import parameter_names
 
 _FAMILIES = {"Qwen3": modeling_qwen3, "Qwen2": modeling_qwen2, "Llama": modeling_llama}
 
@@ -105,7 +105,7 @@ def _obstacle(module: Any, swap: _Swap) -> str | None:
         return "something else has replaced its forward method"
     if swap.part == "rope" and _is_foreign(swap.source.apply_rotary_pos_emb):
         return "something else has replaced apply_rotary_pos_emb"
-    if _parameters(swap.original.forward) != _parameters(swap.forward):
+    if parameter_names(swap.original.forward) != parameter_names(swap.forward):
         return "its forward method takes other arguments in this version of transformers"
     if swap.part == "swiglu" and type(module.act_fn) not in SILU_CLASSES:
         return f"its activation is {type(module.act_fn).__name__}, not SiLU"
@@ -117,7 +117,3 @@ def _is_foreign(function: object) -> bool:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
     return home.partition(".")[0] not in ("transformers", "kernels")
-
-
-def _parameters(forward: _forwards.Forward) -> list[str]:
-    return list(inspect.signature(forward).parameters)
