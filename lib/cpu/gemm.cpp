@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "cpu/floats.h"
+#include "cpu/fork.h"
 #include "cpu/loops.h"
 
 namespace stepfuse {
@@ -113,6 +114,8 @@ void multiply_tile(const Gemm& gemm, int64_t batch, Range rows, Range columns) {
 }  // namespace
 
 void run(CpuCall /*call*/, const Gemm& gemm) {
+  const auto no_fork = cpu::delay_fork();  // OpenBLAS locks its buffers, and SerialBlas its count
+  if (openblas_get_parallel() == OPENBLAS_OPENMP) cpu::note_thread_pool();  // it shares a lone tile
   const SerialBlas serial;
   const int64_t tile = output_tile(gemm);
   const int64_t down = ceil_div(gemm.m, tile);

@@ -2,6 +2,8 @@
 
 #include <exception>
 
+#include "cpu/fork.h"
+
 namespace stepfuse::cpu {
 namespace {
 
@@ -12,7 +14,9 @@ constexpr int64_t kMaxPartialSums = 64;
 // An exception must not leave an OpenMP region, so one is carried out of it.
 void loop(int64_t count, bool parallel, const std::function<void(int64_t)>& body) {
   std::exception_ptr failure;
-#pragma omp parallel for schedule(static) if (parallel && count > 1)
+  const bool shared = parallel && count > 1;
+  if (shared) note_thread_pool();
+#pragma omp parallel for schedule(static) if (shared)
   for (int64_t i = 0; i < count; ++i) {
     try {
       body(i);

@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(stepfuse-tests ${sources})
-target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main)
+target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main
+  OpenMP::OpenMP_CXX)
 file(GLOB references *_reference.cpp)
 set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2)
 # This reference is defined step by step, so a product must not be fused with a sum.
