@@ -45,6 +45,10 @@ void VerifyAdamw(Rig& rig, const AdamwArgs& args) {
   Refs p = AsRefs(rig.Before(weights));
   Refs m = AsRefs(rig.Before(args.exp_avg));
   Refs v = AsRefs(rig.Before(args.exp_avg_sq));
+  const Values followed = args.follow_param != 0 ? rig.Before(args.param) : Values{};
+  for (size_t i = 0; i < followed.size(); ++i) {
+    if (followed[i] != Round(args.param.dtype, p[i].value)) p[i] = followed[i];
+  }
   for (size_t i = 0; i < grad.size(); ++i) {
     const double g = grad[i] * grad_factor;
     m[i] = args.beta1 * m[i] + (1 - args.beta1) * g;
@@ -72,11 +76,11 @@ const auto kClip =
     OPERATOR(clip_factor, VerifyClip, INPUT(sum_squares), OPTION(grad_scale, 1),
              OPTION(max_norm, 0), OUTPUT(norm), OUTPUT(factor), OUTPUT(skip), OUTPUT(step));
 
-const auto kAdamw =
-    OPERATOR(adamw, VerifyAdamw, OUTPUT(param), OUTPUT(master), INPUT(grad), OUTPUT(exp_avg),
-             OUTPUT(exp_avg_sq), OPTION(lr, 1e-3), OPTION(step, 1), OPTION(grad_factor, 1),
-             OPTION(skip, 0), OPTION(beta1, 0.9), OPTION(beta2, 0.999), OPTION(eps, 1e-8),
-             OPTION(weight_decay, 0.01), OPTION(seed, 0), OPTION(first_index, 0));
+const auto kAdamw = OPERATOR(adamw, VerifyAdamw, OUTPUT(param), OUTPUT(master), INPUT(grad),
+                             OUTPUT(exp_avg), OUTPUT(exp_avg_sq), OPTION(lr, 1e-3), OPTION(step, 1),
+                             OPTION(grad_factor, 1), OPTION(skip, 0), OPTION(beta1, 0.9),
+                             OPTION(beta2, 0.999), OPTION(eps, 1e-8), OPTION(weight_decay, 0.01),
+                             OPTION(seed, 0), OPTION(first_index, 0), OPTION(follow_param, 0));
 
 SumSquaresArgs DrawSumSquares(Rig& rig, Dtype dtype, const Shape& shape) {
   SumSquaresArgs args = kSumSquares.Defaults();
@@ -114,12 +118,10 @@ void ExerciseAdamw(Rig& rig, Dtype dtype, const Shape& shape) {
   const auto state = [&](Dtype state_dtype, double mean, double deviation) {
     return rig.Bell(state_dtype, shape, mean, deviation, Layout::kDense);
   };
-  if (dtype == kF16 || random.Chance()) {
-    args.master = state(kF32, 0, 0.02);
-    args.param = rig.Output(dtype, shape, Layout::kDense);
-  } else {
-    args.param = state(dtype, 0, 0.02);
-  }
+  if (dtype == kF16 || random.Chance()) args.master = state(kF32, 0, 0.02);
+  args.follow_param = random.Chance();
+  const bool reads_param = !IsGiven(args.master) || args.follow_param != 0;
+  args.param = reads_param ? state(dtype, 0, 0.02) : rig.Output(dtype, shape, Layout::kDense);
   args.grad = state(random.FloatDtype(), 0, 0.1);
   const double step = random.OneOf({1, 2, 10, 5000});
   const double history = step > 1 ? 1 : 0;
@@ -242,6 +244,19 @@ TEST_P(Adamw, WritesNothingOnASkippedStep) {
   args.skip = rig.Scalar(1, kI32);
   rig.Check(kAdamw(args));
   rig.ExpectValues(args.param, {1});
+}
+
+TEST_P(Adamw, FollowsOnlyTheElementsOfParamThatWereWritten) {
+  for (const Dtype dtype : {kBF16, kF16}) {
+    Rig rig = MakeRig();
+    AdamwArgs args = Bf16State(rig, 99);
+    args.master = rig.Input(kF32, {99}, {1 + 0x1p-14});
+    args.param = rig.Input(dtype, {99}, {1, 5, 1});
+    args.lr.value = 0;
+    args.follow_param = 1;
+    rig.Check(kAdamw(args));
+    rig.ExpectValues(args.master, {1 + 0x1p-14, 5, 1 + 0x1p-14});
+  }
 }
 
 TEST_P(Adamw, RefusesBadArguments) {

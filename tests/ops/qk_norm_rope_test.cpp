@@ -43,18 +43,19 @@ const auto kForward = OPERATOR(
     qk_norm_rope_forward, VerifyForward, INPUT(q), INPUT(k), INPUT(q_weight), INPUT(k_weight),
     INPUT(cos), INPUT(sin), INPUT(positions), OUTPUT(q_out), OUTPUT(k_out),
     OPTION(style, STEPFUSE_ROPE_HALF), OPTION(rotary_dim, 0), OPTION(eps, 0x1p-23),
-    OPTION(weight_offset, 0), OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE));
+    OPTION(weight_offset, 0), OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE), OPTION(full_width, 0));
 
 const auto kBackward = OPERATOR(
     qk_norm_rope_backward, VerifyBackward, INPUT(dq_out), INPUT(dk_out), INPUT(q), INPUT(k),
     INPUT(q_weight), INPUT(k_weight), INPUT(cos), INPUT(sin), INPUT(positions), OUTPUT(dq),
     OUTPUT(dk), OUTPUT(dq_weight), OUTPUT(dk_weight), OPTION(style, STEPFUSE_ROPE_HALF),
     OPTION(rotary_dim, 0), OPTION(eps, 0x1p-23), OPTION(weight_offset, 0),
-    OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE), OPTION(accumulate, 0));
+    OPTION(rounding, STEPFUSE_NORM_ROUND_ONCE), OPTION(accumulate, 0), OPTION(full_width, 0));
 
 ForwardArgs DrawForward(Rig& rig, const Tensor& q, const Tensor& k) {
   Random& random = rig.random();
-  ForwardArgs args = WithRotation(DrawRotation(rig, q), kForward.Defaults());
+  const Rotation rotation = DrawRotation(rig, q, {.full_width = random.Chance()});
+  ForwardArgs args = WithRotation(rotation, kForward.Defaults());
   const auto draw = [&](const Tensor& x, Tensor& weight, Tensor& out) {
     if (rig.Gives(0.8)) weight = rig.Bell(random.ParameterDtype(x.dtype), {Width(x)}, 1, 0.5);
     out = rig.OutputOver({x}, Layout::kHeads);
@@ -145,12 +146,12 @@ TEST_P(QkNormRope, RefusesBadArguments) {
   EXPECT_INVALID(rig, kBackward, backward, dq, backward.q);
 }
 
-TEST_P(QkNormRope, RefusesFullWidthTablesAndPlanes) {
+TEST_P(QkNormRope, RefusesPlanesAndFullWidthTablesWithoutTheFlag) {
   for (const TableForm form : {TableForm{.full_width = true}, {.sections = true}}) {
     Rig rig = MakeRig();
     const Tensor q = rig.Bell(kBF16, {3, 5, 4, 16});
-    const ForwardArgs forward =
-        WithRotation(DrawRotation(rig, q, form), DrawForward(rig, q, kAbsent));
+    ForwardArgs forward = WithRotation(DrawRotation(rig, q, form), DrawForward(rig, q, kAbsent));
+    forward.full_width = 0;
     rig.ExpectRefused(kForward(forward), STEPFUSE_INVALID_ARGUMENT, "cos");
     rig.ExpectRefused(kBackward(DrawBackward(rig, forward)), STEPFUSE_INVALID_ARGUMENT, "cos");
   }

@@ -25,11 +25,11 @@ To WithRotation(const From& from, To to) {
   to.positions = from.positions;
   to.style = from.style;
   to.rotary_dim = from.rotary_dim;
+  to.full_width = from.full_width;
   if constexpr (requires { to.time_pairs = from.time_pairs; }) {
     to.time_pairs = from.time_pairs;
     to.height_pairs = from.height_pairs;
     to.width_pairs = from.width_pairs;
-    to.full_width = from.full_width;
   }
   return to;
 }

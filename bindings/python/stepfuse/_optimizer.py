@@ -58,6 +58,7 @@ def adamw(
     *,
     step: Scalar,
     master: Array | None = None,
+    follow_param: bool = False,
     lr: Scalar = 1e-3,
     beta1: float = 0.9,
     beta2: float = 0.999,
@@ -76,6 +77,7 @@ def adamw(
         exp_avg, exp_avg_sq: The moments, both float32 or both bfloat16. They start as zeros.
         step: This update's number, from 1.
         master: A float32 weight to update, of which `param` gets a rounded copy. float16 needs it.
+        follow_param: Where `param` is not that rounded copy, the update starts from `param`.
         grad_factor: Multiplies `grad`.
         skip: When it is not 0, nothing is written.
         seed, first_index: With `step`, key the rounding noise, as in `fill`.
@@ -90,4 +92,5 @@ def adamw(
         weight_decay=weight_decay,
         seed=seed,
         first_index=first_index,
+        follow_param=follow_param,
     )

@@ -827,6 +827,7 @@ class stepfuse_adamw_args(ctypes.Structure):
         ("weight_decay", ctypes.c_double),
         ("seed", ctypes.c_uint64),
         ("first_index", ctypes.c_uint64),
+        ("follow_param", stepfuse_flag),
     )
 
 
@@ -903,6 +904,7 @@ class stepfuse_qk_norm_rope_forward_args(ctypes.Structure):
         ("eps", ctypes.c_double),
         ("weight_offset", ctypes.c_double),
         ("rounding", stepfuse_norm_rounding),
+        ("full_width", stepfuse_flag),
     )
 
 
@@ -928,6 +930,7 @@ class stepfuse_qk_norm_rope_backward_args(ctypes.Structure):
         ("weight_offset", ctypes.c_double),
         ("rounding", stepfuse_norm_rounding),
         ("accumulate", stepfuse_flag),
+        ("full_width", stepfuse_flag),
     )
 
 

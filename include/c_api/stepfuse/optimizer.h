@@ -72,6 +72,9 @@ typedef struct stepfuse_adamw_args {
   double weight_decay;         /* default 0.01 */
   uint64_t seed;
   uint64_t first_index;
+  /* With master, param is read too. Where it is not round(master), something has written to it
+   * since the last step, and p starts from param. */
+  stepfuse_flag follow_param;
 } stepfuse_adamw_args;
 
 stepfuse_status stepfuse_adamw_init(stepfuse_adamw_args* args, size_t size);

@@ -10,11 +10,12 @@
  * table makes that token's rotated channels NaN. The real and imaginary parts of a complex table
  * (Llama 4) are two such views, with a last stride of 2.
  *
- * stepfuse_rope_forward and stepfuse_rope_backward also take
- *   - with full_width, tables of rotary_dim columns (FLUX): each channel has its own column, and
- *     (u, v) becomes (u cos_u - v sin_u, v cos_v + u sin_v);
- *   - with sections, M-RoPE's tables (Qwen2-VL), [3, 1 or batch, rows, columns]: the first
- *     time_pairs pairs read plane 0, the next height_pairs plane 1, and the rest plane 2. */
+ * With full_width, tables have rotary_dim columns (transformers, FLUX): each channel has its own
+ * column, and (u, v) becomes (u cos_u - v sin_u, v cos_v + u sin_v).
+ *
+ * With sections, stepfuse_rope_forward and stepfuse_rope_backward take M-RoPE's tables (Qwen2-VL),
+ * [3, 1 or batch, rows, columns]: the first time_pairs pairs read plane 0, the next height_pairs
+ * plane 1, and the rest plane 2. */
 #ifndef STEPFUSE_ROPE_H
 #define STEPFUSE_ROPE_H
 
@@ -102,6 +103,7 @@ typedef struct stepfuse_qk_norm_rope_forward_args {
   double eps; /* default 2^-23 */
   double weight_offset;
   stepfuse_norm_rounding rounding;
+  stepfuse_flag full_width;
 } stepfuse_qk_norm_rope_forward_args;
 
 stepfuse_status stepfuse_qk_norm_rope_forward_init(stepfuse_qk_norm_rope_forward_args* args,
@@ -134,6 +136,7 @@ typedef struct stepfuse_qk_norm_rope_backward_args {
   double weight_offset;
   stepfuse_norm_rounding rounding;
   stepfuse_flag accumulate; /* add to dq_weight and dk_weight */
+  stepfuse_flag full_width;
 } stepfuse_qk_norm_rope_backward_args;
 
 stepfuse_status stepfuse_qk_norm_rope_backward_init(stepfuse_qk_norm_rope_backward_args* args,

@@ -12,6 +12,10 @@ void run(CpuCall /*call*/, const AdamW& op) {
     auto weight = cpu::load(operands[AdamW::kWeight], count);
     auto m = cpu::load(operands[AdamW::kExpAvg], count);
     auto v = cpu::load(operands[AdamW::kExpAvgSq], count);
+    if (op.follows_param) {
+      const auto param = cpu::load(operands[AdamW::kRounded], count);
+      for (int64_t i = 0; i < count; ++i) weight[i] = op.followed(weight[i], param[i]);
+    }
     for (int64_t i = 0; i < count; ++i) {
       const uint64_t place = op.first_index + first + i;
       const AdamW::Element next =

@@ -7,9 +7,9 @@ namespace {
 // After a step's GEMMs the card is at its power limit and a quarter below its top clock, where
 // instructions rather than memory would bound this. So all-bf16 state, which has the fewest bytes
 // for them, gets a form that tests no dtype.
-template <bool kAllBf16>
+template <bool kAllBf16, bool kFollowsParam = false>
 struct Kernel {
-  static constexpr int kInputs = AdamW::kRounded;
+  static constexpr int kInputs = kFollowsParam ? AdamW::kOperands : AdamW::kRounded;
   AdamW op;
 
   __device__ AdamW::Coefficients begin() const {
@@ -36,6 +36,10 @@ struct Kernel {
     auto weight = load(AdamW::kWeight);
     auto m = load(AdamW::kExpAvg);
     auto v = load(AdamW::kExpAvgSq);
+    if constexpr (kFollowsParam) {
+      const auto param = load(AdamW::kRounded);
+      cuda::unrolled<kLanes>([&](int i) { weight[i] = op.followed(weight[i], param[i]); });
+    }
     const auto noise = noise_of<kLanes>(coefficients, op.first_index + chunk.index);
     cuda::unrolled<kLanes>([&](int i) {
       const AdamW::Element next =
@@ -74,6 +78,7 @@ void run(CudaCall call, const AdamW& op) {
   if (op.rounds_weight() && op.rounds_moments() && bf16_grad) {
     return cuda::run_elementwise(call, op.layout, Kernel<true>{op});
   }
+  if (op.follows_param) return cuda::run_elementwise(call, op.layout, Kernel<false, true>{op});
   cuda::run_elementwise(call, op.layout, Kernel<false>{op});
 }
 

@@ -48,6 +48,7 @@ AdamW AdamW::parse(const stepfuse_adamw_args& args, Arguments& check) {
   op.weight_decay = real("weight_decay", args.weight_decay, 0);
   op.key = random_key(args.seed, RandomUse::kOptimizer);
   op.first_index = args.first_index;
+  op.follows_param = flag("follow_param", args.follow_param) && master;
   return op;
 }
 

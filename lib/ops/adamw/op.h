@@ -33,6 +33,7 @@ struct AdamW {
   float weight_decay = 0;
   uint64_t key = 0;
   uint64_t first_index = 0;
+  bool follows_param = false;
 
   static stepfuse_adamw_args defaults();
   static AdamW parse(const stepfuse_adamw_args& args, Arguments& check);
@@ -73,6 +74,11 @@ struct AdamW {
     float m;
     float v;
   };
+
+  // A param that is not its master, rounded, has been written to since the last step.
+  STEPFUSE_HOST_DEVICE float followed(float master, float param) const {
+    return round_to(layout.operands[kRounded].dtype, master) == param ? master : param;
+  }
 
   STEPFUSE_HOST_DEVICE Element updated(const Coefficients& c, Element old, float grad) const {
     const float g = grad * c.grad_factor;

@@ -76,12 +76,11 @@ struct Rotary {
   // Checks q and k against each other. Either may be absent.
   template <class Args>
   static Rotary parse(const Args& args, Arguments& check, const Tensor& q, const Tensor& k) {
-    TableOptions options;
-    if constexpr (requires { args.full_width; }) {
-      options = {flag("full_width", args.full_width),
-                 {integer("time_pairs", args.time_pairs, 0, Tensor::kMaxWidth),
-                  integer("height_pairs", args.height_pairs, 0, Tensor::kMaxWidth),
-                  integer("width_pairs", args.width_pairs, 0, Tensor::kMaxWidth)}};
+    TableOptions options{flag("full_width", args.full_width)};
+    if constexpr (requires { args.time_pairs; }) {
+      options.sections = {integer("time_pairs", args.time_pairs, 0, Tensor::kMaxWidth),
+                          integer("height_pairs", args.height_pairs, 0, Tensor::kMaxWidth),
+                          integer("width_pairs", args.width_pairs, 0, Tensor::kMaxWidth)};
     }
     return parse(q, k, check.input("cos", args.cos), check.input("sin", args.sin),
                  check.input("positions", args.positions), args.style, args.rotary_dim, options);

@@ -12,6 +12,7 @@ using cuda::HeadGroups;
 using cuda::HeadTeams;
 using cuda::kHeadThreads;
 using cuda::kLaneChannels;
+using cuda::TableForm;
 
 static_assert(kMaxNormedHeadDim == cuda::kWarp * kLaneChannels);
 
@@ -36,7 +37,7 @@ __device__ __forceinline__ float head_mean(const HeadTeams& teams, const Channel
          fast_reciprocal(static_cast<float>(static_cast<int>(teams.rotary.head_dim)));
 }
 
-template <class T, class Lane>
+template <class T, class Lane, TableForm kForm>
 __global__ void __launch_bounds__(kHeadThreads)
     forward_kernel(const __grid_constant__ QkNormRopeForward op,
                    const __grid_constant__ HeadTeams teams,
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kHeadThreads)
   std::array<typename Lane::Raw, kHeads> heads;
   cuda::unrolled<kHeads>(
       [&](int i) { heads[i] = lane.load(side.x, token, group.first_head + i, i < group.heads); });
-  const cuda::Angles angles = cuda::read_angles(lane, token, Direction::kForward);
+  const auto angles = cuda::read_angles<kForm>(lane, token, Direction::kForward);
   const Channels gain = load_gain(lane, side.gain);
   const bool llama = op.sides[0].gain.llama_rounding;
 
@@ -91,9 +92,11 @@ __device__ void flush_sums(const HeadTeams& teams, const Lane& lane, const Chann
   }
 }
 
-// Four blocks on a multiprocessor leave enough registers only while heads are held in 16 bits.
-template <class T, class Lane>
-__global__ void __launch_bounds__(kHeadThreads, Lane::kInFlight >= 4 ? 4 : 3)
+// Four blocks on a multiprocessor leave enough registers only while heads are held in 16 bits
+// and a pair has one angle.
+template <class T, class Lane, TableForm kForm>
+__global__ void __launch_bounds__(kHeadThreads,
+                                  Lane::kInFlight >= 4 && kForm == TableForm::kPlain ? 4 : 3)
     backward_kernel(const __grid_constant__ QkNormRopeBackward op,
                     const __grid_constant__ HeadTeams teams,
                     const __grid_constant__ std::array<BackwardSide, 2> work, float* partials) {
@@ -120,7 +123,7 @@ __global__ void __launch_bounds__(kHeadThreads, Lane::kInFlight >= 4 ? 4 : 3)
     auto next_x = load(side.x, 0);
     auto next_dy = load(side.dy, 0);
     prefetch(1);
-    const cuda::Angles angles = cuda::read_angles(lane, token, Direction::kBackward);
+    const auto angles = cuda::read_angles<kForm>(lane, token, Direction::kBackward);
 
 #pragma unroll 1
     for (int head = 0; head < groups.size; ++head) {
@@ -149,9 +152,9 @@ __global__ void __launch_bounds__(kHeadThreads, Lane::kInFlight >= 4 ? 4 : 3)
   if (side.dweight) flush_sums(teams, lane, sums, partials + blockIdx.x * teams.rotary.head_dim);
 }
 
-template <class T, class Lane>
+template <class T, class Lane, TableForm kForm>
 void run_backward(CudaCall call, const QkNormRopeBackward& op, const HeadTeams& teams) {
-  const auto kernel = backward_kernel<T, Lane>;
+  const auto kernel = backward_kernel<T, Lane, kForm>;
   const auto& [q, k] = op.sides;
   const int64_t head_dim = op.rotary.head_dim;
   const int64_t resident =
@@ -198,14 +201,17 @@ void run(CudaCall call, const QkNormRopeForward& op) {
   if (op.rotary.tokens() == 0 || q.x.count + k.x.count == 0) return;
   const HeadTeams teams(op.rotary);
   const bool aligned = cuda::heads_aligned(q.x, q.y, k.x, k.y, q.gain.weight, k.gain.weight);
-  cuda::dispatch_heads(
-      teams, aligned, [&]<class T, bool kAligned>(T, std::bool_constant<kAligned>) {
-        using Lane = cuda::HeadLane<T, kAligned>;
-        const HeadGroups groups(Lane::kInFlight, op.rotary.tokens(), op.sides[0].x.count,
-                                op.sides[1].x.count);
-        cuda::launch(call, forward_kernel<T, Lane>, {teams.blocks_for(groups.count), kHeadThreads},
-                     op, teams, groups);
-      });
+  cuda::dispatch_heads(teams, aligned,
+                       [&]<class T, bool kAligned>(T, std::bool_constant<kAligned>) {
+                         using Lane = cuda::HeadLane<T, kAligned>;
+                         const HeadGroups groups(Lane::kInFlight, op.rotary.tokens(),
+                                                 op.sides[0].x.count, op.sides[1].x.count);
+                         auto* kernel = forward_kernel<T, Lane, TableForm::kPlain>;
+                         if (op.rotary.full_width)
+                           kernel = forward_kernel<T, Lane, TableForm::kFullWidth>;
+                         cuda::launch(call, kernel, {teams.blocks_for(groups.count), kHeadThreads},
+                                      op, teams, groups);
+                       });
 }
 
 void run(CudaCall call, const QkNormRopeBackward& op) {
@@ -215,7 +221,10 @@ void run(CudaCall call, const QkNormRopeBackward& op) {
       cuda::heads_aligned(q.x, q.dy, q.dx, k.x, k.dy, k.dx, q.gain.weight, k.gain.weight);
   cuda::dispatch_heads(teams, aligned,
                        [&]<class T, bool kAligned>(T, std::bool_constant<kAligned>) {
-                         run_backward<T, cuda::HeadLane<T, kAligned>>(call, op, teams);
+                         using Lane = cuda::HeadLane<T, kAligned>;
+                         if (op.rotary.full_width)
+                           return run_backward<T, Lane, TableForm::kFullWidth>(call, op, teams);
+                         run_backward<T, Lane, TableForm::kPlain>(call, op, teams);
                        });
 }
 

@@ -873,8 +873,9 @@ pub struct stepfuse_adamw_args {
     pub weight_decay: f64,
     pub seed: u64,
     pub first_index: u64,
+    pub follow_param: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_adamw_args>() == 1672);
+const _: () = assert!(std::mem::size_of::<stepfuse_adamw_args>() == 1680);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -954,8 +955,9 @@ pub struct stepfuse_qk_norm_rope_forward_args {
     pub eps: f64,
     pub weight_offset: f64,
     pub rounding: stepfuse_norm_rounding,
+    pub full_width: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_qk_norm_rope_forward_args>() == 1632);
+const _: () = assert!(std::mem::size_of::<stepfuse_qk_norm_rope_forward_args>() == 1640);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -980,8 +982,9 @@ pub struct stepfuse_qk_norm_rope_backward_args {
     pub weight_offset: f64,
     pub rounding: stepfuse_norm_rounding,
     pub accumulate: stepfuse_flag,
+    pub full_width: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_qk_norm_rope_backward_args>() == 2344);
+const _: () = assert!(std::mem::size_of::<stepfuse_qk_norm_rope_backward_args>() == 2352);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

@@ -99,4 +99,7 @@ operator! {
     number seed(u64);
     /// `first_index`.
     number first_index(u64);
+    /// `follow_param`: With master, param is read too. Where it is not round(master), something has
+    /// written to it since the last step, and p starts from param.
+    flag follow_param();
 }

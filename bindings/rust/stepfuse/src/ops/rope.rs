@@ -15,11 +15,12 @@
 //! table makes that token's rotated channels NaN. The real and imaginary parts of a complex table
 //! (Llama 4) are two such views, with a last stride of 2.
 //!
-//! stepfuse_rope_forward and stepfuse_rope_backward also take
-//!   - with full_width, tables of rotary_dim columns (FLUX): each channel has its own column, and
-//!     (u, v) becomes (u cos_u - v sin_u, v cos_v + u sin_v);
-//!   - with sections, M-RoPE's tables (Qwen2-VL), [3, 1 or batch, rows, columns]: the first
-//!     time_pairs pairs read plane 0, the next height_pairs plane 1, and the rest plane 2.
+//! With full_width, tables have rotary_dim columns (transformers, FLUX): each channel has its own
+//! column, and (u, v) becomes (u cos_u - v sin_u, v cos_v + u sin_v).
+//!
+//! With sections, stepfuse_rope_forward and stepfuse_rope_backward take M-RoPE's tables (Qwen2-VL),
+//! [3, 1 or batch, rows, columns]: the first time_pairs pairs read plane 0, the next height_pairs
+//! plane 1, and the rest plane 2.
 //! ```
 
 choice! {
@@ -171,6 +172,8 @@ operator! {
     number weight_offset(f64);
     /// `rounding`.
     choice rounding(super::norm::NormRounding);
+    /// `full_width`.
+    flag full_width();
 }
 
 operator! {
@@ -224,6 +227,8 @@ operator! {
     choice rounding(super::norm::NormRounding);
     /// `accumulate`: add to dq_weight and dk_weight.
     flag accumulate();
+    /// `full_width`.
+    flag full_width();
 }
 
 operator! {
