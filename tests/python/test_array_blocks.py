@@ -56,6 +56,36 @@ def test_modulate(normal, dtype):
         stepfuse.modulate_backward(dy, x, shift=1.0)
 
 
+MODULATED = {
+    "modulate": lambda x, m: [stepfuse.modulate_forward(x, m)],
+    "modulate backward": lambda x, m: stepfuse.modulate_backward(x, x, m, m),
+    "shift backward": lambda x, m: stepfuse.modulate_backward(x, None, shift=m)[2:],
+    "gate": lambda x, m: [stepfuse.gated_residual_forward(x, m, x)],
+    "gate backward": lambda x, m: stepfuse.gated_residual_backward(x, m, x),
+    "rms": lambda x, m: stepfuse.rms_norm_forward(x, shift=m)[:1],
+    "add rms": lambda x, m: stepfuse.add_rms_norm_forward(x, x, scale=m)[:2],
+    "rms backward": lambda x, m: stepfuse.modulated_rms_norm_backward(
+        x, x, rstd=x[..., 0].copy(), scale=m
+    )[::2],
+    "layer": lambda x, m: stepfuse.layer_norm_forward(x, scale=m, shift=m)[:1],
+    "layer backward": lambda x, m: stepfuse.layer_norm_backward(
+        x, x, mean=x[..., 0].copy(), rstd=x[..., 1].copy(), scale=m, shift=m
+    )[3:],
+}
+
+
+@pytest.mark.parametrize("function", MODULATED.values(), ids=MODULATED)
+def test_where_batch_equals_tokens_a_modulation_must_say_which(normal, function):
+    x, modulation = normal(3, 3, 7), normal(3, 7)
+    with pytest.raises(stepfuse.InvalidArgumentError, match=r"ambiguous .* \[3, 1, 7\]"):
+        function(x, modulation)
+    # The same rows, in a shape that leaves no doubt.
+    expected = function(x[:, :, None], modulation)
+    for result, wanted in zip(function(x, modulation[:, None]), expected, strict=True):
+        assert result.shape in [(3, 3, 7), (3, 1, 7)]
+        assert_equal(result.reshape(wanted.shape), wanted)
+
+
 def test_gated_residual(normal, dtype):
     residual, value, dy = (normal(2, 3, 7, dtype=dtype) for _ in range(3))
     gate, _ = modulations(normal, dtype)

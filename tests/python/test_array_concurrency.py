@@ -1,8 +1,13 @@
-"""Threads, streams, CUDA graphs and several GPUs."""
+"""Threads, forks, streams, CUDA graphs and several GPUs."""
 
+import os
+import subprocess
+import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from threading import Barrier
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +15,7 @@ import pytest
 import array_formulas as formulas
 import stepfuse
 from array_checks import assert_close, assert_equal, host
+from stepfuse._call import Call
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT = (RANDOM.standard_normal(shape, "float32") for shape in [(64, 32), (256, 32)])
@@ -33,7 +39,7 @@ def assert_same(actual, expected):
 
 def test_threads_keep_their_own_results_and_errors(xp):
     threads = 4
-    together = Barrier(threads)
+    together = threading.Barrier(threads)
 
     def run(number):
         return [host(array) for array in step(*map(xp.asarray, (X * number, WEIGHT, TARGET)))]
@@ -51,6 +57,34 @@ def test_threads_keep_their_own_results_and_errors(xp):
         list(pool.map(work, range(threads)))
 
 
+FORKING = """
+import multiprocessing, sys
+if sys.argv[1] == "with torch":  # which brings its own OpenMP runtime
+    import torch
+import numpy as np
+import stepfuse
+
+def work(size):
+    ones = np.ones((size, size), "float32")
+    return float(stepfuse.matmul(stepfuse.copy(ones), ones).min())
+
+for size in (128, 512):
+    assert work(size) == size
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(work, [size]).get(60) == size
+"""
+
+
+@pytest.mark.parametrize("company", ["alone", "with torch"])
+def test_a_forked_child_goes_on_calling(company):
+    if company == "with torch":
+        pytest.importorskip("torch")
+    package = str(Path(stepfuse.__file__).parents[1])
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "PYTHONPATH": package}
+    child = subprocess.run([sys.executable, "-c", FORKING, company], env=environment, check=False)
+    assert child.returncode == 0
+
+
 def test_work_waits_its_turn_on_the_current_stream(cupy, launches):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         source, weight, target = map(cupy.asarray, (X, WEIGHT, TARGET))
@@ -63,17 +97,96 @@ def test_work_waits_its_turn_on_the_current_stream(cupy, launches):
     assert {launch.stream for launch in launches} == {stream.ptr}
 
 
-def test_a_captured_graph_reads_new_values(cupy):
+def capture(stream, function):
+    stream.begin_capture()
+    try:
+        results = function()
+    finally:
+        graph = stream.end_capture()
+    return graph, results
+
+
+def wait_for_releases():
+    """Each graph has a thread, which ends when it has given the graph's memory back."""
+    for thread in threading.enumerate():
+        if thread.name == "stepfuse-graph-memory":
+            thread.join(30)
+
+
+def test_a_graph_holds_its_memory_until_it_is_gone(cupy):
     pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        inputs = [cupy.asarray(array) for array in (X, np.asfortranarray(WEIGHT), TARGET)]
+        expected = step(*inputs)
+        with cupy.cuda.using_allocator(pool.malloc):
+            graph, captured = capture(stream, lambda: step(*inputs))
+        assert pool.free_bytes() == 0
+        assert pool.used_bytes() > sum(array.nbytes for array in captured) + WEIGHT.nbytes
+        for _ in range(2):
+            graph.launch(stream)
+            assert_same(captured, expected)
+        stream.synchronize()
+    del graph, captured
+    wait_for_releases()
+    assert pool.used_bytes() == 0
+
+
+def test_a_graph_allocates_its_own_workspace_from_an_async_pool(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        inputs = [cupy.asarray(array) for array in (X, WEIGHT, TARGET)]
+        expected = stepfuse.linear_cross_entropy_forward(*inputs).loss
+        loss = cupy.zeros_like(expected)
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+            graph, _ = capture(
+                stream, lambda: stepfuse.linear_cross_entropy_forward(*inputs, loss=loss).loss
+            )
+        for _ in range(2):
+            graph.launch(stream)
+            assert_equal(loss, expected)
+
+
+class Driver:
+    """CUDA's side of one capture."""
+
+    def __init__(self):
+        self.destructors, self.retained = [], 0
+
+    def cuStreamGetCaptureInfo_v2(self, *arguments):
+        return 0
+
+    def cuUserObjectCreate(self, user_object, pointer, destroy, count, flags):
+        self.destructors.append(lambda: destroy(pointer))
+
+    def cuGraphRetainUserObject(self, graph, user_object, count, flags):
+        self.retained += count
+
+
+def test_captured_calls_free_nothing_until_the_driver_destroys_the_graph(monkeypatch):
+    driver, allocated, empty = Driver(), [], Call.empty
+
+    def tracked_empty(*arguments):
+        array = empty(*arguments)
+        allocated.append(weakref.ref(array))
+        return array
+
+    monkeypatch.setattr(Call, "empty", tracked_empty)
+    monkeypatch.setattr("stepfuse._capture._driver", lambda: driver)
+    monkeypatch.setattr("stepfuse._arrays.is_capturing", lambda gpu: True)
+    monkeypatch.setattr("stepfuse._arrays.is_pooled", lambda value: True)
+    for _ in range(2):
+        step(X, WEIGHT, TARGET)
+    assert [array().dtype.name for array in allocated] == (["float32"] * 3 + ["uint8"]) * 2
+    assert driver.retained == 1
+    driver.destructors.pop()()
+    wait_for_releases()
+    assert [array() for array in allocated] == [None] * 8
+
+
+def test_a_captured_graph_reads_new_values(cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, weight, target, dloss = map(cupy.asarray, (X, WEIGHT, TARGET, np.ones(1, "float32")))
         step(x, weight, target, dloss)
-        with cupy.cuda.using_allocator(pool.malloc):
-            stream.begin_capture()
-            try:
-                captured = step(x, weight, target, dloss)
-            finally:
-                graph = stream.end_capture()
+        graph, captured = capture(stream, lambda: step(x, weight, target, dloss))
         for kept in 64, 3, 0:
             target.set(np.where(np.arange(64) < kept, TARGET, -100))
             dloss.set(np.array([kept + 2], "float32"))

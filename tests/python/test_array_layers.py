@@ -121,6 +121,11 @@ def test_embedding(xp, normal, dtype, index):
     assert_gradients([dweight], lambda weight: weight[ids], [weight], upstream)
 
 
+def test_an_invalid_id_is_an_error_on_the_cpu():
+    with pytest.raises(IndexError, match="ids holds 5,"):
+        stepfuse.embedding_forward(np.array([4, 5]), np.ones((5, 3), "float32"))
+
+
 def test_embedding_counts_invalid_ids(xp, normal):
     count = xp.asarray(np.array(10, "int32"))
     ids = xp.asarray(np.array([0, 5, -1]))

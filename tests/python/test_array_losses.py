@@ -113,6 +113,16 @@ def test_invalid_targets_are_counted(xp, normal, forward):
     assert int(count) == 3
 
 
+def test_an_invalid_target_is_an_error_on_the_cpu():
+    x, weight = np.ones((3, 4), "float32"), np.ones((7, 4), "float32")
+    with pytest.raises(stepfuse.OutOfRangeError, match="target holds 4,"):
+        stepfuse.cross_entropy_forward(x, np.array([3, -100, 4]))
+    with pytest.raises(IndexError, match="target holds -100,"):
+        stepfuse.linear_cross_entropy_forward(x, weight, np.array([6, 9, -100]), ignore_index=9)
+    with pytest.raises(ValueError, match="max_kept_tokens is 1, but 2 are kept"):
+        stepfuse.linear_cross_entropy_forward(x, weight, np.array([6, -100, 0]), max_kept_tokens=1)
+
+
 def test_micro_batches_add_up_to_the_whole(xp, normal):
     x, weight, target = normal(2, 3, 4), normal(7, 4), xp.asarray(TARGET)
     kept, dweight = xp.asarray(np.array(4)), xp.asarray(np.zeros((7, 4), "float32"))

@@ -89,6 +89,31 @@ def test_other_models_tables_are_not_copied(normal, launches, kind):
     assert [launch.args.sin.data for launch in launches] == [address_of(tables[1])] * 2
 
 
+def test_each_channel_reads_its_own_column_of_a_full_width_table(normal):
+    q, dq_out, cos, sin = normal(3, 2, 8), normal(3, 2, 8), normal(3, 8), normal(3, 8)
+
+    def formula(heads):
+        heads = formulas.rms_norm(heads)
+        turned = np.concatenate([-heads[..., 4:], heads[..., :4]], -1)
+        return heads * exact(cos)[:, None] + turned * exact(sin)[:, None]
+
+    rest = None, None, None, cos, sin
+    with pytest.raises(stepfuse.InvalidArgumentError, match="cos has shape"):
+        stepfuse.qk_norm_rope_forward(q, *rest)
+    assert_close(stepfuse.qk_norm_rope_forward(q, *rest, full_width=True)[0], formula(exact(q)))
+    gradients = stepfuse.qk_norm_rope_backward(dq_out, None, q, *rest, full_width=True)
+    assert_gradients(gradients[:1], formula, [q], exact(dq_out))
+
+
+def test_a_position_outside_the_table_is_an_error_on_the_cpu():
+    q, table = np.ones((2, 1, 4), "float32"), np.ones((5, 2), "float32")
+    with pytest.raises(IndexError, match="positions holds 5,"):
+        stepfuse.rope_forward(q, None, table, table, positions=np.array([4, 5]), q_out=q)
+    with pytest.raises(IndexError, match="positions holds -1,"):
+        stepfuse.qk_norm_rope_forward(q, *[None] * 3, table, table, positions=np.array([0, -1]))
+    assert (q == 1).all()
+
+
 FREQUENCIES = 500.0 ** -(np.arange(8) / 8)
 TURNS = 256 * FREQUENCIES / (2 * np.pi)  # in the original context of 256 positions
 YARN_RAMP = np.interp(

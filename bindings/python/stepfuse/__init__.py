@@ -33,6 +33,7 @@ from stepfuse._flash_norm import (
     flash_norm_linear_backward,
     flash_norm_linear_forward,
 )
+from stepfuse._indices import OutOfRangeError
 from stepfuse._layer_norm import layer_norm_backward, layer_norm_forward
 from stepfuse._library import load_library
 from stepfuse._linear_jsd import linear_jsd_backward, linear_jsd_forward
@@ -100,6 +101,7 @@ __all__ = [
     "Error",
     "InvalidArgumentError",
     "LibraryError",
+    "OutOfRangeError",
     "UnsupportedError",
     "WorkspaceTooSmallError",
     "abs_max",

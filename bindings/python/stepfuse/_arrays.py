@@ -73,6 +73,19 @@ def current_stream(gpu: int | None) -> int:
     return 0 if gpu is None else int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
 
+def is_capturing(gpu: int | None) -> bool:
+    """Whether the current stream's work is going into a CUDA graph."""
+    if gpu is None:
+        return False
+    stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def is_pooled(value: Any) -> bool:
+    """Not from `cudaMallocAsync`, whose allocations and frees a graph records for itself."""
+    return is_array(value) and not is_instance(value.data.mem, "cupy.cuda", "MemoryAsync")
+
+
 def address_of(array: Any) -> int:
     return int(array.ctypes.data if is_instance(array, "numpy", "ndarray") else array.data.ptr)
 

@@ -9,7 +9,10 @@ from itertools import zip_longest
 from typing import Any
 
 from stepfuse import _arrays
+from stepfuse._capture import hold_for_graph
 from stepfuse._context import Context, context_for
+from stepfuse._indices import check_indices, check_targets
+from stepfuse._modulation_shape import refuse_ambiguous
 from stepfuse._operator import Operator
 from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
 from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
@@ -45,6 +48,7 @@ class Call:
         self._allocated: set[str] = set()
         self._first_array: str | None = None
         self._gpu: int | None = None
+        self._indices: tuple[str, str, int] | None = None
         for field, array in inputs.items():
             self._read(field, array)
 
@@ -99,6 +103,21 @@ class Call:
         if array is not None and array.shape != shape == common_shape(array.shape, shape):
             with _arrays.array_module(self._gpu) as xp:
                 self._fields[field] = xp.broadcast_to(array, shape)
+
+    def modulations(self, of: str, *fields: str) -> None:
+        """These modulate the input `of`. The library takes [batch, 1, width] as [batch, width]."""
+        rows = shape_of(self[of])[:-1]
+        for field in fields:
+            if (array := self[field]) is None:
+                continue
+            refuse_ambiguous(f"stepfuse_{self._name}: {field}", array.shape, rows, 1)
+            while 1 < array.ndim <= len(rows) + 1 and array.shape[-2] == 1:
+                array = array[..., 0, :]
+            self._fields[field] = array
+
+    def indices(self, field: str, table: str, axis: int) -> None:
+        """The input `field` indexes that axis of `table`."""
+        self._indices = field, table, axis
 
     def copy_to(self, field: str, array: Array) -> None:
         """Replaces an input with a copy in `array`, for its layout."""
@@ -167,13 +186,18 @@ class Call:
         self._fields.update((field, _plain(value)) for field, value in options.items())
         operator, context = _operator(self._name), context_for(self._gpu)
         args, size = self._pack(operator, context)
+        if self._indices and self._gpu is None and self._fields.get("invalid_count") is None:
+            self._check_indices(*self._indices)
         if max_workspace_bytes is not None:
             size = min(size, self.count("max_workspace_bytes", max_workspace_bytes))
         # The workspace and any copies are freed while the GPU may still be using them. That is
         # safe: CuPy's pool hands a block out again only to later work on the same stream.
         workspace = self.empty((size,), "uint8") if size else None
         address = 0 if workspace is None else _arrays.address_of(workspace)
-        operator.run(context, args, _arrays.current_stream(self._gpu), address, size)
+        stream = _arrays.current_stream(self._gpu)
+        if _arrays.is_capturing(self._gpu):
+            hold_for_graph(stream, filter(_arrays.is_pooled, (workspace, *self._fields.values())))
+        operator.run(context, args, stream, address, size)
 
     def _read(self, field: str, array: Any) -> None:
         if array is not None:
@@ -182,6 +206,14 @@ class Call:
                 array = _arrays.dense_copy(array)
             self._inputs.add(field)
         self._fields[field] = array
+
+    def _check_indices(self, field: str, table: str, axis: int) -> None:
+        count = self[table].shape[axis]
+        if field == "target":
+            limits = self._fields["ignore_index"], self._fields.get("max_kept_tokens")
+            check_targets(self._name, self[field], count, *limits)
+        elif self[field] is not None:
+            check_indices(f"stepfuse_{self._name}: {field}", self[field], count)
 
     def _pack(self, operator: Operator, context: Context) -> tuple[bytes, int]:
         """The argument struct and its preferred workspace size.

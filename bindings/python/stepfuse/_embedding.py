@@ -14,7 +14,9 @@ def embedding_forward(
     dtype: DType | None = None,
     out: Array | None = None,
 ) -> Array:
-    """Returns `y = weight[ids]`, with a row of NaN for an id outside [0, vocab).
+    """Returns `y = weight[ids]`.
+
+    An id outside [0, vocab) is an error. On a GPU, or with `invalid_count`, it gives a row of NaN.
 
     Args:
         ids: [...] int32 or int64.
@@ -25,6 +27,7 @@ def embedding_forward(
     call = Call("embedding_forward", ids=ids, weight=weight)
     y = call.output("y", out, weight, shape_of(ids) + shape_of(weight)[-1:], dtype)
     call.write(invalid_count=invalid_count)
+    call.indices("ids", "weight", 0)
     call.run()
     return y
 

@@ -30,6 +30,7 @@ def layer_norm_forward(
         mean, rstd: [...] float32, for the backward pass.
     """
     call = Call("layer_norm_forward", x=x, weight=weight, bias=bias, scale=scale, shift=shift)
+    call.modulations("x", "scale", "shift")
     results = (
         call.output("y", out, x),
         call.optional("mean", mean, x, shape_of(x)[:-1], "float32"),
@@ -80,6 +81,7 @@ def layer_norm_backward(
         call.optional("dscale", dscale, scale),
         call.optional("dshift", dshift, call.model("shift", shift)),
     )
+    call.modulations("x", "scale", "dscale", "dshift")
     call.accumulate(accumulate, "dweight", "dbias")
     call.run()
     return gradients

@@ -56,7 +56,7 @@ def cross_entropy_forward(
     """Cross-entropy over the last axis, and with `dlogits`, its gradient in the same pass.
 
     A mean over no kept tokens is 0. A target outside [0, vocab) that is not `ignore_index` is
-    invalid, and makes the loss NaN.
+    invalid. That is an error, or on a GPU or with `invalid_count`, makes the loss NaN.
 
     Args:
         logits: [..., vocab].
@@ -82,6 +82,7 @@ def cross_entropy_forward(
         **_loss_outputs(call, reduction, loss, z_loss, token_loss, lse, prediction),
         dlogits=call.optional("dlogits", dlogits, logits),
     )
+    call.indices("target", "logits", -1)
     call.run(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
@@ -193,6 +194,7 @@ def linear_cross_entropy_forward(
         dweight=call.optional("dweight", dweight, weight),
         dbias=call.optional("dbias", dbias, bias),
     )
+    call.indices("target", "weight", 0)
     call.accumulate(accumulate, "dweight", "dbias")
     call.run(
         ignore_index=ignore_index,

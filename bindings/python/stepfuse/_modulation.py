@@ -1,7 +1,8 @@
 """The glue of diffusion transformers: modulation.h.
 
 A modulation of x [..., width] has x's first few sizes, then width: beside [batch, tokens, width] it
-is [batch, width], [width] or [batch, tokens, width]. Those of one call have one shape.
+is [batch, 1, width], [width], [batch, tokens, width] or, unless batch equals tokens,
+[batch, width]. Those of one call have one shape.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ def modulate_forward(
 
     Args:
         x: [..., width].
-        scale, shift: x's first few sizes, then width: a row for each sample, as [batch, width].
+        scale, shift: x's first few sizes, then width: a row for each sample, as [batch, 1, width].
         out: May be `x`.
     """
     call = Call("modulate_forward", x=x, scale=scale, shift=shift)
     y = call.output("y", out, x)
+    call.modulations("x", "scale", "shift")
     call.run()
     return y
 
@@ -49,6 +51,7 @@ def modulate_backward(
         call.optional("dscale", dscale, scale),
         call.optional("dshift", dshift, call.model("shift", shift)),
     )
+    call.modulations("dy", "scale", "dscale", "dshift")
     call.run()
     return gradients
 
@@ -65,6 +68,7 @@ def gated_residual_forward(
     """
     call = Call("gated_residual_forward", residual=residual, gate=gate, value=value)
     y = call.output("y", out, value)
+    call.modulations("value", "gate")
     call.run()
     return y
 
@@ -80,5 +84,6 @@ def gated_residual_backward(
     """
     call = Call("gated_residual_backward", dy=dy, gate=gate, value=value)
     gradients = call.optional("dgate", dgate, gate), call.optional("dvalue", dvalue, dy)
+    call.modulations("dy", "gate", "dgate")
     call.run()
     return gradients

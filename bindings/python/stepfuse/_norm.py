@@ -37,6 +37,7 @@ def rms_norm_forward(
         amax: One float32, to be filled with the largest magnitude in `y`, for `fp8_quantize`.
     """
     call = Call("rms_norm_forward", x=x, weight=weight, scale=scale, shift=shift)
+    call.modulations("x", "scale", "shift")
     call.write(amax=amax)
     results = call.output("y", out, x), call.optional("rstd", rstd, x, shape_of(x)[:-1], "float32")
     call.run(eps=eps, weight_offset=weight_offset, rounding=rounding)
@@ -64,6 +65,7 @@ def add_rms_norm_forward(
     and its `dx` is the gradient of both `x` and `residual`.
     """
     call = Call("rms_norm_forward", x=x, residual=residual, weight=weight, scale=scale, shift=shift)
+    call.modulations("x", "scale", "shift")
     call.write(amax=amax)
     results = (
         call.output("y", out, x),
@@ -130,6 +132,7 @@ def modulated_rms_norm_backward(
         call.optional("dscale", dscale, scale),
         call.optional("dshift", dshift, call.model("shift", shift)),
     )
+    call.modulations("x", "scale", "dscale", "dshift")
     call.accumulate(accumulate, "dweight")
     call.run(weight_offset=weight_offset, rounding=rounding)
     return gradients

@@ -36,11 +36,13 @@ def rope_forward(
         rotary_dim: Channels from this one on pass through. By default it is head_dim.
         time_pairs, height_pairs, width_pairs: M-RoPE's sections (Qwen2-VL). The tables are then
             [3, 1 or batch, rows, columns], and each section reads its own plane.
-        full_width: The tables have rotary_dim columns, and each channel reads its own (FLUX).
+        full_width: The tables have rotary_dim columns, and each channel reads its own, as in
+            transformers and FLUX.
         q_out, k_out: May be `q` and `k`.
     """
     call = Call("rope_forward", q=q, k=k, cos=cos, sin=sin, positions=positions)
     results = call.output("q_out", q_out, q), call.output("k_out", k_out, k)
+    call.indices("positions", "cos", -2)
     call.run(
         style=style,
         rotary_dim=rotary_dim,
@@ -98,12 +100,13 @@ def qk_norm_rope_forward(
     eps: float = RMS_EPS,
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
+    full_width: bool = False,
     q_out: Array | None = None,
     k_out: Array | None = None,
 ) -> tuple[Array, MaybeArray]:
     """`rms_norm_forward` of each head, then `rope_forward`, in one pass. Returns `(q_out, k_out)`.
 
-    The weights are [head_dim], head_dim is at most 512, and the tables have a column for each pair.
+    The weights are [head_dim], and head_dim is at most 512.
     """
     call = Call(
         "qk_norm_rope_forward",
@@ -116,8 +119,14 @@ def qk_norm_rope_forward(
         positions=positions,
     )
     results = call.output("q_out", q_out, q), call.output("k_out", k_out, k)
+    call.indices("positions", "cos", -2)
     call.run(
-        style=style, rotary_dim=rotary_dim, eps=eps, weight_offset=weight_offset, rounding=rounding
+        style=style,
+        rotary_dim=rotary_dim,
+        eps=eps,
+        weight_offset=weight_offset,
+        rounding=rounding,
+        full_width=full_width,
     )
     return results
 
@@ -138,6 +147,7 @@ def qk_norm_rope_backward(
     eps: float = RMS_EPS,
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
+    full_width: bool = False,
     dq: Output = True,
     dk: Output = True,
     dq_weight: Output = True,
@@ -170,7 +180,12 @@ def qk_norm_rope_backward(
     )
     call.accumulate(accumulate, "dq_weight", "dk_weight")
     call.run(
-        style=style, rotary_dim=rotary_dim, eps=eps, weight_offset=weight_offset, rounding=rounding
+        style=style,
+        rotary_dim=rotary_dim,
+        eps=eps,
+        weight_offset=weight_offset,
+        rounding=rounding,
+        full_width=full_width,
     )
     return gradients
 
