@@ -1,12 +1,16 @@
 """AdamW, its pieces, and the operators that draw random bits."""
 
 import copy
+import inspect
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import stepfuse
 import stepfuse.torch as sf
+from stepfuse.torch._adamw_state import complete_state
 from torch_accuracy import Maker, assert_same
 
 OPTIONS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
@@ -70,6 +74,117 @@ def test_master_weights(dtype, device):
     assert_same(ours, [master.to(dtype) for master in masters])
 
 
+def _partly(w):
+    w.data[1] = 5
+
+
+def _by_loading(w):
+    module = torch.nn.Module()
+    module.w = w
+    module.load_state_dict({"w": torch.full_like(w, 5)})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.detach().fill_(5),
+        lambda w: w.data.mul_(0).add_(5),
+        lambda w: setattr(w, "data", torch.full_like(w, 5).T),
+        _partly,
+        _by_loading,
+    ],
+)
+def test_a_write_to_a_parameter_reaches_its_master(write, dtype, device):
+    w = torch.nn.Parameter(torch.ones(3, 3, dtype=dtype, device=device))
+    w.grad = torch.ones_like(w)
+    optimizer = sf.AdamW([w], lr=1e-4, weight_decay=0, master_weights=True)
+    optimizer.step()
+    write(w)
+    written = w == 5
+    optimizer.step()
+    assert written.any()
+    assert torch.equal(w == 5, written)
+    # The others keep the first step, which is too small for 16 bits.
+    expected = torch.where(written, 5 - 1e-4, 1 - 2e-4)
+    torch.testing.assert_close(optimizer.state[w]["master"], expected, rtol=0, atol=1e-6)
+
+
+def test_swapping_weights_out_and_back_changes_nothing(device):
+    runs = [sf.AdamW(_parameters(device, torch.float16), **OPTIONS) for _ in range(2)]
+    for step in range(3):
+        for optimizer in runs:
+            _train(optimizer, [step])
+        for p in runs[0].param_groups[0]["params"]:
+            trained = p.detach().clone()
+            p.detach().zero_().copy_(trained)
+    assert_same(*([state["master"] for state in run.state.values()] for run in runs))
+
+
+def test_weights_may_be_loaded_after_the_optimizers_state(device):
+    w = torch.ones(3, dtype=torch.float16, device=device, requires_grad=True)
+    w.grad = torch.ones_like(w)
+    optimizer = sf.AdamW([w], weight_decay=0)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    w.data.fill_(5)
+    optimizer.step()
+    assert w.tolist() == [5] * 3
+
+
+def test_a_parameter_may_be_cast_between_steps(device):
+    ours = _parameters(device)
+    optimizer = sf.AdamW(ours, **OPTIONS)
+    _train(optimizer, [0])
+    for p in ours:
+        p.data = p.data.half()
+    exact = _in_float64(ours)
+    reference = torch.optim.AdamW(exact)
+    reference.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for each in (optimizer, reference):
+        _train(each, [2])
+    _assert_close([optimizer.state[p]["master"] for p in ours], exact)
+
+
+def test_a_parameter_with_gaps(device):
+    whole = Maker(device).normal(4, 6).detach()
+    ours, gaps = [whole[:, ::2].requires_grad_()], whole[:, 1::2].clone()
+    exact = _in_float64(ours)
+    for optimizer in (sf.AdamW(ours, **OPTIONS), torch.optim.AdamW(exact, **OPTIONS)):
+        _train(optimizer, [2, 3])
+    _assert_close(ours, exact)
+    assert torch.equal(whole[:, 1::2], gaps)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fused": True},
+        {"foreach": True},
+        {"capturable": True},
+        {"fused": False, "foreach": False, "differentiable": False},
+        {"lr": torch.tensor([0.1], dtype=torch.float64)},
+        {"betas": (torch.tensor(0.9), torch.tensor(0.999))},
+    ],
+    ids=str,
+)
+def test_takes_pytorchs_arguments(options, device):
+    w = torch.ones(1, device=device, requires_grad=True)
+    w.grad = torch.ones_like(w)
+    options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+    optimizer = sf.AdamW([w], **{"lr": 0.1} | options)
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    assert (w.item(), w.grad.item()) == (pytest.approx(0.899), 0)
+
+
+def test_has_pytorchs_signature():
+    ours, theirs = (inspect.signature(c).parameters for c in (sf.AdamW, torch.optim.AdamW))
+    assert [(p.name, p.kind, p.default) for p in ours.values()][: len(theirs)] == [
+        (p.name, p.kind, p.default) for p in theirs.values()
+    ]
+
+
 def test_a_scheduler_drives_a_device_learning_rate(device):
     ours = _parameters(device)
     exact = _in_float64(ours)
@@ -110,15 +225,63 @@ def test_a_resumed_run_is_bit_identical(options, device):
     assert_same(resumed, straight)
 
 
-def test_goes_on_from_pytorchs_state(device):
+@pytest.mark.parametrize("order", [1, -1], ids=["from PyTorch", "to PyTorch"])
+@pytest.mark.parametrize("options", [{}, {"foreach": True}], ids=str)
+def test_goes_on_from_the_others_state(order, options, device):
     ours = _parameters(device)
     exact = _in_float64(ours)
-    first, second = torch.optim.AdamW(ours, **OPTIONS), sf.AdamW(ours)
+    saver, loader = (torch.optim.AdamW, sf.AdamW)[::order]
+    first, second = saver(ours, **OPTIONS, **options), loader(ours)
     _train(first, range(3))
     second.load_state_dict(first.state_dict())
     _train(second, range(3, 5))
     _train(torch.optim.AdamW(exact, **OPTIONS), range(5))
     _assert_close(ours, exact)
+
+
+def _pytorchs_state(parameters, kind=torch.optim.AdamW, **options):
+    optimizer = kind(parameters, **options)
+    _train(optimizer, [0])
+    return optimizer.state_dict()
+
+
+def test_pytorchs_state_leaves_a_groups_own_options():
+    ours = _parameters("cpu", torch.bfloat16)
+    optimizer = sf.AdamW([{"params": ours, "master_weights": True}])
+    optimizer.load_state_dict(_pytorchs_state(ours))
+    assert_same([optimizer.state[p]["master"] for p in ours], [p.float() for p in ours])
+
+
+def test_loading_runs_inside_the_callers_hooks():
+    ours = _parameters("cpu")
+    saved, optimizer = _pytorchs_state(ours), sf.AdamW(ours)
+    optimizer.register_load_state_dict_pre_hook(lambda _, wrapped: wrapped["inner"])
+    optimizer.register_load_state_dict_post_hook(lambda o: o.state[ours[0]]["step"].add_(6))
+    optimizer.load_state_dict({"inner": saved})
+    assert optimizer.state[ours[0]]["step"] == 7
+    assert torch.equal(optimizer.state[ours[0]]["exp_avg"], saved["state"][0]["exp_avg"])
+
+
+@pytest.mark.parametrize(
+    ("message", "size", "options"),
+    [
+        (r"exp_avg has shape \[1\]", 1, {}),
+        ("not AdamW's", 3, {"kind": torch.optim.SGD, "momentum": 0.9}),
+        ("amsgrad", 3, {"amsgrad": True}),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(message, size, options):
+    optimizer = sf.AdamW([Maker("cpu").normal(3)], lr=0.5)
+    with pytest.raises(stepfuse.Error, match=message):
+        optimizer.load_state_dict(_pytorchs_state([Maker("cpu").normal(size)], **options))
+    assert (optimizer.state, optimizer.param_groups[0]["lr"]) == ({}, 0.5)
+
+
+def test_the_first_step_cannot_be_captured(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    on_gpu = SimpleNamespace(is_cuda=True, dtype=torch.float32)
+    with pytest.raises(stepfuse.UnsupportedError, match="one step before the capture"):
+        complete_state({}, {"master_weights": False}, on_gpu)
 
 
 def test_a_step_inside_compiled_code():
@@ -152,6 +315,34 @@ def test_grad_scaler_unscales_and_skips(max_norm, device):
             reference.step()
     assert optimizer.state[ours]["step"] == 2
     _assert_close([ours], [exact])
+
+
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_an_overflow_that_was_clipped_away_still_skips(max_norm, device):
+    w = torch.ones(3, device=device, requires_grad=True)
+    optimizer, scaler = sf.AdamW([w], max_grad_norm=max_norm), torch.amp.GradScaler(device)
+    scaler.scale(w.sum() * torch.inf).backward()
+    scaler.unscale_(optimizer)
+    torch.nn.utils.clip_grad_value_([w], 1.0)
+    scaler.step(optimizer)
+    assert (w.tolist(), optimizer.state[w]["step"].item()) == ([1] * 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "unscales"),
+    [(torch.float32, 2.0**80, False), (torch.float32, 8.0, True), (torch.float16, 8.0, False)],
+)
+def test_the_norm_is_of_the_unscaled_gradients(dtype, scale, unscales, device):
+    w = torch.ones(4, dtype=dtype, device=device, requires_grad=True)
+    optimizer = sf.AdamW([w], lr=0.125, weight_decay=0, max_grad_norm=1.0)
+    scaler = torch.amp.GradScaler(device, init_scale=scale)
+    scaler.scale(w.sum()).backward()
+    if unscales:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert optimizer.grad_norm.item() == 2
+    assert w.tolist() == pytest.approx([0.875] * 4)
+    assert w.grad.tolist() == [scale if dtype == torch.float16 else 1] * 4
 
 
 def test_a_bad_parameter_stops_the_step_before_any_update():

@@ -37,6 +37,11 @@ def test_fsdp2(device, tmp_path):
     assert _exit_codes(processes) == [0] * ranks
 
 
+def test_the_optimizer_under_other_parallelism(tmp_path):
+    script, store = HERE / "torch_parallel_rank.py", tmp_path / "store"
+    assert _exit_codes([_start(script, rank, store) for rank in range(2)]) == [0, 0]
+
+
 def test_the_call_cost_benchmark_prints_its_table(capfd):
     script = HERE.parents[1] / "bench/call_cost.py"
     assert _exit_codes([_start(script, "--device=cpu", "--calls=2", "--rounds=1")]) == [0]

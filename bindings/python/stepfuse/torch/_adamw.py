@@ -1,7 +1,7 @@
 """AdamW as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +9,31 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
+from stepfuse.torch._adamw_state import Group, complete_state, loaded_state
 from stepfuse.torch._arguments import refuse
-from stepfuse.torch._shards import first_index_of_shard, local, total_sums_of_squares
+from stepfuse.torch._shards import (
+    first_index_of_shard,
+    gradient_of,
+    is_fsdp1_shard,
+    local,
+    total_sums_of_squares,
+)
 from stepfuse.torch._update import adamw_, clip_factor
 
-_Group = dict[str, Any]
+
+class _Entry(NamedTuple):
+    group: Group
+    param: Tensor
+    grad: Tensor
+    first_index: int  # the count of elements before it, which keys its noise
 
 
 class AdamW(Optimizer):
     """`torch.optim.AdamW` with stochastic rounding and clipping. A step never waits for the GPU.
 
     Args:
-        max_grad_norm: clips the norm of all gradients together, leaving `.grad` as it is, and skips
+        foreach, capturable, fused: change nothing. Every step is fused and can be captured.
+        max_grad_norm: clips the norm of all gradients together, without clipping `.grad`, and skips
             a step whose norm is not finite. `grad_norm` is then that norm, as a device tensor.
         state_dtype: of the moments, fp32 or bf16. By default bf16 beside a bf16 parameter that has
             no master weights, and otherwise fp32.
@@ -29,19 +42,20 @@ class AdamW(Optimizer):
         seed: of the rounding noise. Ranks that hold replicas must agree on it.
     """
 
-    # GradScaler then hands over `grad_scale` and `found_inf`, and does not wait for them.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | None = None,
         master_weights: bool = False,
@@ -58,6 +72,10 @@ class AdamW(Optimizer):
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,
             "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
             "state_dtype": state_dtype,
             "master_weights": master_weights,
             "seed": seed,
@@ -67,104 +85,161 @@ class AdamW(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm, "grad_norm": None}
 
-    def add_param_group(self, param_group: _Group) -> None:
-        _check_options(self.defaults | param_group)
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler then hands over `grad_scale` and `found_inf`, and does not wait for them.
+
+        But FSDP1's scaler tells the other ranks of an overflow only when it unscales by itself.
+        """
+        return not self._has_fsdp1_shards()
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):  # the base class refuses anything else
+            _check_options(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Also takes the state of `torch.optim.AdamW`."""
-        groups = [self.defaults | group for group in state_dict["param_groups"]]
-        for group in groups:
-            _check_options(group)
-        super().load_state_dict(state_dict | {"param_groups": groups})
-        # The base class has cast the state to its parameter's dtype, which loses fp32 beside bf16.
-        keys = (key for group in groups for key in group["params"])
-        for key, (group, param, _) in zip(keys, self._parameters(), strict=True):
-            if saved := state_dict["state"].get(key):
-                self.state[param] = state = _new_state(group, param)
-                for name in state.keys() & saved.keys():
-                    state[name].copy_(torch.as_tensor(saved[name]))
+        states: dict[Tensor, dict[str, Tensor]] = {}
+
+        # The base class would cast the state to its parameter's dtype, losing fp32 beside bf16.
+        def take_state(_: Optimizer, saved: StateDict) -> StateDict:
+            groups, rest = list(saved["param_groups"]), dict(saved["state"])
+            # It also refuses groups that differ from ours in number or size.
+            for index, (own, given) in enumerate(zip(self.param_groups, groups, strict=False)):
+                groups[index] = group = {name: own[name] for name in self.defaults} | given
+                _check_options(group)
+                for param, key in zip(own["params"], group["params"], strict=False):
+                    if tensors := rest.pop(key, None):
+                        states[param] = loaded_state(group, param, tensors)
+            return saved | {"param_groups": groups, "state": rest}
+
+        def put_state(_: Optimizer) -> None:
+            self.state.update(states)
+
+        # As hooks, these run inside any of the caller's.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            self._update([entry for entry in self._parameters() if entry[1].grad is not None])
+            self._update()
         return loss
 
-    def _parameters(self) -> Iterator[tuple[_Group, Any, int]]:
-        """Each with its group, and the count of elements before it, which keys its noise."""
+    def _has_fsdp1_shards(self) -> bool:
+        return any(is_fsdp1_shard(p) for group in self.param_groups for p in group["params"])
+
+    def _entries(self) -> Iterator[_Entry]:
+        """The parameters that have a gradient, checked and with their state."""
         first_index = 0
         for group in self.param_groups:
+            _check_options(group)
             for param in group["params"]:
-                yield group, param, first_index
+                if param.grad is not None:
+                    _check_parameter(param)
+                    complete_state(self.state[param], group, param)
+                    yield _Entry(group, param, gradient_of(param), first_index)
                 first_index += param.numel()
 
     @_disable_dynamo  # it cannot trace this optimizer's state, and has nothing to fuse
-    def _update(self, entries: list[tuple[_Group, Any, int]]) -> None:
+    def _update(self) -> None:
+        if self.max_grad_norm is not None and self._has_fsdp1_shards():
+            raise UnsupportedError(
+                "max_grad_norm cannot find the other shards of FullyShardedDataParallel's (FSDP1)"
+                " gradients; call that model's clip_grad_norm_ before the step, or use fully_shard"
+            )
+        entries = list(self._entries())
         if not entries:
             return
-        for group, param, _ in entries:
-            _check_parameter(param)
-            if not self.state[param]:
-                self.state[param] = _new_state(group, param)
-        factor, skip = self._factor_and_skip([param.grad for _, param, _ in entries])
+        factor, skip = self._factor_and_skip(entries)
 
-        by_device: dict[torch.device, list[tuple[_Group, Any, int]]] = {}
+        by_device: dict[torch.device, list[_Entry]] = {}
         for entry in entries:
-            by_device.setdefault(entry[1].device, []).append(entry)
+            by_device.setdefault(entry.param.device, []).append(entry)
         for device, own in by_device.items():
             own_factor = _scalar_on(device, factor)
             own_skip = None if skip is None else skip.to(device)
-            steps = [self.state[param]["step"] for _, param, _ in own]
+            steps = [self.state[entry.param]["step"] for entry in own]
             if own_skip is None:
                 torch._foreach_add_(steps, 1)
             else:
                 torch._foreach_add_(steps, (own_skip == 0).float(), alpha=1)
-            for group, param, first_index in own:
+            for group, param, grad, first_index in own:
                 state = self.state[param]
+                has_master = "master" in state
                 adamw_(
                     local(param),
-                    local(param.grad),
+                    local(grad),
                     local(state["exp_avg"]),
                     local(state["exp_avg_sq"]),
                     state["step"],
                     lr=_scalar_on(device, group["lr"]),
-                    betas=group["betas"],
-                    eps=group["eps"],
-                    weight_decay=group["weight_decay"],
-                    master=local(state["master"]) if "master" in state else None,
+                    betas=(float(group["betas"][0]), float(group["betas"][1])),
+                    eps=float(group["eps"]),
+                    weight_decay=float(group["weight_decay"]),
+                    master=local(state["master"]) if has_master else None,
+                    follow_param=has_master,
                     grad_factor=-own_factor if group["maximize"] else own_factor,
                     skip=own_skip,
                     seed=group["seed"],
                     first_index=first_index + first_index_of_shard(param),
                 )
 
-    def _factor_and_skip(self, gradients: list[Tensor]) -> tuple[float | Tensor, Tensor | None]:
-        loss_scale: Tensor | None = getattr(self, "grad_scale", None)
-        factor = 1.0 if loss_scale is None else loss_scale.reciprocal()
+    def _factor_and_skip(self, entries: list[_Entry]) -> tuple[float | Tensor, Tensor | None]:
+        gradients = [entry.grad for entry in entries]
+        factor = _unscale(gradients, getattr(self, "grad_scale", None))
+        found_inf: Tensor | None = getattr(self, "found_inf", None)
+        overflow = None if found_inf is None else found_inf.reshape(())
         if self.max_grad_norm is None:
-            found_inf: Tensor | None = getattr(self, "found_inf", None)
-            return factor, None if found_inf is None else found_inf.reshape(())
+            return factor, overflow
         sums = total_sums_of_squares(gradients)
         self.grad_norm, factor, skip = clip_factor(
             sums, self.max_grad_norm, grad_scale=_scalar_on(sums.device, factor)
         )
-        return factor, skip
+        return factor, skip if overflow is None else skip + overflow.to(skip.device)
+
+
+def _unscale(gradients: list[Tensor], loss_scale: Tensor | None) -> float | Tensor:
+    """Divides the gradients by the loss scale, as PyTorch does. Returns any factor still to apply.
+
+    Left scaled, their squares could overflow while the scaler saw nothing wrong. fp16 gradients
+    cannot grow so large, and would underflow instead, so they are left as they are.
+    """
+    if loss_scale is None:
+        return 1.0
+    inverse = loss_scale.reciprocal().reshape(())
+    if any(gradient.dtype == torch.float16 for gradient in gradients):
+        return inverse
+    for device in {gradient.device for gradient in gradients}:
+        torch._foreach_mul_([local(g) for g in gradients if g.device == device], inverse.to(device))
+    return 1.0
 
 
 def _scalar_on(device: torch.device, value: float | Tensor) -> float | Tensor:
     if not isinstance(value, Tensor):
         return value
-    return value.item() if value.is_cpu else value.to(device)
+    return value.item() if value.is_cpu else value.to(device, torch.float32)
 
 
-def _check_options(group: _Group) -> None:
-    """Before any step, since one that failed midway would leave some parameters updated."""
-    refuse("AdamW", amsgrad=group["amsgrad"])
+def _check_options(group: Group) -> None:
+    """Before any update, since a step that failed midway would leave some parameters behind."""
+    refuse("AdamW", amsgrad=group["amsgrad"], differentiable=group.get("differentiable", False))
+    if group.get("max_grad_norm") is not None:
+        raise UnsupportedError(
+            "max_grad_norm is set in a parameter group, but is the norm of all gradients together."
+            " Give it to AdamW, or under ZeroRedundancyOptimizer, call clip_grad_norm_ instead"
+        )
     for name in ("lr", "eps", "weight_decay", "seed"):
-        if not isinstance(group[name], Tensor) and not group[name] >= 0:
-            raise InvalidArgumentError(f"{name} is {group[name]}, expected at least 0")
+        value = group[name]
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise InvalidArgumentError(f"{name} has shape {list(value.shape)}, expected one number")
+        if (not isinstance(value, Tensor) or value.is_cpu) and not value >= 0:
+            raise InvalidArgumentError(f"{name} is {value}, expected at least 0")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise InvalidArgumentError(f"betas is {group['betas']}, expected two numbers in [0, 1)")
     if group["state_dtype"] not in (None, torch.float32, torch.bfloat16):
@@ -174,18 +249,8 @@ def _check_options(group: _Group) -> None:
 
 
 def _check_parameter(param: Any) -> None:
-    refuse("AdamW", sparse=param.grad.is_sparse)
+    refuse("AdamW", sparse=param.grad.layout != torch.strided)
     if param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise UnsupportedError(
             f"a parameter has dtype {param.dtype}, expected float32, bfloat16 or float16"
         )
-
-
-def _new_state(group: _Group, param: Tensor) -> dict[str, Tensor]:
-    state = {"step": torch.zeros((), dtype=torch.float32, device=param.device)}
-    if param.dtype == torch.float16 or (group["master_weights"] and param.dtype != torch.float32):
-        state["master"] = param.detach().float()
-    dtype = group["state_dtype"] or state.get("master", param).dtype
-    for moment in ("exp_avg", "exp_avg_sq"):
-        state[moment] = torch.zeros_like(param, dtype=dtype)
-    return state

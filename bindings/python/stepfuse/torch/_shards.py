@@ -1,4 +1,4 @@
-"""What the optimizer needs to know of DTensors, which FSDP2's parameters are."""
+"""What the optimizer needs to know of sharded parameters: FSDP2's DTensors, and FSDP1's slices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +16,19 @@ def _is_distributed(tensor: Tensor) -> bool:
 
 def _sharded_mesh_dims(tensor: Any) -> tuple[int, ...]:
     return tuple(dim for dim, how in enumerate(tensor.placements) if not how.is_replicate())
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    """Such a parameter does not say which ranks hold the rest of it."""
+    return getattr(param, "_fsdp_flattened", False) and torch.distributed.get_world_size() > 1
+
+
+def gradient_of(param: Any) -> Any:
+    """Placed as the parameter is. Tensor parallelism leaves some as sums still to be made."""
+    grad = param.grad
+    if _is_distributed(grad) and grad.placements != param.placements:
+        return grad.redistribute(param.device_mesh, param.placements)
+    return grad
 
 
 def local(tensor: Any) -> Tensor:

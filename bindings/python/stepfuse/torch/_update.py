@@ -48,6 +48,7 @@ class _AdamWOptions(NamedTuple):
     weight_decay: float
     seed: int
     first_index: int
+    follow_param: bool
     lr: float
     lr_tensor: Tensor | None
     step: float
@@ -70,11 +71,16 @@ def adamw_in_place(
     for name in ("lr", "step", "grad_factor"):
         inputs[name] = join_scalar(inputs[name], inputs.pop(f"{name}_tensor"))
     state = {"param": param, "master": master, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    views = {name: t for name, t in state.items() if t is not None}
     if not param.is_contiguous():  # channels last, say: walk them all in the order of its memory
         order = param.dim_order()
-        state = {name: t if t is None else t.permute(order) for name, t in state.items()}
+        views = {name: t.permute(order) for name, t in views.items()}
         grad = grad.permute(order)
-    launch("adamw", state, grad=grad, **inputs)
+    dense = {name: t.contiguous() for name, t in views.items()}
+    launch("adamw", dense, grad=grad, **inputs)
+    for name, view in views.items():
+        if dense[name] is not view:
+            view.copy_(dense[name])
 
 
 def sum_squares(input: Tensor) -> Tensor:
@@ -104,6 +110,7 @@ def adamw_(
     eps: float = 1e-8,
     weight_decay: float = 0.01,
     master: Tensor | None = None,
+    follow_param: bool = False,
     grad_factor: float | Tensor = 1.0,
     skip: Tensor | None = None,
     seed: int = 0,
@@ -112,10 +119,11 @@ def adamw_(
     """Update number `step` (from 1) of AdamW, in place and outside autograd, unless `skip` is set.
 
     bf16 moments, and a bf16 `param` with no fp32 `master`, are rounded stochastically, by a hash of
-    `seed`, `step` and `first_index` plus the element's index. The tensors written share one dense
-    layout.
+    `seed`, `step` and `first_index` plus the element's index. With `follow_param`, an element of
+    `param` that is not its `master`'s, rounded, is where the update starts. Tensors that do not
+    share one dense layout are updated through copies.
     """
     scalars = (*split_scalar(lr), *split_scalar(step), *split_scalar(grad_factor), skip)
-    options = (*betas, eps, weight_decay, seed, first_index, *scalars)
+    options = (*betas, eps, weight_decay, seed, first_index, follow_param, *scalars)
     with torch.no_grad():
         adamw_in_place(param, master, exp_avg, exp_avg_sq, grad, *options)
