@@ -62,9 +62,10 @@ def test_graph_replay_with_other_kept_counts_and_upstream(cuda):
         assert_same(results, _step(case, fresh, upstream))
 
 
-def test_graph_replay_of_the_optimizer(cuda):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_graph_replay_of_the_optimizer(dtype, cuda):
     def optimizer():
-        make = Maker(cuda, torch.bfloat16)
+        make = Maker(cuda, dtype)
         weight = make.normal(300)
         weight.grad = make.normal(300).detach()
         return weight, sf.AdamW([weight], lr=0.01, max_grad_norm=1.0)
@@ -73,9 +74,26 @@ def test_graph_replay_of_the_optimizer(cuda):
     graph, _ = _captured(captured.step)
     eager.step()  # the warm-up's
     for _ in range(3):
+        replayed.data[:7] = direct.data[:7] = 5
         graph.replay()
         eager.step()
     assert torch.equal(replayed, direct)
+    assert (replayed[:7] > 4.9).all()
+
+
+def test_graph_replay_of_rope_looks_at_the_tables_again(cuda):
+    heads = Maker(cuda).normal(1, 2, 4, 16).detach()
+    angles = Maker(cuda).normal(4, 8).detach()
+    table = angles.tile(2)
+
+    def turned():
+        return sf.rope(heads, heads, table, table, style="interleaved")
+
+    graph, results = _captured(turned)
+    for values in (angles.tile(2), angles.flip(0).repeat_interleave(2, -1)):
+        table.copy_(values)
+        graph.replay()
+        assert_same(results, turned())
 
 
 @plain_cases

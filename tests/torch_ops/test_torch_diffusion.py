@@ -144,6 +144,48 @@ def test_modulations_broadcast_to_each_other_and_over_the_batch(shapes, device):
     torch.testing.assert_close(run(sf.modulate, inputs), expected)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, m: sf.modulate(x, m, None),
+        lambda x, m: sf.modulate(x, x, m),
+        lambda x, m: sf.gated_residual(x, m, x),
+        lambda x, m: sf.rms_norm(x, 8, scale=m),
+        lambda x, m: sf.layer_norm(x, 8, shift=m),
+        lambda x, m: sf.layer_norm(x.unflatten(-1, (2, 4)), (2, 4), scale=m.unflatten(-1, (2, 4))),
+    ],
+)
+@pytest.mark.parametrize(
+    ("rows", "leading"),
+    [((3, 3), (3,)), ((3, 5, 3), (3,)), ((3, 3, 5), (3, 1)), ((2, 3, 3), (1, 3))],
+)
+def test_a_modulation_that_would_also_broadcast_is_refused(function, rows, leading):
+    x, modulation = (Maker("cpu").normal(*sizes, 8) for sizes in (rows, leading))
+    with pytest.raises(ValueError, match="ambiguous"):
+        function(x, modulation)
+
+
+@pytest.mark.parametrize("leading", [(3, 1), (1, 3), (3, 3), (1,), ()])
+def test_other_modulations_broadcast_where_batch_equals_tokens(leading):
+    x, scale = Maker("cpu").normal(3, 3, 8), Maker("cpu", seed=1).normal(*leading, 8)
+    torch.testing.assert_close(sf.modulate(x, scale, None), x * (1 + scale))
+
+
+def test_a_graph_for_any_length_refuses_the_ambiguous_one():
+    compiled = torch.compile(lambda x, m: sf.modulate(x, m, None), backend="eager", dynamic=True)
+    x, scale = torch.ones(3, 5, 8), torch.ones(3, 8)
+    assert (compiled(x, scale) == 2).all()
+    with pytest.raises(ValueError, match="ambiguous"):
+        compiled(x[:, :3].contiguous(), scale)
+
+
+def test_a_modulation_for_each_sample_exports_with_any_length():
+    norm, x, scale = sf.RMSNorm(8), Maker("cpu").normal(3, 5, 8), Maker("cpu").normal(3, 8)
+    shapes = {"x": {1: torch.export.Dim("tokens", max=64)}, "scale": None}
+    program = torch.export.export(norm, (x,), {"scale": scale}, dynamic_shapes=shapes).module()
+    assert torch.equal(program(x[:, :4], scale=scale), norm(x[:, :4], scale=scale))
+
+
 @pytest.mark.parametrize(("name", "index"), [("gated_residual", 2), ("modulate-shift-alone", 0)])
 def test_a_gradient_that_is_the_upstream_one_is_not_copied(name, index):
     inputs = CASES[name].inputs(Maker("cpu"))

@@ -46,6 +46,31 @@ def test_label_out_of_range(loss, label, device):
     assert count == 6
 
 
+@both_losses
+@pytest.mark.parametrize("label", [8, -1, 2**32 + 1])
+def test_a_label_out_of_range_is_pytorchs_error_on_the_cpu(loss, label):
+    logits, target = _zeros("cpu", 3, 8), torch.tensor([-100, 7, label])
+    for function in (loss, torch.compile(loss, backend="aot_eager"), F.cross_entropy):
+        with pytest.raises(IndexError, match=f"{label}.* is out of bounds"):
+            function(logits, target)
+    assert loss(logits[1:], target[1:], ignore_index=label).isfinite()
+
+
+@both_losses
+def test_a_label_out_of_range_is_not_waited_for_on_a_gpu(loss, cuda):
+    assert loss(_zeros(cuda, 2, 8), torch.tensor([0, 8], device=cuda)).isnan()
+
+
+@pytest.mark.parametrize("index", [8, -1])
+def test_an_id_or_position_out_of_range_is_an_error_on_the_cpu(index):
+    indices, table, heads = torch.tensor([7, index]), torch.ones(8, 4), torch.ones(1, 2, 4)
+    with pytest.raises(IndexError, match=f"ids holds {index},"):
+        sf.embedding(indices, table)
+    for rope in (sf.rope, sf.qk_norm_rope):
+        with pytest.raises(IndexError, match=f"positions holds {index},"):
+            rope(heads, heads, table, table, positions=indices)
+
+
 def test_id_out_of_range(device):
     count = torch.zeros((), dtype=torch.int32, device=device)
     ids = torch.tensor([0, 8, -1, 2**32 + 1], device=device)
@@ -154,7 +179,12 @@ def test_the_least_workspace_does_not_stall_bf16_sums(device):
 
 def test_more_kept_tokens_than_the_bound(device):
     inputs = CASES["linear_cross_entropy-sum"].inputs(Maker(device))
-    assert sf.linear_cross_entropy(*inputs, max_kept_tokens=2).isnan()
+    count = torch.zeros((), dtype=torch.int32, device=device)
+    assert sf.linear_cross_entropy(*inputs, max_kept_tokens=2, invalid_count=count).isnan()
+    kept = (inputs[2] != -100).sum().item()
+    assert count == kept - 2
+    with pytest.raises(ValueError, match=f"max_kept_tokens is 2, but {kept} are kept"):
+        sf.linear_cross_entropy(*(x.cpu() for x in inputs), max_kept_tokens=2)
 
 
 def _steps(calls):

@@ -17,6 +17,7 @@ from stepfuse.torch._token_loss import (
     loss_fields,
     loss_options,
     loss_outputs,
+    refuse_invalid_targets,
     upstream_field,
     wanted_reports,
 )
@@ -29,6 +30,7 @@ def cross_entropy_forward(
     inputs = loss_fields(options)
     outputs = loss_outputs(logits, inputs["reduction"], reports)
     launch("cross_entropy_forward", outputs, logits=logits, **inputs)
+    refuse_invalid_targets("cross_entropy_forward", inputs, logits.shape[-1], reports)
     return tuple(outputs.values())
 
 
@@ -61,7 +63,8 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` for class indices, in fp32. Classes are dimension 1.
 
-    A mean over no kept tokens is 0. A target out of range makes the loss NaN, with no host sync.
+    A mean over no kept tokens is 0. A target out of range is an `IndexError`. On a GPU, which is
+    not waited for, or with `invalid_count`, it makes the loss NaN.
 
     Args:
         z_loss_scale: adds this times the square of each token's log-sum-exp.

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse._indices import check_indices
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import check_report, new_counter, refuse
 from stepfuse.torch._autograd import backward_of
 from stepfuse.torch._custom_op import custom_op
-from stepfuse.torch._launch import launch
+from stepfuse.torch._launch import is_readable, launch
 
 
 @custom_op(returns="y invalid_count")
@@ -24,6 +25,8 @@ def embedding_forward(
     y = weight.new_empty((*ids.shape, weight.shape[1]), dtype=dtype)
     count = new_counter(weight, counts_invalid)
     launch("embedding_forward", {"y": y, "invalid_count": count}, weight=weight, ids=ids)
+    if not counts_invalid and is_readable(ids):
+        check_indices("stepfuse_embedding_forward: ids", ids, weight.shape[0])
     return y, count
 
 
@@ -54,7 +57,8 @@ def embedding(
 ) -> Tensor:
     """`torch.nn.functional.embedding`. `dtype` rounds the rows of an fp32 table as they are read.
 
-    An id out of range gives a row of NaN and adds 1 to `invalid_count`, with no host sync.
+    An id out of range is an `IndexError`. On a GPU, which is not waited for, or with
+    `invalid_count`, which counts such ids, it gives a row of NaN.
     """
     refuse(
         "embedding",

@@ -120,6 +120,11 @@ def launch(
             fields[field] = refused.new_zeros(refused.shape)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has values, and reading them waits for no GPU."""
+    return tensor.is_cpu and type(tensor) is not FakeTensor
+
+
 @overload
 def empty_as(like: Tensor) -> Tensor: ...
 @overload

@@ -18,6 +18,7 @@ from stepfuse.torch._token_loss import (
     loss_fields,
     loss_options,
     loss_outputs,
+    refuse_invalid_targets,
     upstream_field,
     wanted_reports,
 )
@@ -46,6 +47,9 @@ def linear_cross_entropy_forward(
         bias=bias,
         max_kept_tokens=max_kept_tokens,
         **inputs,
+    )
+    refuse_invalid_targets(
+        "linear_cross_entropy_forward", inputs, weight.shape[0], reports, max_kept_tokens
     )
     return tuple(outputs.values())
 
@@ -115,7 +119,7 @@ def linear_cross_entropy(
 
     Args:
         max_kept_tokens: a bound on the targets that are not ignored, so that no GEMM work goes to
-            the rest. If more are kept, the loss is NaN.
+            the rest. Any more count as out of range.
         max_workspace_bytes: a limit on scratch memory, which sets the size of the pieces.
     """
     input, linear_weight = autocast(input), as_head(linear_weight)

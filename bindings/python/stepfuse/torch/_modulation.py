@@ -82,8 +82,8 @@ def modulate(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     """`x * (1 + scale) + shift`, in x's dtype. With no `scale` it is a broadcast add.
 
     A modulation's sizes, but for the last, line up with x's first ones, and any may be 1. Beside
-    [batch, tokens, width] it is [batch, width], [batch, 1, width], [width] or x's own shape. The
-    chunks of one projection are not copied.
+    [batch, tokens, width] it is [batch, 1, width], [1, tokens, width], [width], x's own shape or,
+    unless batch equals tokens, [batch, width]. The chunks of one projection are not copied.
     """
     return modulate_forward(x, *as_modulations(x, x.shape[-1:], scale=scale, shift=shift))
 

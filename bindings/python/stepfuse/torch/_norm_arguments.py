@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from stepfuse._modulation_shape import refuse_ambiguous
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import as_parameter
 
@@ -38,12 +40,22 @@ def as_modulations(x: Tensor, shape: Sequence[int], **given: Tensor | None) -> l
     depth = 0
     for name, modulation in given.items():
         if modulation is not None:
+            refuse_ambiguous(name, modulation.shape, x.shape[:-1], len(shape), _holds)
             depth = max(depth, _depth(name, modulation.shape, x.shape[:-1], shape))
     wanted = x.shape[:depth] + x.shape[-1:]
     return [
         m if m is None else as_parameter(m if m.shape == wanted else _fitted(m, wanted, shape), x)
         for m in given.values()
     ]
+
+
+def _holds(condition: bool) -> bool:
+    """An exported program serves every length in a range, so it may not rule one out."""
+    if not torch.compiler._is_exporting_flag:  # to Dynamo, is_exporting() is always true
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # a slow import
+
+    return statically_known_true(condition)
 
 
 def _depth(name: str, sizes: Sequence[int], rows: Sequence[int], shape: Sequence[int]) -> int:

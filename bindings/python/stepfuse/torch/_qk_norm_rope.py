@@ -10,7 +10,15 @@ from stepfuse.torch._autograd import Gradients, backward_of
 from stepfuse.torch._custom_op import custom_op, fields
 from stepfuse.torch._launch import empty_as, launch
 from stepfuse.torch._rms_norm import Rounding
-from stepfuse.torch._rope import Style, by_token, check_ranks, empty_heads, with_tables
+from stepfuse.torch._rope import (
+    Style,
+    as_tables,
+    by_token,
+    check_positions,
+    check_ranks,
+    empty_heads,
+    with_tables,
+)
 
 
 class _NormAndRotation(NamedTuple):
@@ -18,6 +26,7 @@ class _NormAndRotation(NamedTuple):
     sin: Tensor
     positions: Tensor | None
     style: str
+    columns: str
     eps: float | None
     weight_offset: float
     rounding: str
@@ -38,6 +47,7 @@ def qk_norm_rope_forward(
         k_weight=k_weight,
         **with_tables(fields(_NormAndRotation, options)),
     )
+    check_positions("qk_norm_rope_forward", *options[:3])
     return q_out, k_out
 
 
@@ -83,10 +93,12 @@ def qk_norm_rope(
     rounding: Rounding = "once",
     positions: Tensor | None = None,
     style: Style = "half",
+    full_width: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` over each head and then `rope`, in one pass. head_dim is at most 512."""
     check_ranks(q, k)
     q_weight, k_weight = as_parameter(q_weight, q), as_parameter(k_weight, k)
+    cos, sin, columns = as_tables(cos, sin, style, full_width)
     return qk_norm_rope_forward(
-        q, k, q_weight, k_weight, cos, sin, positions, style, eps, weight_offset, rounding
+        q, k, q_weight, k_weight, cos, sin, positions, style, columns, eps, weight_offset, rounding
     )

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse._indices import check_indices
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._autograd import Gradients, backward_of
 from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._launch import View, empty_as, launch
+from stepfuse.torch._launch import View, empty_as, is_readable, launch
 
 Style = Literal["half", "interleaved"]
 Layout = Literal["bhsd", "bshd"]
@@ -39,6 +40,7 @@ def rope_forward(q: Tensor, k: Tensor, layout: str, *options: Any) -> tuple[Tens
         k=by_token(k, layout),
         **_rotation_fields(options),
     )
+    check_positions("rope_forward", *options[:3])
     return q_out, k_out
 
 
@@ -85,12 +87,43 @@ def empty_heads(like: Tensor) -> Tensor:
     return heads if heads.stride(-1) == 1 else empty_as(like)
 
 
-def with_tables(inputs: dict[str, Any], columns: str = "repeated") -> dict[str, Any]:
-    """Sets rotary_dim from the tables, which have a column for each "pair" or each "channel".
+def check_positions(name: str, cos: Tensor, sin: Tensor, positions: Tensor | None) -> None:
+    if positions is not None and is_readable(positions):
+        check_indices(f"stepfuse_{name}: positions", positions, cos.shape[-2])
 
-    Or they are "repeated", as in transformers: a column for each pair, and then the same again.
+
+def as_tables(
+    cos: Tensor, sin: Tensor, style: str, full_width: bool | None
+) -> tuple[Tensor, Tensor, str]:
+    """The tables, and what their columns stand for, as `with_tables` takes it."""
+    if full_width is None and style == "interleaved" and _are_tables(cos, sin):
+        cos, sin = _by_channel(torch.stack((cos, sin))).unbind()
+    return cos, sin, "repeated" if full_width is False else "channel"
+
+
+def _are_tables(cos: Tensor, sin: Tensor) -> bool:
+    """Any others go on as they are, to be refused by name."""
+    alike = (cos.shape, cos.dtype, cos.device) == (sin.shape, sin.dtype, sin.device)
+    return alike and cos.dim() >= 2 and cos.shape[-1] % 2 == 0
+
+
+def _by_channel(tables: Tensor) -> Tensor:
+    """Interleaved heads come with angles a a b b (Cohere, FLUX) or a b a b (GLM, `rope_table`).
+
+    Only the values tell which, so the choice is made on the device.
     """
-    cos, sin = inputs["cos"], inputs["sin"]
+    half = tables.shape[-1] // 2
+    first, second = tables[..., :half], tables[..., half:]
+    repeated = (first == second).all() & (tables[..., ::2] != tables[..., 1::2]).any()
+    return torch.where(repeated, torch.stack((first, first), -1).flatten(-2), tables)
+
+
+def with_tables(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Sets rotary_dim from the tables, whose `columns` are one for each "pair" or each "channel".
+
+    Or they are "repeated": a column for each pair, and then the same again.
+    """
+    cos, sin, columns = inputs["cos"], inputs["sin"], inputs.pop("columns")
     shape = tuple(cos.shape)
     if len(shape) < 2 or shape[-1] == 0 or sin.shape != shape:
         raise InvalidArgumentError(
@@ -110,7 +143,7 @@ def _rotation_fields(options: Sequence[Any]) -> dict[str, Any]:
     inputs = fields(_Rotation, options)
     if sections := inputs.pop("sections"):
         inputs.update(zip(_SECTIONS, sections, strict=True))
-    return with_tables(inputs, inputs.pop("columns"))
+    return with_tables(inputs)
 
 
 def rope(
@@ -122,25 +155,29 @@ def rope(
     positions: Tensor | None = None,
     style: Style = "half",
     layout: Layout = "bhsd",
-    full_width: bool = False,
+    full_width: bool | None = None,
     mrope_section: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rotates q and k, which are [batch, heads, seq, head_dim] and may differ in head count.
 
-    `cos` and `sin` are [1 or batch, rows, rotary_dim] or [rows, rotary_dim], with their two halves
-    equal: only the first is read. Channels from rotary_dim on pass through. Token s takes row s, or
-    row `positions[batch, s]`. Results and gradients are laid out in memory as q and k are.
+    `cos` and `sin` are [1 or batch, rows, rotary_dim] or [rows, rotary_dim], and the result is
+    transformers' `q * cos + rotate_half(q) * sin`. Channels from rotary_dim on pass through. Token
+    s takes row s, or row `positions[batch, s]`. Results and gradients are laid out in memory as q
+    and k are.
 
     Args:
+        style: "interleaved" pairs channels 2i and 2i + 1. Tables whose halves are equal, and whose
+            neighbouring columns are not, then give column i to pair i, as in GLM.
         layout: "bshd" for heads that are [batch, seq, heads, head_dim].
-        full_width: each channel reads its own column, as FLUX's do, which are "interleaved".
+        full_width: True if each channel has its own column, and False if the second half repeats
+            the first and need not be read. Either spares "interleaved" a look at the tables.
         mrope_section: Qwen2-VL's counts of pairs for time, height and width. The tables are then
             [3, 1 or batch, rows, rotary_dim], and each section reads its own plane.
     """
     check_ranks(q, k, layout)
     if mrope_section is not None and len(mrope_section) != len(_SECTIONS):
         raise InvalidArgumentError(f"mrope_section is {list(mrope_section)}, expected three counts")
-    columns = "channel" if full_width else "repeated"
+    cos, sin, columns = as_tables(cos, sin, style, full_width)
     return rope_forward(q, k, layout, cos, sin, positions, style, columns, mrope_section)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse._indices import check_targets
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
 from stepfuse.torch._arguments import (
     as_parameter,
@@ -15,7 +16,7 @@ from stepfuse.torch._arguments import (
     split_scalar,
 )
 from stepfuse.torch._custom_op import fields
-from stepfuse.torch._launch import empty_floats
+from stepfuse.torch._launch import empty_floats, is_readable
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -91,6 +92,14 @@ def loss_outputs(input: Tensor, reduction: str, reports: Sequence[bool]) -> dict
         "prediction": input.new_empty(tokens, dtype=torch.int64) if reports[1] else None,
         "invalid_count": new_counter(input, reports[2]),
     }
+
+
+def refuse_invalid_targets(
+    name: str, inputs: dict[str, Any], vocab: int, reports: Sequence[bool], most: int | None = None
+) -> None:
+    """On the CPU, unless the caller is counting them. At `most` so many tokens may be kept."""
+    if not reports[2] and is_readable(inputs["target"]):
+        check_targets(name, inputs["target"], vocab, inputs["ignore_index"], most)
 
 
 def upstream_field(dloss: Tensor, reduction: str) -> dict[str, Any]:
