@@ -1,5 +1,7 @@
 """Module forms stand in for PyTorch's."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -116,6 +118,41 @@ def test_tiled_mlp_calls_its_layers_only_if_one_does_more(activation):
     assert [name for name, *_ in calls] == ["tiled_mlp_forward"]
     mlp.up_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
     torch.testing.assert_close(mlp(x), 2 * expected)
+
+
+@pytest.mark.parametrize("tool", ["method", "wrapper", "function", "global hook"])
+def test_a_linear_layer_that_another_tool_changed_is_called(tool, monkeypatch, request):
+    def doubled(function):
+        return lambda *arguments: 2 * function(*arguments)
+
+    x, target = Maker("cpu").normal(3, 8), torch.arange(3)
+    mlp, loss = sf.TiledMLP(8, 12), sf.LinearCrossEntropyLoss(8, 5)
+    if tool == "function":
+        monkeypatch.setattr(nn.functional, "linear", doubled(nn.functional.linear))
+    elif tool == "global hook":
+        hook = nn.modules.module.register_module_forward_hook(
+            lambda module, inputs, y: 2 * y if isinstance(module, nn.Linear) else y
+        )
+        request.addfinalizer(hook.remove)
+    else:
+        forward = doubled(nn.Linear.forward)
+        if tool == "wrapper":
+            functools.update_wrapper(forward, nn.Linear.forward)
+        monkeypatch.setattr(nn.Linear, "forward", forward)
+    torch.testing.assert_close(
+        (mlp(x), loss(x, target)),
+        (
+            mlp.down_proj(nn.functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x)),
+            nn.functional.cross_entropy(loss.linear(x), target),
+        ),
+    )
+
+
+def test_a_compiled_module_still_fuses_its_layers():
+    compiled = torch.compile(sf.TiledMLP(8, 12), fullgraph=True, backend="eager")
+    with library_calls() as calls:
+        compiled(Maker("cpu").normal(3, 8))
+    assert [name for name, *_ in calls] == ["tiled_mlp_forward"]
 
 
 def test_multi_token_attention_takes_a_convolutions_state():
