@@ -30,8 +30,9 @@ THINKING = """
 {%- for m in messages %}
   {{- '<turn>' + m.role + '\n' }}
   {%- if m.role == 'assistant' %}
-    {%- set parts = m.content.removeprefix('<think>').split('</think>') %}
-    {%- if loop.last %}{{ '<think>' + parts[:-1] | join + '</think>' }}{% endif %}
+    {%- set parts = m.content.split('</think>') %}
+    {%- set thought = m.reasoning_content or (parts[:-1] | join).split('<think>')[-1] %}
+    {%- if loop.last %}{{ '<think>' + thought + '</think>' }}{% endif %}
     {{- parts[-1] }}
   {%- else %}{{ m.content }}{% endif %}
   {{- '<end>\n' }}
@@ -40,18 +41,26 @@ THINKING = """
   {{- '<turn>assistant\n' + ('<think></think>' if enable_thinking is false else '') }}
 {%- endif %}"""
 
-# As Llama 3's: its own start token, trimmed content, and another end for a tool call.
+# As Llama 3.1's: its own start token, trimmed content, tool results quoted as JSON, and for a tool
+# call another end and no content.
 HEADERS = """
 {{- bos_token }}
 {%- for m in messages %}
   {{- '<head>' + m.role + '</head>\n\n' }}
-  {%- if 'tool_calls' in m %}{{ m.tool_calls[0].function.name + '<call_end>' }}
+  {%- if 'tool_calls' in m %}
+    {%- set call = m.tool_calls[0].function %}
+    {{- call.name + call.arguments | tojson + '<call_end>' }}
+  {%- elif m.role == 'tool' %}{{ m.content | tojson + '<end>' }}
   {%- else %}{{ m.content | trim + '<end>' }}{% endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<head>assistant</head>\n\n' }}{% endif %}"""
 
 TEMPLATES = {"default_system": DEFAULT_SYSTEM, "tools": TOOLS, "thinking": THINKING}
 TEMPLATES["headers"] = HEADERS
+
+# What the first two render before a user's "Q", and for it.
+SYSTEM = "<turn>system\nBe kind.<end>\n"
+ASK = "<turn>user\nQ<end>\n<turn>assistant\n"
 
 
 def build_tokenizer(template=DEFAULT_SYSTEM, *, bos=False, eos="<end>", sentencepiece=False):

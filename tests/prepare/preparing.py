@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import sys
+import zlib
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import groupby, pairwise
@@ -28,7 +29,8 @@ def read_token_file(path):
     """The training documents and the validation documents."""
     data = path.read_bytes()
     magic, version, largest, training, validation, count = struct.unpack_from("<8sIIQQQ", data)
-    assert (magic, version, data[44:64]) == (b"SFTOKENS", 1, bytes(20))
+    assert (magic, version, data[52:64]) == (b"SFTOKENS", 1, bytes(12))
+    assert data[48:52] == struct.pack("<I", zlib.crc32(data[64:]))
     tokens = np.frombuffer(data, "<u4", count, 64)
     starts = np.frombuffer(data, "<u8", offset=64 + 4 * count).tolist()
     assert (len(starts), starts[0], starts[-1]) == (training + validation + 1, 0, count)
@@ -44,6 +46,14 @@ def chat(*contents, **keys):
     roles = ["user", "assistant"] * len(contents)
     messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
     return {"messages": messages, **keys}
+
+
+def message(role, content, **keys):
+    return {"role": role, "content": content, **keys}
+
+
+def tool_call(arguments, **keys):
+    return {"type": "function", "function": {"name": "add", "arguments": arguments}, **keys}
 
 
 def json_lines(records):
@@ -62,6 +72,12 @@ class Preparer:
         data = json_lines(data) if isinstance(data, list) else data
         (self.folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
         return self.folder / name
+
+    def edit(self, name, change):
+        """Calls `change` on the value of one of the model's JSON files, and saves it."""
+        value = json.loads((self.model / name).read_text())
+        change(value)
+        (self.model / name).write_text(json.dumps(value))
 
     def __call__(self, data, *flags, name="data.jsonl"):
         path = self.write(data, name)

@@ -4,46 +4,53 @@ from itertools import groupby
 
 import pytest
 
-from chat_models import DEFAULT_SYSTEM, HEADERS, TEMPLATES, THINKING, TOOLS
-from preparing import chat
+from chat_models import ASK, DEFAULT_SYSTEM, HEADERS, SYSTEM, TEMPLATES, THINKING, TOOLS
+from preparing import chat, message, tool_call
 
-SYSTEM = "<turn>system\nBe kind.<end>\n"
-ASK = "<turn>user\nQ<end>\n<turn>assistant\n"
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
 TOOL_MESSAGES = [
     {"role": "user", "content": "Q"},
-    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "assistant", "content": None, "tool_calls": [tool_call('{"a": 1}')]},
     {"role": "tool", "content": "2"},
     {"role": "assistant", "content": "A", "tool_calls": None},
 ]
+# Templates whose turns depend on more of a chat than its excerpts hold.
+LONG_RANGE = {
+    "numbered": DEFAULT_SYSTEM.replace(
+        "m.role +", "m.role + (loop.index | string)[:m.role.count('u') * 3] +"
+    ),
+    "changed when long": "{{ 'Long' if messages | length > 50 }}" + DEFAULT_SYSTEM,
+}
 
 
 def test_trains_replies_and_their_end_alone(prepare):
     assert prepare.marked([chat("Q", "A", "Q", "B", "unanswered")]) == [
         f"{SYSTEM}{ASK}«A<end>»\n{ASK}«B<end>»"
     ]
+    assert "1 chat with messages after the last trained reply" in prepare.log
 
 
+@pytest.mark.parametrize("turns", [3, 40])
 @pytest.mark.parametrize("sentencepiece", [False, True])
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_each_reply_follows_the_tokens_of_its_inference_prompt(preparer, name, sentencepiece):
-    prepare = preparer(TEMPLATES[name], bos=True, sentencepiece=sentencepiece)
+@pytest.mark.parametrize("name", TEMPLATES | LONG_RANGE)
+def test_each_reply_follows_the_tokens_of_its_inference_prompt(
+    preparer, name, sentencepiece, turns
+):
+    prepare = preparer((TEMPLATES | LONG_RANGE)[name], bos=True, sentencepiece=sentencepiece)
     record = chat("Hi", "Hi", "assistant\n", "\n\nHi", "<turn>assistant\nno<end>\n", "é日本😀")
+    record["messages"] += chat(*map(str, range(2 * turns - 6)))["messages"]
     found = []
-    for document in prepare([record]):
+    for document in prepare([record], "--special-tokens=tokens"):
         for trained, run in groupby(range(len(document.ids)), key=document.trained.__getitem__):
             if trained:
                 start, *_, last = run
                 found.append((document.ids[:start], document.ids[start : last + 1]))
-    assert len(found) == 3
-    for index, (before, reply) in zip([1, 3, 5], found, strict=True):
+    for index, (before, reply) in zip(range(1, 2 * turns, 2), found, strict=True):
         assert before == prepare.tokenizer.apply_chat_template(
             record["messages"][:index], add_generation_prompt=True, return_dict=False
         )
         content = record["messages"][index]["content"]
         expected = {"headers": content.strip(), "thinking": "<think></think>" + content}
         assert prepare.tokenizer.decode(reply) == expected.get(name, content) + "<end>"
-    assert "1 chat with a special token in a message" in prepare.log
 
 
 def test_a_reply_does_not_merge_with_its_header(prepare):
@@ -65,8 +72,17 @@ def test_a_rewritten_history_starts_a_new_document(preparer):
 def test_template_variables_move_the_prompts_end(preparer, false):
     prepare, flag = preparer(THINKING), f"--template-variable=enable_thinking={false}"
     assert prepare.marked([chat("Q", "A")], flag) == [f"{ASK}<think></think>«A<end>»"]
-    message = prepare.refusal([chat("Q", "<think>hm</think>A")], flag)
-    assert "data.jsonl:1: as the chat template renders it, message 2 does not follow" in message
+    refusal = prepare.refusal([chat("Q", "<think>hm</think>A")], flag)
+    assert '1: as the chat template renders it, message 2 of "messages" does not follow' in refusal
+
+
+def test_each_of_several_replies_in_a_row_is_trained_once(preparer):
+    replies = [message("assistant", text) for text in "ABC"]
+    first, header = f"{ASK}«<think></think>A<end>»\n", "<turn>assistant\n"
+    assert preparer(THINKING).marked([{"messages": [message("user", "Q"), *replies]}]) == [
+        f"{first}{header}«<think></think>B<end>»",
+        f"{ASK}A<end>\n{header}<think></think>B<end>\n{header}«<think></think>C<end>»",
+    ]
 
 
 def test_the_start_token_is_not_doubled(preparer):
@@ -76,7 +92,6 @@ def test_the_start_token_is_not_doubled(preparer):
         "<bos>«T<eos>»",
         "<bos>«T<eos>»",
     ]
-    assert "replies end with <end>, not <eos>" in prepare.log
 
 
 def test_an_end_of_text_after_the_last_turn_is_left_out(preparer):
@@ -93,7 +108,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(preparer):
 
 def test_a_tool_call_may_have_its_own_end(preparer):
     [text] = preparer(HEADERS).marked([{"messages": TOOL_MESSAGES}])
-    assert "«add<call_end>»" in text
+    assert '«add{"a": 1}<call_end>»' in text
     assert text.endswith("«A<end>»")
 
 
@@ -101,7 +116,9 @@ def test_every_spelling_of_one_exchange_gives_the_same_document(prepare):
     user, assistant = chat("Q R", "A")["messages"]
     parts = [{"type": "text", "text": "Q "}, {"type": "text", "text": "R"}]
     records = [
-        chat("Q R", "A", prompt="ignored", text="ignored"),
+        chat("Q R", "A", prompt="Q R", completion="A"),
+        {"conversations": [{"from": "human", "value": "Q R"}, {"from": "gpt", "value": "A"}]},
+        {"instruction": "Q R", "input": "", "output": "A"},
         chat(parts, "A", tools=[]),
         {"prompt": "Q R", "completion": "A", "messages": None},
         {"prompt": [user], "completion": [assistant]},
@@ -118,6 +135,7 @@ def test_replies_that_are_only_context_are_not_trained(prepare):
     assert prepare.marked([{"messages": messages[1:]}]) == [
         f"{SYSTEM}<turn>assistant\nA<end>\n{ASK}«B<end>»"
     ]
+    assert "1 chat with an opening reply" in prepare.log
 
 
 @pytest.mark.parametrize(("template", "flags"), [(None, []), (TOOLS, ["--raw-completions"])])
@@ -144,9 +162,9 @@ def test_completions_with_no_template(preparer, template, flags):
     ],
 )
 def test_refuses_what_the_template_cannot_say(preparer, template, record, cause):
-    message = preparer(template).refusal([{"text": "Fine"}, record])
-    assert "data.jsonl:2: " in message
-    assert cause in message
+    refusal = preparer(template).refusal([{"text": "Fine"}, record])
+    assert "data.jsonl:2: " in refusal
+    assert cause in refusal
 
 
 def test_every_length_limit_keeps_a_prefix_that_ends_in_a_trained_token(prepare):
@@ -181,8 +199,8 @@ def test_shows_samples_and_totals(prepare):
 
 
 def test_a_variable_that_the_template_lacks_is_refused(preparer):
-    message = preparer(THINKING).refusal([chat("Q", "A")], "--template-variable=enable_thinkng=0")
-    assert "has no enable_thinkng" in message
+    refusal = preparer(THINKING).refusal([chat("Q", "A")], "--template-variable=enable_thinkng=0")
+    assert "has no enable_thinkng" in refusal
 
 
 def test_empty_values_of_other_forms_are_passed_over(prepare):
@@ -191,6 +209,8 @@ def test_empty_values_of_other_forms_are_passed_over(prepare):
     assert prepare.marked([filler | record for record in records]) == prepare.marked(records)
 
 
-def test_an_empty_reply_is_reported(prepare):
-    prepare([chat("Q", "A"), chat("Q", "")])
-    assert "1 chat with an empty reply" in prepare.log
+def test_an_empty_reply_is_trained_only_if_it_is_marked(prepare):
+    marked = {"messages": [message("user", "Q"), message("assistant", "", weight=1)]}
+    assert prepare.marked([chat("Q", " "), marked]) == [f"{SYSTEM}{ASK}«<end>»"]
+    assert "not trained 1 chat with an empty reply" in prepare.log
+    assert "dropped     1 record with no reply" in prepare.log

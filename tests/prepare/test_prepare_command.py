@@ -3,12 +3,13 @@
 import fcntl
 import os
 import pty
+import resource
 import signal
 import struct
 import subprocess
 import sys
 import termios
-import zlib
+from contextlib import contextmanager
 
 import pytest
 
@@ -34,20 +35,67 @@ def test_needs_no_library_or_pytorch_and_shows_progress_on_a_terminal(prepare, t
     assert read_token_file(prepare.output)[0] == prepare([chat("Q", "A")])
 
 
-def test_a_stopped_run_leaves_nothing(prepare, tmp_path):
-    os.mkfifo(tmp_path / "data.jsonl")
-    environment = install_commands(tmp_path / "bin")
-    before = set(tmp_path.iterdir())
-    command = ["stepfuse-prepare", *ARGUMENTS]
+@contextmanager
+def reading(folder, *launcher):
+    """The command once it reads its data, and the pipe that it reads from."""
+    os.mkfifo(folder / "data.jsonl")
+    environment = install_commands(folder / "bin")
+    # The test runner may itself have been started with signals ignored.
+    command = ["env", "--default-signal", *launcher, "stepfuse-prepare", *ARGUMENTS]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with (
-        subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE) as process,
-        (tmp_path / "data.jsonl").open("w"),  # Returns once the command is reading.
+        subprocess.Popen(command, cwd=folder, env=environment, **streams) as process,
+        (folder / "data.jsonl").open("w") as data,
     ):
-        assert set(tmp_path.iterdir()) != before
-        process.terminate()
+        assert list(folder.glob("out.tokens.partial-*"))
+        yield process, data
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM])
+def test_a_stopped_run_leaves_nothing(prepare, tmp_path, number):
+    with reading(tmp_path) as (process, _):
+        process.send_signal(number)
         assert process.communicate()[1] == b""
-    assert process.returncode == 128 + signal.SIGTERM
-    assert set(tmp_path.iterdir()) == before
+    assert process.returncode == 128 + number
+    assert names_in(tmp_path) == {"bin", "model", "data.jsonl"}
+
+
+def test_a_run_under_nohup_outlives_a_hang_up(prepare, tmp_path):
+    with reading(tmp_path, "nohup") as (process, data):
+        process.send_signal(signal.SIGHUP)
+        data.write('{"text": "T"}')
+        data.close()
+        assert process.wait() == 0
+    assert prepare.mark(read_token_file(prepare.output)[0][0]) == "T«<end>»"
+
+
+def test_a_file_that_came_during_the_run_is_kept(prepare, tmp_path):
+    with reading(tmp_path) as (process, data):
+        prepare.output.write_text("Notes")
+        data.write('{"text": "T"}')
+        data.close()
+        assert b"not a token file" in process.communicate()[1]
+    assert prepare.output.read_text() == "Notes"
+
+
+def test_a_failed_write_names_the_output_and_keeps_the_old_one(prepare, tmp_path):
+    prepare([{"text": "T"}])
+    before = prepare.output.read_bytes()
+    prepare.write([{"text": "z" * 100_000}])
+    result = subprocess.run(
+        ["stepfuse-prepare", *ARGUMENTS],
+        cwd=tmp_path,
+        env=install_commands(tmp_path / "bin"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)),
+        capture_output=True,
+    )
+    assert result.stderr == b"stepfuse-prepare: --output out.tokens: File too large\n"
+    assert prepare.output.read_bytes() == before
+    assert names_in(tmp_path) == {"bin", "model", "data.jsonl", "out.tokens"}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +126,11 @@ def test_only_a_token_file_is_replaced(prepare):
     assert "another data set" in prepare.output.read_text()
 
 
-def test_the_file_names_its_tokenizer(prepare):
+def test_a_replaced_file_keeps_its_permissions_and_a_read_only_one_is_kept(prepare):
     prepare([{"text": "T"}])
-    checksum = zlib.crc32((prepare.model / "tokenizer.json").read_bytes())
-    assert prepare.output.read_bytes()[40:44] == checksum.to_bytes(4, "little")
+    prepare.output.chmod(0o600)
+    prepare([{"text": "U"}])
+    assert prepare.output.stat().st_mode & 0o777 == 0o600
+    prepare.output.chmod(0o400)
+    with pytest.raises(SystemExit, match="is read-only"):
+        prepare([{"text": "V"}])

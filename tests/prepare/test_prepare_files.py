@@ -55,9 +55,11 @@ def test_every_form_gives_the_same_tokens_however_it_is_read(prepare, form, monk
         ('{"messages": [{"role": "gpt", "content": "a"}]}', 'has the role "gpt"'),
         ('{"messages": [{"role": "user"}]}', 'has no "content"'),
         (json.dumps(chat([{"type": "image_url"}], "A")), 'a part of type "image_url"'),
+        ('{"text": "a", "text": "b"}', 'the key "text" has two values'),
+        ('{"text": "a", "id": 1e99999999999999999999}', "a number is too large"),
         ('{"text": "\\ud83d"}', "\\ud83d is half of a surrogate pair"),
         ('{"text": "caf\udce9"}', "the byte 0xe9 is not UTF-8"),
-        pytest.param('{"a": ' + "[" * 200_000, "unreadable JSON", id="deep"),
+        pytest.param('{"a": ' + "[" * 200_000, "JSON may be nested at most 64 deep", id="deep"),
     ],
 )
 def test_a_broken_record_is_named_and_nothing_is_written(prepare, line, cause):
@@ -106,20 +108,6 @@ def test_never_overwrites_an_input(prepare, name):
     assert "would overwrite" in prepare.refusal(RECORDS, "-o", prepare.folder / name)
 
 
-def test_a_models_config_may_have_a_byte_order_mark_but_not_be_broken(prepare):
-    expected = prepare(RECORDS)
-    prepare.write('\ufeff{\r\n"model_type": "llama"\r\n}', "model/config.json")
-    assert prepare(RECORDS) == expected
-    prepare.write('{\n"model_type": llama\n}', "model/config.json")
-    assert "model/config.json:2: invalid JSON: Expecting value" in prepare.refusal(RECORDS)
-
-
-def test_refuses_a_folder_with_no_tokenizer(prepare):
-    (prepare.folder / "bare").mkdir()
-    prepare.write('{"model_type": "qwen3"}', "bare/config.json")
-    assert "has no tokenizer files" in prepare.refusal(RECORDS, "--model", prepare.folder / "bare")
-
-
 WORDS = [
     "the",
     " quick",
@@ -147,9 +135,10 @@ LONG_TEXTS = {
 def test_streamed_text_has_the_tokens_of_the_whole(preparer, kind, sentencepiece, monkeypatch):
     prepare, text = preparer(bos=True, sentencepiece=sentencepiece), LONG_TEXTS[kind]
     expected = prepare.tokenizer.encode(text + "<end>")
+    flags = "--validation-fraction=0", "--special-tokens=tokens"
     for size in (333, 4096):
         monkeypatch.setattr(_text_file, "CHUNK_CHARACTERS", size)
-        [document] = prepare(text, "--validation-fraction=0", name="book.txt")
+        [document] = prepare(text, *flags, name="book.txt")
         assert document.ids == expected
         assert all(document.trained[1:])
 

@@ -1,25 +1,42 @@
 """What the commands that are written in Python share."""
 
+import errno
 import io
+import os
+import shutil
 import signal
+import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NoReturn
+
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(Exception):
     """A fault in what the user gave. It ends the command with its message alone."""
 
 
+def _stop(number: int, _: object) -> NoReturn:
+    """Unwinds, so that temporary files are removed. A hang-up often comes twice."""
+    for each in _STOP_SIGNALS:
+        signal.signal(each, lambda *_: None)
+    sys.exit(128 + number)
+
+
 @contextmanager
 def reporting_errors(command: str) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character.
-    # SIGTERM unwinds as Ctrl-C does, so that temporary files are removed.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    for number, handler in handlers.items():
+        if handler != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
     try:
         yield
     except InputError as error:
@@ -27,10 +44,9 @@ def reporting_errors(command: str) -> Iterator[None]:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"{command}: {where}{error.strerror or error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def require_packages(*names: str, extra: str) -> None:
@@ -42,16 +58,42 @@ def require_packages(*names: str, extra: str) -> None:
 
 
 @contextmanager
-def replacing(output: Path, inputs: Iterable[Path]) -> Iterator[Path]:
-    """A path in a scratch folder beside `output`, whose place it takes if the block succeeds."""
-    if output.exists():
+def replacing(
+    output: Path, inputs: Iterable[Path], kind: str, is_of_kind: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """A path in a scratch folder beside `output`, whose place it takes if the block succeeds.
+
+    Only an empty file, or one of the kind that the command writes, is replaced.
+    """
+
+    def check() -> None:
+        if not output.exists():
+            return
         if not output.is_file():
             raise InputError(f"--output {output} is not a regular file")
-        if any(output.samefile(path) for path in inputs):
+        if any(path.exists() and output.samefile(path) for path in inputs):
             raise InputError(f"--output {output} would overwrite an input")
-    target = output.resolve()
+        if output.stat().st_size > 0 and not is_of_kind(output):
+            raise InputError(
+                f"--output {output} would overwrite a file that is not {kind}; choose another name"
+            )
+        if not output.stat().st_mode & stat.S_IWUSR:
+            raise InputError(f"--output {output} is read-only")
+
+    check()
+    target = Path(os.path.realpath(output))
     target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as folder:
+    with TemporaryDirectory(prefix=f"{target.name[:50]}.partial-", dir=target.parent) as folder:
         partial = Path(folder, target.name)
-        yield partial
+        try:
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise InputError(f"--output {output}: {error.strerror}") from error
+            raise
+        check()  # A file may have come meanwhile.
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)

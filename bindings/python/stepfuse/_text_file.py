@@ -47,3 +47,9 @@ def read_chunks(path: Path, on_bytes: Callable[[int], object] = lambda _: None) 
             raise InputError(f"{path}: damaged gzip data after line {line}: {error}") from error
         except UnicodeError as error:
             raise InputError(f"{path}: damaged UTF-16 text after line {line}: {error}") from error
+
+
+def chunked(text: str) -> Iterator[str]:
+    """As `read_chunks` would give it."""
+    for start in range(0, len(text), CHUNK_CHARACTERS):
+        yield text[start : start + CHUNK_CHARACTERS]

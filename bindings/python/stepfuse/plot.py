@@ -3,9 +3,12 @@
 import argparse
 import json
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from stepfuse._command_line import InputError, replacing, reporting_errors, require_packages
 from stepfuse._text_file import read_chunks
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # For each key, its steps and its values.
-Run = dict[str, tuple[list[float], list[float]]]
+Run = dict[str, tuple["array[float]", "array[float]"]]
 
 _PANELS = {
     "loss": "Loss",
@@ -24,37 +27,78 @@ _PANELS = {
 }
 _KEYS = (*_PANELS, "val_loss")
 _MOST_MARKED_POINTS = 50
+MAX_LINE_CHARACTERS = 1 << 16
+# The trainer's figures are floats. Near a double's limit, matplotlib's own arithmetic overflows.
+_LARGEST = float(np.finfo(np.float32).max)
+
+# In a plot's metadata, which a PDF has near its end and the others near their start.
+_CREATOR = "Drawn by stepfuse-plot"
+_CREATOR_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
+_METADATA_BYTES = 1 << 14
 
 
 def _add_step(run: Run, metrics: Any) -> None:
-    if not isinstance(metrics, dict) or not isinstance(metrics.get("step"), int | float):
+    step = metrics.get("step") if isinstance(metrics, dict) else None
+    if not isinstance(step, int | float) or not abs(step) <= _LARGEST:
         raise ValueError('expected an object with a "step", as stepfuse-train --metrics writes')
     for key in _KEYS:
         if key in metrics:
             value = metrics[key]
             if not isinstance(value, int | float | None):
-                raise ValueError(f'"{key}" is {json.dumps(value)}, not a number')
+                raise ValueError(f'"{key}" is {json.dumps(value)[:40]}, not a number')
             steps, values = run[key]
-            steps.append(metrics["step"])
-            values.append(math.nan if value is None else value)  # NaN leaves a gap in the line.
+            steps.append(step)
+            # NaN leaves a gap in the line.
+            values.append(value if value is not None and abs(value) <= _LARGEST else math.nan)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    number, rest = 0, ""
+    for chunk in read_chunks(path):
+        *whole, rest = lines = (rest + chunk).split("\n")
+        for offset, line in enumerate(lines, 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                limit = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters"
+                raise InputError(f"{path}:{number + offset}: {limit}")
+        yield from enumerate(whole, number + 1)
+        number += len(whole)
+    yield number + 1, rest
 
 
 def read_run(path: Path) -> Run:
-    run: Run = {key: ([], []) for key in _KEYS}
-    lines = "".join(read_chunks(path)).split("\n")
-    for number, line in enumerate(lines, 1):
+    run: Run = {key: (array("d"), array("d")) for key in _KEYS}
+    broken = None  # A run that is going on, or was killed, may end in part of a line.
+    for number, line in _lines(path):
+        if not line.strip():
+            continue
+        if broken:
+            raise broken
         try:
-            if line.strip():
-                _add_step(run, json.loads(line))
+            _add_step(run, json.loads(line))
         except json.JSONDecodeError as error:
-            # A run that is going on, or was killed, may have written part of a line.
-            if any(later.strip() for later in lines[number:]):
-                raise InputError(f"{path}:{number}: invalid JSON: {error.msg}") from error
+            broken = InputError(f"{path}:{number}: invalid JSON: {error.msg}")
+        except RecursionError as error:
+            raise InputError(f"{path}:{number}: the JSON is nested too deeply") from error
         except ValueError as error:
             raise InputError(f"{path}:{number}: {error}") from error
     if not run["loss"][0]:
         raise InputError(f"{path}: holds no step with a loss")
     return run
+
+
+def _marked_points(values: Sequence[float]) -> list[int]:
+    """All of a short run's, and those between two gaps, which no line would show."""
+    shown = np.pad(np.isfinite(values), 1)
+    is_alone = ~shown[:-2] & ~shown[2:]
+    marked = shown[1:-1] & (is_alone | (len(values) <= _MOST_MARKED_POINTS))
+    return list(np.flatnonzero(marked).tolist())
+
+
+def _is_plot(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.peek(4).startswith(b"%PDF"):
+            file.seek(max(path.stat().st_size - _METADATA_BYTES, 0))
+        return _CREATOR.encode() in file.read(_METADATA_BYTES)
 
 
 def draw(runs: dict[str, Run]) -> "Figure":
@@ -68,8 +112,8 @@ def draw(runs: dict[str, Run]) -> "Figure":
     for index, (name, run) in enumerate(runs.items()):
         color = f"C{index}"
         for key, axes in panels.items():
-            marker = "." if len(run[key][0]) <= _MOST_MARKED_POINTS else ""
-            axes.plot(*run[key], color=color, linewidth=1, marker=marker, label=f"{name}: {key}")
+            style: Any = {"linewidth": 1, "marker": ".", "markevery": _marked_points(run[key][1])}
+            axes.plot(*run[key], color=color, label=f"{name}: {key}", **style)
         if run["val_loss"][0]:
             panels["loss"].plot(*run["val_loss"], "o--", color=color, label=f"{name}: val_loss")
     for key, axes in panels.items():
@@ -78,7 +122,9 @@ def draw(runs: dict[str, Run]) -> "Figure":
         axes.tick_params(labelbottom=True)
         axes.grid(alpha=0.3)
     # Named outright, since matplotlib would leave out a label that starts with an underscore.
-    panels["loss"].legend(handles=list(panels["loss"].lines), loc="upper right")
+    legend = panels["loss"].legend(handles=list(panels["loss"].lines), loc="upper right")
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # A file's name may hold dollar signs.
     return figure
 
 
@@ -89,13 +135,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "-o", "--output", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf"
     )
     options = parser.parse_args(arguments)
-    if options.output.suffix.lower() not in (".png", ".svg", ".pdf"):
+    kind = options.output.suffix[1:].lower()
+    if kind not in _CREATOR_KEYS:
         parser.error(f"--output {options.output} must end in .png, .svg or .pdf")
     with reporting_errors(parser.prog):
         require_packages("matplotlib", extra="plot")
-        figure = draw({str(path): read_run(path) for path in options.metrics})
-        with replacing(options.output, options.metrics) as partial:
-            figure.savefig(partial, format=options.output.suffix[1:].lower())
+        ours = f"a plot of {parser.prog}"
+        with replacing(options.output, options.metrics, ours, _is_plot) as partial:
+            figure = draw({str(path): read_run(path) for path in options.metrics})
+            figure.savefig(partial, format=kind, metadata={_CREATOR_KEYS[kind]: _CREATOR})
         print(f"wrote {options.output}")
 
 

@@ -5,96 +5,87 @@ inference would give the model at that turn, so content cannot be mistaken for a
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
 
-from stepfuse._command_line import InputError
-from stepfuse.prepare._records import Chat, Message, RecordError
-from stepfuse.prepare._tokenizer import Tokenizer
+from stepfuse.prepare._errors import RecordError
+from stepfuse.prepare._messages import Message
+from stepfuse.prepare._records import Chat
+from stepfuse.prepare._template import ChatTemplate
 
-# Content that no template has of its own, and that none alters.
-_PROBE = "StepfuseProbe"
+Turn = tuple[str, str]  # A prompt, and its reply up to and including the end-of-turn token.
+
+# Below this many turns, rendering each whole prompt is the quicker way.
+_LONG_CHAT = 16
 
 
-class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
-        self._rendered_roles = {"user", "assistant"}
-        self.end_of_turn: str | None = None  # Known once a reply has been rendered.
-        for name in variables:
-            if name not in str(tokenizer.pretrained.chat_template):
-                raise InputError(f"--template-variable: the chat template has no {name}")
+class RenderedChat:
+    def __init__(self, template: ChatTemplate, chat: Chat, replies: list[int]) -> None:
+        self._template, self.chat, self.replies = template, chat, replies
+        roles = [message.role for message in chat.messages]
+        self._opening = sorted({0, roles.index("user") if "user" in roles else 0})
 
-    @property
-    def exists(self) -> bool:
-        return bool(self._tokenizer.pretrained.chat_template)
+    def excerpt(self, previous: int, index: int) -> list[Message]:
+        """The chat's opening, and its messages from one reply to another."""
+        opening = [self.chat.messages[each] for each in self._opening if each < previous]
+        return opening + self.chat.messages[previous : index + 1]
 
-    def turns(self, chat: Chat) -> Iterator[tuple[str, str]]:
-        """Each reply's prompt, and the reply up to and including its end-of-turn token."""
-        if not self.exists:
-            raise RecordError(
-                "the model has no chat template; take its instruction-tuned version, "
-                "or put a chat_template.jinja in its folder"
-            )
-        if chat.replies:
-            self._check_nothing_is_left_out(chat)
-        for index in chat.replies:
-            prompt = self._render(chat.messages[:index], chat.tools, as_prompt=True)
-            whole = self._render(chat.messages[: index + 1], chat.tools)
-            if not whole.startswith(prompt):
-                same = len(commonprefix([prompt, whole]))  # noqa: RUF071 (not paths)
-                raise RecordError(
-                    f"as the chat template renders it, message {index + 1} does not follow from "
-                    f"its prompt: the prompt has {prompt[same:][:40]!r} "
-                    f"where the chat has {whole[same:][:40]!r}"
-                )
-            yield prompt, whole[len(prompt) :].removesuffix(self._after_end_of_turn)
+    def turns(self) -> Iterator[Turn]:
+        """Rendering every prompt takes quadratic time.
 
-    @cached_property
-    def _after_end_of_turn(self) -> str:
-        """What the template puts after the token that ends a reply, such as a line end."""
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
-        _, found, closing = self._render(probe, None).rpartition(_PROBE)
-        end = self._tokenizer.special_tokens.search(closing)
-        if not found or not end:
-            raise RecordError(
-                "the chat template does not end a reply with a special token, "
-                "so the model could not learn to stop"
-            )
-        self.end_of_turn = end[0]
-        return closing[end.end() :]
+        So while the template only appends, ever more turns are rendered from excerpts, and are
+        taken if they add up to the real rendering of the last.
+        """
+        text, done, streak = "", 0, 0
+        while done < len(self.replies):
+            batch = self.replies[done : done + (streak if streak >= _LONG_CHAT else 1)]
+            prompt, reply = self._turn(self.chat.messages[: batch[-1] + 1])
+            if len(batch) == 1:
+                streak = streak + 1 if prompt.startswith(text) else 0
+                yield prompt, reply
+            else:
+                steps = self._steps([self.replies[done - 1], *batch])
+                if text + "".join(map("".join, steps)) != prompt + reply or steps[-1][1] != reply:
+                    streak = 0
+                    continue
+                streak += len(batch)
+                for context, added in steps:
+                    yield text + context, added
+                    text += context + added
+            text, done = prompt + reply, done + len(batch)
 
-    def _check_nothing_is_left_out(self, chat: Chat) -> None:
-        """Templates pass over what they do not know in silence."""
-        messages = chat.messages[: chat.replies[-1] + 1]
+    def _steps(self, replies: list[int]) -> list[Turn]:
+        """What each turn after the first adds, as far as the excerpts tell."""
+        steps = [("", "")] * (len(replies) - 1)
+        for step, (previous, index) in enumerate(pairwise(replies)):
+            try:
+                before = self._through_reply(self.excerpt(previous, previous))
+                prompt, reply = self._turn(self.excerpt(previous, index))
+            except RecordError:  # The template may object to the excerpt alone.
+                break
+            if not prompt.startswith(before):
+                break
+            steps[step] = prompt[len(before) :], reply
+        return steps
 
-        def is_ignored(index: int, changed: Message) -> bool:
-            probe = [*messages[:index], changed, *messages[index + 1 :]]
-            return _PROBE not in self._render(probe, chat.tools)
+    def _through_reply(self, messages: list[Message]) -> str:
+        whole = self._template.render(self.chat, messages)
+        return whole.removesuffix(self._template.after_end_of_turn)
 
-        if chat.tools and self._render(messages, chat.tools) == self._render(messages, None):
-            raise RecordError('the chat template ignores "tools"')
-        for index, message in enumerate(messages):
-            role = message["role"]
-            if role not in self._rendered_roles:
-                if is_ignored(index, message | {"content": _PROBE}):
-                    raise RecordError(f'the chat template ignores the role "{role}"')
-                self._rendered_roles.add(role)
-            if calls := message.get("tool_calls"):
-                renamed = calls[-1] | {"function": calls[-1]["function"] | {"name": _PROBE}}
-                if is_ignored(index, message | {"tool_calls": [*calls[:-1], renamed]}):
-                    raise RecordError(
-                        f'the chat template ignores the "tool_calls" of message {index + 1}'
-                    )
-
-    def _render(
-        self, messages: list[Message], tools: list[Any] | None, as_prompt: bool = False
-    ) -> str:
-        try:
-            text: str = self._tokenizer.pretrained.apply_chat_template(
-                messages, tools, add_generation_prompt=as_prompt, tokenize=False, **self._variables
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RecordError(f"the chat template failed: {error}") from error
-        return text
+    def _turn(self, messages: list[Message]) -> Turn:
+        *history, reply = messages
+        prompt = self._template.render(self.chat, history, as_prompt=True)
+        whole = self._through_reply(messages)
+        if whole.startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        # Qwen3 writes the last reply in a way of its own, so a reply that follows another changes
+        # that one. It is written as if it were the first.
+        while history and history[-1].role == "assistant":
+            history.pop()
+        if 0 < len(history) < len(messages) - 1:
+            return prompt, self._turn([*history, reply])[1]
+        same = len(commonprefix([prompt, whole]))  # noqa: RUF071 (not paths)
+        raise RecordError(
+            f"as the chat template renders it, {reply.name} does not follow from its prompt: "
+            f"the prompt has {prompt[same:][:40]!r} where the chat has {whole[same:][:40]!r}"
+        )

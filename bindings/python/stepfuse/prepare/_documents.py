@@ -4,16 +4,22 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepfuse.prepare._chat import ChatTemplate
-from stepfuse.prepare._records import Chat, Completion, Record, RecordError, Text
+from stepfuse._text_file import chunked
+from stepfuse.prepare._chat import RenderedChat
+from stepfuse.prepare._coverage import Coverage
+from stepfuse.prepare._errors import RecordError, quoted
+from stepfuse.prepare._keys import advice
+from stepfuse.prepare._literal import Escaper
+from stepfuse.prepare._records import Chat, Excluded, Record, Text
 from stepfuse.prepare._report import Event, Report
-from stepfuse.prepare._token_file import TRAINED, Document, Tokens
-from stepfuse.prepare._tokenizer import Tokenizer
+from stepfuse.prepare._template import ChatTemplate
+from stepfuse.prepare._token_file import ID_MASK, TRAINED, Document, Tokens
+from stepfuse.prepare._tokenizer import Tokenizer, TurnEncoder
 
-Turn = tuple[list[int], list[int]]  # A prompt and its reply.
+EncodedTurn = tuple[Tokens, Tokens]  # A prompt and its reply.
 
 
-def _marked(ids: list[int], trained: bool) -> Tokens:
+def _marked(ids: list[int] | Tokens, trained: bool) -> Tokens:
     tokens: Tokens = np.array(ids, "<u4") | np.uint32(TRAINED if trained else 0)
     return tokens
 
@@ -28,30 +34,36 @@ class DocumentMaker:
         max_length: int,
         truncate_text: bool,
         raw_completions: bool,
+        special_tokens: str | None,
     ) -> None:
         self._tokenizer, self._template, self._report = tokenizer, template, report
+        self._coverage = Coverage(template)
         self._max_length, self._truncate_text = max_length, truncate_text
         self._raw_completions = raw_completions or not template.exists
+        self._special_tokens = special_tokens
+        self._bos, self._eos = tokenizer.pretrained.bos_token, tokenizer.pretrained.eos_token
 
     def documents(self, place: str, record: Record) -> Iterator[Document]:
         """Each must be read to its end before the next is asked for."""
-        if isinstance(record, Text):
+        escaper = Escaper(self._tokenizer, self._special_tokens)
+        if isinstance(record, Excluded):
+            self._report.count(Event.MARKED, place)
+        elif isinstance(record, Text):
             self._report.count(Event.TEXT, place)
-            yield self._text(place, record)
-            return
-        if isinstance(record, Completion) and self._raw_completions:
+            name = "the file" if record.is_file else '"text"'
+            yield self._text(place, escaper.stream(record.chunks, name, self._bos, self._eos))
+        elif record.is_pair and self._raw_completions:
             self._report.count(Event.RAW_COMPLETION, place)
-            turns: Iterable[Turn] = [self._raw_turn(record)]
+            yield from self._joined(place, self._raw_turns(record, escaper))
         else:
             self._report.count(Event.CHAT, place)
-            chat = record.as_chat() if isinstance(record, Completion) else record
-            turns = self._chat_turns(place, chat)
-        for tokens in self._joined(place, turns):
-            yield [tokens]
+            yield from self._joined(place, self._chat_turns(place, record, escaper))
+        if escaper.has_escaped:
+            self._report.count(Event.SPECIAL_TOKEN, place)
 
-    def _text(self, place: str, text: Text) -> Iterator[Tokens]:
+    def _text(self, place: str, chunks: Iterable[str]) -> Iterator[Tokens]:
         length = 0
-        for ids in self._text_ids(text):
+        for ids in self._text_ids(chunks):
             tokens = _marked(ids, trained=True)
             if length <= self._max_length < length + len(tokens):
                 if self._truncate_text:
@@ -64,8 +76,8 @@ class DocumentMaker:
         if length == 0:
             self._report.count(Event.NOTHING_TO_TRAIN, place)
 
-    def _text_ids(self, text: Text) -> Iterator[list[int]]:
-        parts = self._tokenizer.encode_stream(text.chunks)
+    def _text_ids(self, chunks: Iterable[str]) -> Iterator[list[int]]:
+        parts = self._tokenizer.encode_stream(chunks)
         last = next(parts, [])
         if not last or not (self._tokenizer.missing_end(last) or len(last) > 1):
             return  # Empty, or an end token alone.
@@ -74,45 +86,75 @@ class DocumentMaker:
             yield last
         yield self._tokenizer.missing_end(last)
 
-    def _raw_turn(self, record: Completion) -> Turn:
-        if record.tools:
-            raise RecordError('"tools" need a chat template')
-        prompt, reply = self._tokenizer.encode_pair(record.prompt, record.completion)
-        return self._tokenizer.with_start(prompt), reply + self._tokenizer.missing_end(reply)
+    def _raw_turns(self, chat: Chat, escaper: Escaper) -> Iterator[EncodedTurn]:
+        *system, question, answer = chat.messages
+        others = {"system": system, "tools": chat.tools, "chat_template_kwargs": chat.variables}
+        for key, value in (others | answer.said).items():
+            if value and key != "content":
+                raise RecordError(f"{quoted(key)} needs a chat template; {advice([key])}")
+        if not answer.said["content"]:
+            return
+        prompt = escaper.stream(chunked(question.said["content"]), question.name, self._bos, None)
+        reply = escaper.stream(chunked(answer.said["content"]), answer.name, None, self._eos)
+        encoder = TurnEncoder(self._tokenizer, self._max_length)
+        prompt_ids, reply_ids = encoder.encode("".join(prompt), "".join(reply))
+        # A reply that was not encoded to its end is too long, so it loses this end token again.
+        end = np.array(self._tokenizer.missing_end(reply_ids[-1:].tolist()), "<u4")
+        start = np.array(self._tokenizer.with_start(prompt_ids.tolist()), "<u4")
+        yield start, np.concatenate([reply_ids, end])
 
-    def _chat_turns(self, place: str, chat: Chat) -> Iterator[Turn]:
-        if any(self._tokenizer.special_tokens.search(each["content"]) for each in chat.messages):
-            self._report.count(Event.SPECIAL_TOKEN, place)
-        replies = (chat.messages[index] for index in chat.replies)
-        if any(not reply["content"].strip() and "tool_calls" not in reply for reply in replies):
-            self._report.count(Event.EMPTY_REPLY, place)
-        for prompt, reply in self._template.turns(chat):
-            yield self._tokenizer.encode_pair(prompt, reply)
+    def _chat_turns(self, place: str, chat: Chat, escaper: Escaper) -> Iterator[EncodedTurn]:
+        self._template.check_serves(chat)
+        if replies := self._replies(place, chat):
+            rendered = RenderedChat(self._template, escaper.chat(chat), replies)
+            encoder = TurnEncoder(self._tokenizer, self._max_length)
+            for prompt, reply in self._coverage.checked_turns(rendered):
+                yield encoder.encode(prompt, reply)
 
-    def _joined(self, place: str, turns: Iterable[Turn]) -> list[Tokens]:
+    def _replies(self, place: str, chat: Chat) -> list[int]:
+        """The indices of the messages to train on."""
+        replies, events = [], set()
+        for index, message in enumerate(chat.messages):
+            if index < chat.context or message.role != "assistant" or message.mark is False:
+                continue
+            if index == 0:
+                events.add(Event.GREETING)
+            elif message.is_blank and not message.mark:  # It would teach the model to say nothing.
+                events.add(Event.EMPTY_REPLY)
+            else:
+                replies.append(index)
+        if replies and replies[-1] < len(chat.messages) - 1:
+            events.add(Event.UNANSWERED)
+        for event in events:
+            self._report.count(event, place)
+        return replies
+
+    def _joined(self, place: str, turns: Iterable[EncodedTurn]) -> Iterator[Document]:
         """Turns share a document for as long as each prompt continues the turn before it.
 
         Where a template rewrites the history, as Qwen3's does, a new document starts. Either way,
         every reply is trained after exactly the tokens that inference would put before it.
         """
-        documents: list[Tokens] = []
-        previous: list[int] = []
-        is_truncated = False
+        document = _marked([], False)
+        finished, is_truncated = 0, False
         for prompt, reply in turns:
             room = self._max_length - len(prompt)
             is_truncated |= len(reply) > room
             if room <= 0:
                 break
-            tokens = np.concatenate([_marked(prompt, False), _marked(reply[:room], True)])
-            if previous and prompt[: len(previous)] == previous:
-                tokens[: len(previous)] = documents.pop()
-            if len(tokens) > 1:
-                documents.append(tokens)
-                previous = prompt + reply[:room]
-        if not documents:
+            tokens = np.concatenate([prompt, _marked(reply[:room], True)])
+            if np.array_equal(prompt[: len(document)], document & ID_MASK):
+                tokens[: len(document)] = document
+            elif len(document) > 1:
+                finished += 1
+                yield [document]
+            document = tokens
+        if len(document) > 1:
+            finished += 1
+            yield [document]
+        if not finished:
             self._report.count(Event.NO_ROOM if is_truncated else Event.NOTHING_TO_TRAIN, place)
         elif is_truncated:
             self._report.count(Event.TRUNCATED, place)
-        if len(documents) > 1:
+        if finished > 1:
             self._report.count(Event.DIVIDED, place)
-        return documents

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse._command_line import InputError
+from stepfuse.prepare._errors import located
+from stepfuse.prepare._json import decode_at
 
 MAX_RECORD_CHARACTERS = 1 << 24
 
@@ -19,7 +21,6 @@ _LONGEST_CUT_TOKEN = 16
 class JsonStream:
     def __init__(self, path: Path, chunks: Iterator[str]) -> None:
         self._path, self._chunks = path, chunks
-        self._decoder = json.JSONDecoder()
         self._text, self._position, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -48,7 +49,8 @@ class JsonStream:
     def _value(self, place: str) -> Any:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._position)
+                with located(place):
+                    value, end = decode_at(self._text, self._position)
             except json.JSONDecodeError as error:
                 may_go_on = (
                     error.msg.startswith("Unterminated string")
@@ -61,8 +63,6 @@ class JsonStream:
                     ) from error
                 if not (may_go_on and self._read_more()):
                     raise InputError(f"{place}: invalid JSON: {self._describe(error)}") from error
-            except (RecursionError, ValueError) as error:
-                raise InputError(f"{place}: unreadable JSON: {error}") from error
             else:
                 self._advance(end)
                 return value

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stepfuse.prepare._records import FORMS_IN_WORDS
 from stepfuse.prepare._split import DEFAULT_FRACTION, DEFAULT_MAX_RECORDS
 
 COMMAND = "stepfuse-prepare"
@@ -20,8 +21,12 @@ def _template_variable(text: str) -> tuple[str, Any]:
     try:
         # As a string, Python's spelling of false would be true.
         return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
+    except (RecursionError, ValueError):
         return name, value
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -34,7 +39,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help='plain text, or JSON records with "messages", "prompt" and "completion", or "text"',
+        help=f"plain text, or JSON records with {FORMS_IN_WORDS}",
     )
     add("--model", required=True, metavar="DIR|NAME", help="a Hugging Face folder or hub name")
     add("-o", "--output", required=True, type=Path, metavar="FILE", help="the token file to write")
@@ -67,6 +72,20 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--raw-completions",
         action="store_true",
         help='join "prompt" and "completion" strings with no chat template',
+    )
+    add(
+        "--ignore-keys",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="KEY,...",
+        help="pass over these keys of records and messages; may be repeated",
+    )
+    add(
+        "--special-tokens",
+        choices=["text", "tokens"],
+        help="what a special token's text in the data stands for "
+        "(default: text in a chat, and refused elsewhere)",
     )
     add(
         "--format",

@@ -1,15 +1,17 @@
 """What the command prints: what became of the records, and samples."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from itertools import groupby
 from pathlib import Path
 
+from stepfuse.prepare._errors import quoted
 from stepfuse.prepare._token_file import ID_MASK, TRAINED, Totals, first_documents
 from stepfuse.prepare._tokenizer import Tokenizer
 
 _MAX_SHOWN_TOKENS = 4096
+_MAX_NAMED_KEYS = 50
 
 
 class Event(Enum):
@@ -20,11 +22,14 @@ class Event(Enum):
     TEXT = "read", "text", ""
     TRUNCATED = "truncated", "record", " to --max-length"
     NO_ROOM = "dropped", "record", " whose prompt fills --max-length"
+    MARKED = "dropped", "record", ' marked as not to be trained, by "label", "train" or "weight"'
     NOTHING_TO_TRAIN = "dropped", "record", " with no reply or text"
     LONG_TEXT = "kept whole", "text", " beyond --max-length, for the trainer to cut"
     DIVIDED = "divided", "chat", " into several documents, as later prompts change earlier turns"
-    EMPTY_REPLY = "note", "chat", " with an empty reply, which teaches the model to say nothing"
-    SPECIAL_TOKEN = "note", "chat", " with a special token in a message, read as that token"
+    EMPTY_REPLY = "not trained", "chat", " with an empty reply"
+    GREETING = "not trained", "chat", " with an opening reply, which has no prompt"
+    UNANSWERED = "left out", "chat", " with messages after the last trained reply"
+    SPECIAL_TOKEN = "as text", "record", " with a special token's text"
 
 
 def row(label: str, text: str) -> str:
@@ -47,10 +52,20 @@ class Report:
     def __init__(self) -> None:
         self.counts: Counter[Event] = Counter()
         self._first_places: dict[Event, str] = {}
+        self._keys: Counter[str] = Counter()
 
     def count(self, event: Event, place: str) -> None:
         self.counts[event] += 1
         self._first_places.setdefault(event, place)
+
+    def count_passed_over(self, keys: Iterable[str]) -> None:
+        """Those of one record."""
+        names = [quoted(key) for key in sorted(keys)]
+        for name in names:
+            if name in self._keys or len(self._keys) < _MAX_NAMED_KEYS:
+                self._keys[name] += 1
+        if any(name not in self._keys for name in names):
+            self._keys["other keys"] += 1
 
     def rows(self) -> Iterator[str]:
         for label, events in groupby(Event, key=lambda event: event.value[0]):
@@ -61,6 +76,8 @@ class Report:
                 yield row(label, _counted(self.counts[event], noun) + remark + first)
             if not happened and label in ("read", "truncated", "dropped"):
                 yield row(label, "none")
+        for name, count in self._keys.items():
+            yield row("passed over", f"{name} in {_counted(count, 'record')}")
 
 
 def samples(path: Path, count: int, tokenizer: Tokenizer, in_color: bool) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """Writes the format of docs/token-files.md."""
 
-import os
-import shutil
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -19,8 +19,16 @@ TRAINED = 1 << 31
 ID_MASK = TRAINED - 1
 
 _VERSION = 1
-_HEADER = struct.Struct("<8sIIQQQI20x")
+_HEADER = struct.Struct("<8sIIQQQIII12x")
 _START = struct.Struct("<Q")
+_COPY_BYTES = 1 << 16
+
+
+class TokenizerIdentity(NamedTuple):
+    """By which the trainer can tell that its model has another tokenizer."""
+
+    file_checksum: int
+    vocabulary_checksum: int
 
 
 @dataclass
@@ -34,10 +42,10 @@ def write_token_file(
     path: Path,
     training: Iterable[Document],
     validation: Iterable[Document],
-    tokenizer_checksum: int,
+    tokenizer: TokenizerIdentity,
 ) -> tuple[Totals, Totals]:
     totals = Totals(), Totals()
-    written = largest_id = 0
+    written = largest_id = checksum = 0
     with path.open("wb") as file, TemporaryFile(dir=path.parent) as starts:
         file.seek(_HEADER.size)
         for documents, total in zip((training, validation), totals, strict=True):
@@ -45,19 +53,21 @@ def write_token_file(
                 starts.write(_START.pack(written))
                 total.documents += 1
                 for tokens in _without_first_mark(document):
-                    file.write(tokens.tobytes())
+                    file.write(data := tokens.tobytes())
+                    checksum = zlib.crc32(data, checksum)
                     written += len(tokens)
                     total.tokens += len(tokens)
                     total.trained += int(np.count_nonzero(tokens >= TRAINED))
                     largest_id = max(largest_id, int((tokens & ID_MASK).max()))
         starts.write(_START.pack(written))
         starts.seek(0)
-        shutil.copyfileobj(starts, file)
+        while data := starts.read(_COPY_BYTES):
+            file.write(data)
+            checksum = zlib.crc32(data, checksum)
         file.seek(0)
         counts = (total.documents for total in totals)
-        file.write(_HEADER.pack(MAGIC, _VERSION, largest_id, *counts, written, tokenizer_checksum))
-        file.flush()
-        os.fsync(file.fileno())
+        fields = (MAGIC, _VERSION, largest_id, *counts, written, *tokenizer, checksum)
+        file.write(_HEADER.pack(*fields))
     return totals
 
 
@@ -69,7 +79,7 @@ def is_token_file(path: Path) -> bool:
 def first_documents(path: Path, count: int, max_tokens: int) -> Iterator[tuple[Tokens, int]]:
     """The start of each of the file's first documents, and the document's whole length."""
     with path.open("rb") as file:
-        *_, training, validation, tokens, _ = _HEADER.unpack(file.read(_HEADER.size))
+        _, _, _, training, validation, tokens, *_ = _HEADER.unpack(file.read(_HEADER.size))
         for index in range(min(count, training + validation)):
             file.seek(_HEADER.size + 4 * tokens + _START.size * index)
             (start,), (end,) = _START.iter_unpack(file.read(2 * _START.size))

@@ -1,44 +1,102 @@
 """A model's own tokenizer, and the ways of encoding that must agree with inference."""
 
-import codecs
-import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from stepfuse._command_line import InputError
-from stepfuse._text_file import read_chunks
-from stepfuse.prepare._records import RecordError
+import numpy as np
+
+from stepfuse._text_file import chunked
+from stepfuse.prepare._errors import RecordError
+from stepfuse.prepare._token_file import Tokens
+
+# Inside a special token's text, this noncharacter keeps it from being matched. The normalizer,
+# which runs after that matching, removes it.
+ESCAPE = "\ufdd0"
+_IN_NO_VOCABULARY = "\ufdd1"
 
 # More text can change the last few tokens of what came before it. This many are held back.
 _UNSETTLED_TOKENS = 256
 # And an encoding that starts in mid-text has this many in which to fall into step.
 _LEAD_IN_TOKENS = 16
 _RESTARTS_TO_TRY = 256
-_MAX_PENDING_CHARACTERS = 1 << 22
+_MAX_PENDING_CHARACTERS = 1 << 19
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()).strip()
 
 
 class Tokenizer:
-    def __init__(self, model: str) -> None:
-        self.pretrained = _load(model)
-        bare, whole = self.encode("a"), self.pretrained.encode("a")
-        # transformers makes an empty tokenizer from a folder that has only a config.
-        if not bare or bare[0] in self.pretrained.all_special_ids:
-            raise InputError(f"--model {model} has no tokenizer files, such as tokenizer.json")
+    def __init__(self, pretrained: Any) -> None:
+        from tokenizers import models, normalizers
+
+        if not pretrained.is_fast:
+            raise RecordError("its tokenizer needs a tokenizer.json")
+        self.pretrained = pretrained
+        self._backend = backend = pretrained.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])
+
+        added = backend.get_added_tokens_decoder().items()
+        special = {number: token.content for number, token in added if token.special}
+        if unknown := getattr(backend.model, "unk_token", None):
+            special[backend.token_to_id(unknown)] = unknown
+        self._special_ids = frozenset(special)
+        texts = sorted(special.values(), key=len, reverse=True)
+        self.special_tokens = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self.longest_special_token = max(map(len, texts), default=0)
+        self._writable: set[str] = set()
+        self._has_whole_words = isinstance(backend.model, models.WordLevel)
+
+        if not (bare := self.encode("a")):
+            raise RecordError("its tokenizer has no token for the letter a")
+        whole = backend.encode("a").ids
         self._start: list[int] = whole[: whole.index(bare[0])]
-        added = self.pretrained.added_tokens_decoder.values()
-        special = "|".join(re.escape(token.content) for token in added if token.special)
-        self.special_tokens = re.compile(special or "(?!)")
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._encode(text)["input_ids"]
+        ids: list[int] = self._encode(text).ids
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special_ids
+
+    def first_unwritable(self, text: str) -> int | None:
+        """The position of a character that would vanish, or become the unknown token."""
+        if self._writable.issuperset(text):
+            return None
+        for character in dict.fromkeys(text):
+            if character not in self._writable:
+                if not self._is_writable(character):
+                    return text.index(character)
+                self._writable.add(character)
+        return None
+
+    def _is_writable(self, character: str) -> bool:
+        if character == ESCAPE or unicodedata.category(character) == "Cs":
+            return False
+        if self._has_whole_words:  # Then it is words that are unknown, which `_encode` finds.
+            return True
+
+        def between_letters(text: str) -> list[int] | None:
+            try:
+                return list(self._backend.encode(f"a{text}a", add_special_tokens=False).ids)
+            except Exception:  # From a model with no unknown token.
+                return None
+
+        ids = between_letters(character)
+        if ids is None or ids in (between_letters(""), between_letters(_IN_NO_VOCABULARY)):
+            return False
+        return self._backend.decoder is None or _folded(character) in _folded(self.decode(ids))
 
     def with_start(self, ids: list[int]) -> list[int]:
         """With the tokens that the tokenizer puts before a text, unless the text has them."""
@@ -50,28 +108,26 @@ class Tokenizer:
             raise RecordError("the tokenizer has no eos_token with which to end a text")
         return [] if ids[-1:] == [end] else [end]
 
-    def encode_pair(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
-        """The prompt's tokens are those of inference, where no reply is there to merge with."""
-        prompt_ids = self.encode(prompt)
-        # A SentencePiece tokenizer would put a space before a reply that was encoded alone, so one
-        # that merges with its prompt is put after something else.
-        for lead in (prompt, "\n", "0"):
-            lead_ids = prompt_ids if lead is prompt else self.encode(lead)
-            joined = self.encode(lead + reply)
-            if joined[: len(lead_ids)] == lead_ids:
-                return prompt_ids, joined[len(lead_ids) :]
-        return prompt_ids, self.encode(reply)
+    def encode_start(self, text: str, limit: int) -> Tokens:
+        """All of the text's tokens, or a start of them that is longer than `limit`."""
+        parts, length = [np.empty(0, "<u4")], 0
+        for ids in self.encode_stream(chunked(text)):
+            parts.append(np.array(ids, "<u4"))
+            length += len(ids)
+            if length > limit:
+                break
+        return np.concatenate(parts)
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the joined chunks, a part at a time. No part is empty."""
         text, given = "", 0  # The first `given` tokens of `text` stand for some already yielded.
         for chunk in chunks:
             if text:
-                encoding = self._encode(text, return_offsets_mapping=True)
-                ids = encoding["input_ids"]
+                encoding = self._encode(text)
+                ids = encoding.ids
                 settled = len(ids) - _UNSETTLED_TOKENS
                 if settled > given + _LEAD_IN_TOKENS:
-                    start, _ = encoding["offset_mapping"][settled - _LEAD_IN_TOKENS]
+                    start, _ = encoding.token_to_chars(settled - _LEAD_IN_TOKENS)
                     if restart := self._restart(text, start, ids[settled:]):
                         yield ids[given:settled]
                         text, given = restart
@@ -91,48 +147,59 @@ class Tokenizer:
                 return text[position:], len(ids) - len(ending)
         return None
 
-    def _encode(self, text: str, **options: bool) -> Any:
+    def _encode(self, text: str) -> Any:
+        """Only a special token's own text may become that token."""
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = f"\\u{ord(text[error.start]):x}"
-            raise RecordError(f"{half} is half of a surrogate pair, not a character") from error
-        return self.pretrained(
-            text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options
-        )
-
-
-def _load(model: str) -> Any:
-    from transformers import AutoTokenizer
-
-    with _readable(model) as source:
-        try:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            encoding = self._backend.encode(text, add_special_tokens=False)
         except Exception as error:  # The tokenizers library raises Exception itself.
-            what = "cannot load its tokenizer"
-            if not Path(model).is_dir():
-                what = "is not a folder, and cannot be had from the Hugging Face hub"
-            raise InputError(f"--model {model}: {what}: {error}") from error
+            raise RecordError(f"the tokenizer failed: {error}") from error
+        count = sum(map(self._special_ids.__contains__, encoding.ids))
+        if count and count > len(self.special_tokens.findall(text)):
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if self.is_special(token) and not self.special_tokens.search(text[start:end]):
+                    raise RecordError(
+                        f"the tokenizer turns {text[start:end].replace(ESCAPE, '')[:40]!r} into "
+                        f"the special token {self.decode([token])}; remove or replace that text"
+                    )
+        return encoding
 
 
-@contextmanager
-def _readable(model: str) -> Iterator[str]:
-    """transformers refuses a byte-order mark, and does not say where JSON is broken."""
-    folder = Path(model)
-    edited = [folder / "config.json", folder / "tokenizer_config.json"]
-    texts = {path: "".join(read_chunks(path)) for path in edited if path.is_file()}
-    for path, text in texts.items():
-        try:
-            json.loads(text)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{error.lineno}: invalid JSON: {error.msg}") from error
-    if not any(path.read_bytes().startswith(codecs.BOM_UTF8) for path in texts):
-        yield model
-        return
-    with TemporaryDirectory() as copy:
-        for path in folder.iterdir():
-            if path in texts:
-                Path(copy, path.name).write_text(texts[path], encoding="utf-8")
-            else:
-                Path(copy, path.name).symlink_to(path.absolute())
-        yield copy
+class TurnEncoder:
+    """Encodes one chat's turns, each as far as `limit` tokens or a little beyond.
+
+    No token spans a special token, so a prompt that goes on from the last is encoded from there.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
+        self._tokenizer, self._limit = tokenizer, limit
+        self._forget()
+
+    def _forget(self) -> None:
+        self._known = ""  # A prompt's start, through a special token.
+        self._offset, self._ids = 0, np.empty(0, "<u4")  # Its characters and tokens before that.
+
+    def encode(self, prompt: str, reply: str) -> tuple[Tokens, Tokens]:
+        """The prompt's tokens are those of inference, where no reply is there to merge with."""
+        if not prompt.startswith(self._known):
+            self._forget()
+        encode = self._tokenizer.encode_start
+        lead = prompt[self._offset :]
+        lead_ids = encode(lead, self._limit - len(self._ids))
+        prompt_ids = np.concatenate([self._ids, lead_ids])
+        room = self._limit - len(prompt_ids)
+        if room < 0:
+            return prompt_ids, prompt_ids[:0]
+        *_, last = None, *self._tokenizer.special_tokens.finditer(prompt, self._offset)
+        if last:
+            ids = encode(prompt[last.start() :], self._limit)
+            if self._tokenizer.is_special(ids[0]) and np.array_equal(lead_ids[-len(ids) :], ids):
+                self._known, self._offset = prompt[: last.end()], last.start()
+                self._ids, lead, lead_ids = prompt_ids[: -len(ids)], prompt[last.start() :], ids
+        # A SentencePiece tokenizer would put a space before a reply that was encoded alone, so one
+        # that merges with its prompt is put after something else.
+        for before in (lead, "\n", "0"):
+            ids = lead_ids if before is lead else encode(before, self._limit)
+            joined = encode(before + reply, len(ids) + room)
+            if np.array_equal(joined[: len(ids)], ids):
+                return prompt_ids, joined[len(ids) :]
+        return prompt_ids, encode(reply, room)

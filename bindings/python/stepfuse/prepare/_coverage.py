@@ -1,0 +1,171 @@
+"""Checks that what a chat says is in what its template renders.
+
+Templates pass over what they do not know in silence. So each value is looked for in the rendered
+text, and, since a short one may be there by chance, so is a probe that takes its place.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stepfuse.prepare._chat import RenderedChat, Turn
+from stepfuse.prepare._errors import RecordError
+from stepfuse.prepare._json import leaves, mapped
+from stepfuse.prepare._keys import advice
+from stepfuse.prepare._messages import REASONING_KEYS, THINK_TAG, Message
+from stepfuse.prepare._records import Chat
+from stepfuse.prepare._template import ChatTemplate
+from stepfuse.prepare._tokenizer import ESCAPE
+
+# Nine letters and digits, which some templates demand of a tool call's id.
+_PROBE = re.compile(r"Zq[0-9a-f]{6}Z")
+_MAX_REMEMBERED_SHAPES = 1024
+# A template that writes tools in a syntax of its own has its own words for these.
+_SCHEMA_KEYWORDS = ("type", "required", "$schema")
+
+
+class _Scalar(NamedTuple):
+    value: Any
+    key: str
+    name: str
+
+
+def _with_values(message: Message, is_reply: bool, change: Callable[[str, Any], Any]) -> Message:
+    """Changes each value that must be shown. Inference too drops earlier turns' reasoning."""
+    said = dict(message.said)
+    is_history = message.role == "assistant" and not is_reply
+    for key, value in said.items():
+        if key == "tool_calls":
+            functions = [
+                {part: change(key, item) if item != {} else item for part, item in parts}
+                for parts in (call["function"].items() for call in value)
+            ]
+            said[key] = [c | {"function": f} for c, f in zip(value, functions, strict=True)]
+        elif key == "content":
+            parts = THINK_TAG.split(value) if message.role == "assistant" else [value]
+            for index in range(len(parts) - 1 if is_history else 0, len(parts), 2):
+                if parts[index].strip():
+                    parts[index] = change(key, parts[index])
+            said[key] = "".join(parts)
+        elif not (is_history and key in REASONING_KEYS):
+            said[key] = change(key, value)
+    return replace(message, said=said)
+
+
+def _scalars(message: Message, is_reply: bool) -> list[_Scalar]:
+    scalars: list[_Scalar] = []
+
+    def note(key: str, value: Any) -> Any:
+        name = message.name_of(key)
+        scalars.extend(_Scalar(leaf, key, name) for leaf in leaves(value))
+        return value
+
+    _with_values(message, is_reply, note)
+    return scalars
+
+
+def _tool_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key == "properties" and isinstance(item, dict):
+                yield from _tool_texts([list(pair) for pair in item.items()])
+            elif key not in _SCHEMA_KEYWORDS:
+                yield from _tool_texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tool_texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def _remedy(key: str) -> str:
+    if key in ("content", "tool_calls"):
+        return "change the message, or take another template"
+    if key == "tool_call_id":
+        return "put the results in the order of their calls"
+    return advice([key])
+
+
+class _Search:
+    """Goes on from its last find, so that values that are in order take linear time."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._position = text, 0
+
+    def require(self, scalars: Iterable[_Scalar]) -> None:
+        """Each may be trimmed, or quoted as JSON."""
+        for value, key, name in scalars:
+            if not self._find(plain := str(value).strip()):
+                text = json.dumps(value, ensure_ascii=False)
+                if not self._find(text[1:-1].strip() if isinstance(value, str) else text):
+                    shown = plain.replace(ESCAPE, "")[:40]
+                    raise RecordError(
+                        f"the chat template drops or alters {shown!r} in {name}; {_remedy(key)}"
+                    )
+
+    def _find(self, text: str) -> bool:
+        position = self._text.find(text, self._position)
+        if position < 0:
+            position = self._text.find(text, 0, self._position + len(text))
+        if position >= 0:
+            self._position = position + len(text)
+        return position >= 0
+
+
+class Coverage:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._shown_shapes: set[int] = set()
+
+    def checked_turns(self, rendered: RenderedChat) -> Iterator[Turn]:
+        chat, text, previous = rendered.chat, "", 0
+        history: list[list[_Scalar]] = []
+        for index, (prompt, reply) in zip(rendered.replies, rendered.turns(), strict=True):
+            self._probe(chat, rendered.excerpt(previous, index))
+            history += [_scalars(each, False) for each in chat.messages[len(history) : index]]
+            goes_on = bool(text) and prompt.startswith(text)
+            search = _Search(prompt[len(text) :] if goes_on else prompt)
+            if not goes_on:
+                search.require(
+                    _Scalar(each, "tools", '"tools"') for each in _tool_texts(chat.tools)
+                )
+            for scalars in history[previous + 1 if goes_on else 0 :]:
+                search.require(scalars)
+            _Search(reply).require(_scalars(chat.messages[index], True))
+            yield prompt, reply
+            text, previous = prompt + reply, index
+
+    def _probe(self, chat: Chat, messages: list[Message]) -> None:
+        """The result depends on the messages' shape alone, so each shape is rendered once."""
+        probes: dict[str, tuple[Message, str]] = {}
+
+        def with_probes(message: Message, is_reply: bool) -> Message:
+            def probe(key: str, value: Any) -> Any:
+                text = f"Zq{len(probes):06x}Z"
+                probes[text] = message, key
+                if key == "tool_calls" and not isinstance(value, str):
+                    return {text: text}
+                return mapped(value, lambda _: text, str)
+
+            return _with_values(message, is_reply, probe)
+
+        probed = [with_probes(message, message is messages[-1]) for message in messages]
+        calls = [len(message.said.get("tool_calls", ())) for message in messages]
+        said = [(each.role, each.said["content"], *each.said) for each in probed]
+        shape = hash(repr((said, calls, len(probes), bool(chat.tools), chat.variables)))
+        if shape in self._shown_shapes:
+            return
+        text = self._template.render(chat, probed)
+        if chat.tools and text == self._template.render(replace(chat, tools=None), probed):
+            raise RecordError(f'the chat template ignores "tools"; {_remedy("tools")}')
+        shown = set(_PROBE.findall(text))
+        for probe, (message, key) in probes.items():
+            if probe not in shown:
+                name = message.name_of(key)
+                if key == "content" and message.role not in ("user", "assistant"):
+                    name = f'the role "{message.role}" in {message.name}'
+                raise RecordError(f"the chat template ignores {name}; {_remedy(key)}")
+        if len(self._shown_shapes) < _MAX_REMEMBERED_SHAPES:
+            self._shown_shapes.add(shape)
