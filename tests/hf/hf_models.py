@@ -1,6 +1,7 @@
 """Small models of each family, and comparisons between a patched one and its twin."""
 
 import copy
+import io
 
 import torch
 import transformers
@@ -39,6 +40,13 @@ def patched_twin(model, **options):
     return twin
 
 
+def through_pickle(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
 def make_batch(device="cpu", length=19):
     """The second sequence is padded, and the first has a prompt that is not trained on."""
     ids = torch.randint(VOCAB, (2, length), generator=torch.Generator().manual_seed(1))
@@ -66,6 +74,7 @@ def assert_match(got, wanted, bound=2e-5):
     assert got.keys() == wanted.keys()
     for name in wanted:
         assert got[name].dtype == wanted[name].dtype, name
+        assert got[name].shape == wanted[name].shape, name
         assert error(got[name], wanted[name]) <= bound, name
 
 
@@ -77,3 +86,13 @@ def operators_in(tensor):
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return " ".join(node.name() for node in seen).lower().replace("_", "")
+
+
+def graph_of(model):
+    return sorted(operators_in(model(**make_batch()).loss).split())
+
+
+def recorder(graphs):
+    """A back end for torch.compile, which starts afresh and adds each graph to the list."""
+    torch.compiler.reset()
+    return lambda graph, _: graphs.append(graph) or graph

@@ -56,11 +56,19 @@ def train(model, folder, device, batch_size, accumulation):
     )
     AcceleratorState._reset_state(reset_partial_state=True)  # it remembers the first device
     start = copy.deepcopy(model.state_dict())
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        eval_dataset=rows,
+        compute_metrics=lambda seen: {"spread": seen.predictions.std()},
+    )
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    metrics = trainer.evaluate()
     return {
-        "losses": torch.tensor([*losses, trainer.evaluate()["eval_loss"]]),
+        "losses": torch.tensor([*losses, metrics["eval_loss"]]),
+        "spread of the logits": torch.tensor(metrics["eval_spread"]),
         **{name: value.cpu() - start[name] for name, value in model.state_dict().items()},
     }
 

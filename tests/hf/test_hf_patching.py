@@ -1,11 +1,9 @@
 """What patch touches, what it reports, and undoing it."""
 
-import copy
 import functools
-import io
+import inspect
 
 import pytest
-import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module
@@ -14,11 +12,15 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import stepfuse.errors
 import stepfuse.hf
-from hf_models import assert_match, make_batch, make_model, operators_in, patched_twin, results
-
-
-def graph_of(model):
-    return sorted(operators_in(model(**make_batch()).loss).split())
+from hf_models import (
+    assert_match,
+    graph_of,
+    make_batch,
+    make_model,
+    patched_twin,
+    results,
+    through_pickle,
+)
 
 
 def test_reports_what_it_replaced():
@@ -55,6 +57,15 @@ def test_touches_no_other_model():
     before = graph_of(other)
     assert graph_of(patched_twin(other)) != before
     assert graph_of(other) == graph_of(make_model()) == before
+
+
+def test_classes_and_the_models_signature_stay():
+    model = make_model()
+    twin = patched_twin(model)
+    assert list(map(type, twin.modules())) == list(map(type, model.modules()))
+    assert inspect.signature(twin.forward) == inspect.signature(model.forward)
+    assert twin.forward.__self__ is twin
+    assert twin.forward.__name__ == "forward"
 
 
 def test_unpatch_leaves_no_trace():
@@ -103,13 +114,6 @@ def test_unpatch_reaches_under_mixed_precision(mixed_precision):
     assert graph_of(twin) == graph_of(model)
 
 
-def through_pickle(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
 def test_works_once_mixed_precision_is_taken_off(mixed_precision):
     wanted = results(patched_twin(make_model()), make_batch())
     twin = mixed_precision.prepare(patched_twin(make_model()))
@@ -118,48 +122,6 @@ def test_works_once_mixed_precision_is_taken_off(mixed_precision):
     assert_match(results(through_pickle(twin), make_batch()), wanted)
     stepfuse.hf.unpatch(twin)
     assert graph_of(twin) == graph_of(make_model())
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
-def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
-    twin = patched_twin(make_model())
-    wanted, second = results(twin, make_batch()), duplicate(twin)
-    for parameter in twin.parameters():
-        parameter.data.zero_()
-    assert graph_of(second) == graph_of(twin)
-    assert_match(results(second, make_batch()), wanted, 0)
-    stepfuse.hf.unpatch(second)
-    assert graph_of(second) == graph_of(make_model())
-
-
-def double_by_hook(module):
-    module.register_forward_hook(lambda _, x, y: 2 * y)
-
-
-def double_by_wrapper(module):
-    forward = module.forward
-    module.forward = functools.wraps(forward)(lambda x: 2 * forward(x))
-
-
-@pytest.mark.parametrize("double", [double_by_hook, double_by_wrapper])
-@pytest.mark.parametrize(
-    "name", ["lm_head", "model.layers.0.self_attn.k_norm", "model.layers.0.mlp.act_fn"]
-)
-def test_a_module_that_does_more_is_not_bypassed(name, double):
-    model = make_model()
-    twin = patched_twin(model)
-    for each in (model, twin):
-        double(each.get_submodule(name))
-    assert_match(results(twin, make_batch()), results(model, make_batch()))
-
-
-def test_a_later_activation_and_loss_are_not_bypassed():
-    model = make_model()
-    twin = patched_twin(model)
-    for each in (model, twin):
-        each.model.layers[0].mlp.act_fn = torch.nn.GELU()
-        each.loss_function = lambda logits, **_: logits.square().mean()
-    assert_match(results(twin, make_batch()), results(model, make_batch()))
 
 
 def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):

@@ -1,5 +1,6 @@
 """A patched model computes what transformers does."""
 
+import contextlib
 import copy
 
 import pytest
@@ -10,12 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hf_models import (
     FAMILIES,
+    VOCAB,
     assert_match,
     error,
     make_batch,
     make_model,
     operators_in,
     patched_twin,
+    recorder,
     results,
 )
 
@@ -89,6 +92,13 @@ def test_logits_are_skipped_only_in_training_unless_told():
     [
         {"num_items_in_batch": 50},
         {"num_items_in_batch": torch.tensor(50)},
+        {"num_items_in_batch": torch.tensor([[50]])},  # as the Trainer gives a replica
+        {"num_items_in_batch": torch.tensor(50.0, dtype=torch.float64)},
+        {"labels": torch.arange(38, dtype=torch.uint8).view(2, 19), "ignore_index": 7},
+        {"logits_to_keep": None},
+        {"shift_labels": torch.arange(6).view(2, 3), "logits_to_keep": slice(2, 5)},
+        {"shift_labels": torch.arange(4).view(2, 2), "logits_to_keep": [1, 5]},
+        {"shift_labels": torch.arange(32).view(2, 16), "logits_to_keep": -3},
         {"shift_labels": torch.arange(38).view(2, 19)},
         {"shift_labels": torch.arange(38).view(2, 19), "ignore_index": 7},
         {"shift_labels": torch.arange(6).view(2, 3), "logits_to_keep": 3},
@@ -112,6 +122,32 @@ def test_each_sequence_may_keep_logits_of_its_own(kept):
     assert_match(results(patched_twin(model), batch), results(model, batch))
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("label", [VOCAB, -1])
+def test_a_label_out_of_range_raises_on_the_cpu(training, label):
+    model, batch = make_model().train(training), make_batch()
+    batch["labels"][0, 7] = label
+    for each in (model, patched_twin(model)):
+        with pytest.raises(IndexError):
+            each(**batch)
+
+
+def test_arguments_may_be_given_by_position():
+    model, batch = make_model(), make_batch()
+    arguments = batch["input_ids"], batch["attention_mask"], None, None, None, batch["labels"]
+    assert error(patched_twin(model)(*arguments).loss, model(*arguments).loss) < 1e-6
+
+
+def test_a_resized_vocabulary_is_used():
+    model, batch = make_model(), make_batch()
+    twin = patched_twin(model)
+    for each in (model, twin):
+        torch.manual_seed(4)
+        each.resize_token_embeddings(VOCAB + 5, mean_resizing=False)
+    batch["labels"][0, 7] = VOCAB + 4
+    assert_match(results(twin, batch), results(model, batch))
+
+
 @pytest.mark.parametrize("name", ["cache", "past_key_values"])
 @pytest.mark.parametrize("labelled", [False, True])
 def test_a_cache_is_continued_under_either_name(name, labelled):
@@ -132,7 +168,9 @@ def test_tuples_hidden_states_and_attentions_are_returned():
     assert error(output.attentions[-1], wanted.attentions[-1]) < 1e-5
     as_tuple = twin(**batch, return_dict=False)
     assert isinstance(as_tuple, tuple)
+    assert len(as_tuple) == len(wanted)
     assert as_tuple[0] == output.loss
+    assert error(as_tuple[1], wanted.logits) < 1e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -165,16 +203,22 @@ def test_qwen3s_head_norms_join_the_rotation():
 
 
 def test_compiling_keeps_every_fusion():
-    called = set()
-
-    def record(graph, _):
-        called.update(str(node.target) for node in graph.graph.nodes)
-        return graph
-
+    graphs = []
     twin = patched_twin(make_model(num_hidden_layers=1))
-    torch.compile(twin, fullgraph=True, backend=record)(**make_batch(), use_cache=False)
+    torch.compile(twin, fullgraph=True, backend=recorder(graphs))(**make_batch(), use_cache=False)
+    called = {str(node.target) for node in graphs[0].graph.nodes}
     for name in ("rms_norm", "swiglu", "qk_norm_rope", "linear_cross_entropy"):
         assert f"stepfuse.{name}_forward.default" in called
+
+
+def test_compiled_layers_share_one_graph():
+    graphs = []
+    twin = patched_twin(make_model(num_hidden_layers=3))
+    backend = recorder(graphs)
+    for layer in twin.model.layers:
+        layer.compile(fullgraph=True, backend=backend)
+    twin(**make_batch(), use_cache=False)
+    assert len(graphs) == 1
 
 
 def test_a_norm_weight_of_another_dtype_still_promotes():
@@ -193,8 +237,21 @@ def test_the_mlp_does_not_keep_its_product_and_can_run_backward_twice(device):
     for _ in range(2):
         got = torch.autograd.grad(total, [x, *twin.parameters()], retain_graph=True)
         assert_match(dict(enumerate(got)), dict(enumerate(wanted)))
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.autograd.grad(total, x, create_graph=True)
+
+
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+@pytest.mark.parametrize("name", ["mlp.act_fn", "self_attn.q_norm"])
+def test_a_checkpointed_layer_may_be_hooked_in_one_pass_only(name, hooked):
+    model, batch = make_model(), make_batch()
+    twin = patched_twin(model)
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
+    watch = twin.model.layers[0].get_submodule(name).register_forward_hook
+    with watch(lambda *_: None) if hooked == "forward" else contextlib.nullcontext():
+        loss = twin(**batch).loss
+    with watch(lambda *_: None) if hooked == "backward" else contextlib.nullcontext():
+        loss.backward()
+    got = {"loss": loss, **{name: p.grad for name, p in twin.named_parameters()}}
+    assert_match(got, results(model, batch))
 
 
 def test_a_checkpointed_mlp_may_be_watched_in_one_pass_only():

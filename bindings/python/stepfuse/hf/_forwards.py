@@ -3,28 +3,53 @@
 The method goes on the instance, so the class, the parameters and every other model are untouched.
 """
 
+import inspect
 from collections.abc import Callable
-from functools import partial
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from stepfuse.torch._bypass import has_hooks
+from stepfuse.hf._fusable import is_transformed
+from stepfuse.hf._methods import bind, module_of, stop_binding_copies
+from stepfuse.hf._stock import has_stock_forward
+from stepfuse.torch._bypass import as_in_forward, calls_only_forward, is_intercepted
 
 Forward = Callable[..., Any]
 
-# The name of the attribute that holds a patched module's forward function.
-_INSTALLED = "_stepfuse_forward"
+
+def replaces(suffix: str, *own_options: str) -> Callable[[Forward], Forward]:
+    """Makes a function the forward method of a patched `<family><suffix>`.
+
+    The class's method takes any call that is not ours to take, without `own_options`.
+    """
+
+    def decorate(fused: Forward) -> Forward:
+        def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self = module_of(owner)
+            if as_in_forward(self, "ours", _is_ours(self, suffix)):
+                return fused(self, *args, **kwargs)
+            for name in own_options:
+                kwargs.pop(name, None)
+            return type(self).forward(self, *args, **kwargs)
+
+        # Not `functools.wraps`: Accelerate strips a model's method of all that has `__wrapped__`.
+        forward.__module__, forward.__qualname__ = fused.__module__, fused.__qualname__
+        vars(forward)["__signature__"] = inspect.signature(fused)
+        # torch.compile limits the recompilations of each code object.
+        forward.__code__ = forward.__code__.replace()
+        return forward
+
+    return decorate
 
 
-class _Method(partial[Any]):
-    """A bound method that can be pickled."""
-
-    @property
-    def __func__(self) -> Forward:
-        """Without it, Accelerate binds the module a second time when it unwraps a model."""
-        return self.func
+def _is_ours(module: Any, suffix: str) -> bool:
+    return (
+        is_patched(module)
+        and has_stock_forward(module, module._stepfuse_family, suffix)
+        and not is_transformed()
+        and not is_intercepted()
+    )
 
 
 def _slot(module: nn.Module) -> str:
@@ -37,35 +62,38 @@ def _current(module: nn.Module) -> object:
 
 
 def is_patched(module: nn.Module) -> bool:
-    return hasattr(module, _INSTALLED)
+    return hasattr(module, "_stepfuse_forward")
 
 
-def runs(module: nn.Module, forward: Forward) -> bool:
-    """Whether `forward` is the module's method, or was until we patched it."""
-    return type(module).forward is forward and (is_patched(module) or _current(module) is forward)
+def runs_its_class(module: nn.Module) -> bool:
+    """Whether the module's forward method is its class's, or was until we patched it."""
+    return is_patched(module) or _current(module) is type(module).forward
 
 
-def runs_only_ours(module: nn.Module) -> bool:
-    """Whether a call runs the method that we installed, with no hook or wrapper around it."""
-    # torch.compile sees any partial as a plain one, so this cannot ask for a _Method.
+def runs_only_ours(module: Any, suffix: str) -> bool:
+    """Whether a call runs our method for such a module, with no hook or wrapper around it."""
     method = module.forward
     return (
-        is_patched(module)
-        and isinstance(method, partial)
-        and method.func is getattr(module, _INSTALLED)
-        and not has_hooks(module)
+        _is_ours(module, suffix)
+        and isinstance(method, MethodType)
+        and method.__func__ is module._stepfuse_forward
+        and calls_only_forward(module)
     )
 
 
-def install(module: nn.Module, forward: Forward) -> None:
-    if not is_patched(module):
-        setattr(module, _slot(module), _Method(forward, module))
-        setattr(module, _INSTALLED, forward)
+def install(module: nn.Module, family: str, forward: Forward) -> None:
+    if _current(module) is type(module).forward:
+        bind(module, _slot(module), forward)
+    vars(module).update(_stepfuse_family=family, _stepfuse_forward=forward)
 
 
 def remove(module: nn.Module) -> None:
     """A method that something has wrapped since stays where it is, and sees that it is off."""
-    if _INSTALLED in vars(module) and _current(module) is vars(module).pop(_INSTALLED):
+    attributes = vars(module)
+    if attributes.pop("_stepfuse_family", None) is None:
+        return
+    stop_binding_copies(module)
+    if _current(module) is attributes.pop("_stepfuse_forward"):
         if _slot(module) == "forward":
             del module.forward
         else:

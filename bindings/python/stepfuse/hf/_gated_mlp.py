@@ -1,12 +1,15 @@
 """The whole MLP as one autograd node, which keeps a third less than its layers would."""
 
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stepfuse.errors import UnsupportedError
-from stepfuse.torch._bypass import is_plain_linear
+from stepfuse.hf._fusable import are_fusable
+from stepfuse.hf._operators import swiglu_formula
+from stepfuse.hf._second_order import differentiate, needs_formula
+from stepfuse.torch._bypass import is_plain_linear, may_be_recomputed
 from stepfuse.torch._custom_op import is_plain_eager
 from stepfuse.torch._launch import launch
 from stepfuse.torch._swiglu import swiglu
@@ -17,11 +20,17 @@ def can_join(x: Tensor, *layers: Any) -> bool:
     return (
         is_plain_eager([x])
         and torch.is_grad_enabled()
-        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not may_be_recomputed()
+        and are_fusable(x)
         and not torch.is_autocast_enabled(x.device.type)
         and all(is_plain_linear(layer) and layer.bias is None for layer in layers)
         and all(layer.weight.requires_grad for layer in layers)
     )
+
+
+def _formula(x: Tensor, to_gate: Tensor, to_up: Tensor, to_out: Tensor) -> list[Tensor]:
+    (product,) = swiglu_formula(x @ to_gate.T, x @ to_up.T)
+    return [product @ to_out.T]
 
 
 class GatedMlp(torch.autograd.Function):
@@ -35,11 +44,11 @@ class GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "the patched MLP takes no create_graph: double backward is not supported"
-            )
         *activations, to_gate, to_up, to_out = ctx.saved_tensors
+        if needs_formula(dout):
+            inputs = {"x": activations[0], "to_gate": to_gate, "to_up": to_up, "to_out": to_out}
+            wanted = list(compress(inputs, ctx.needs_input_grad))
+            return tuple(map(differentiate(_formula, inputs, wanted, (dout,)).get, inputs))
         dout, x, gate, up = (t.reshape(-1, t.shape[-1]) for t in (dout, *activations))
         # These products have the forward pass's dtype, even where backward runs under autocast.
         with torch.autocast(x.device.type, enabled=False):

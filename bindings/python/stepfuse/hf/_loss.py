@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-import stepfuse.torch as fused
-from stepfuse.hf._forwards import is_patched
+from stepfuse.hf import _operators
+from stepfuse.hf._forwards import replaces
+from stepfuse.hf._fusable import are_fusable, is_dense
 from stepfuse.hf._releases import CACHE_NAME, slice_logits_to_keep
+from stepfuse.hf._stock import has_stock_loss
 from stepfuse.torch._bypass import is_plain_linear
 
 
+@replaces("ForCausalLM", "skip_logits")
 def causal_lm_forward(
     self: Any,
     # transformers reads these names from the signature, to choose what it passes.
@@ -28,7 +31,7 @@ def causal_lm_forward(
     **kwargs: Any,
 ) -> Any:
     skip_logits = kwargs.pop("skip_logits", None)
-    kwargs |= {
+    inputs = {
         "input_ids": input_ids,
         "attention_mask": attention_mask,
         "position_ids": position_ids,
@@ -37,55 +40,73 @@ def causal_lm_forward(
         "use_cache": use_cache,
     }
     has_labels = labels is not None or kwargs.get("shift_labels") is not None
-    if not (has_labels and is_patched(self) and self.loss_function is ForCausalLMLoss):
-        return type(self).forward(self, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
+    if not (has_labels and has_stock_loss(self)):
+        return type(self).forward(
+            self, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs
+        )
 
     return_dict = kwargs.pop("return_dict", None)
-    body = self.model(**kwargs, return_dict=True)
+    return_dict = self.config.return_dict if return_dict is None else return_dict
+    if skip_logits is None:
+        # A tuple has no place for None: what follows the logits would be taken for them.
+        skip_logits = self.training and return_dict
+    body = self.model(**inputs, **kwargs, return_dict=True)
     hidden = body.last_hidden_state
     # Even a slice of everything would cost a copy of its gradient.
-    if isinstance(logits_to_keep, Tensor) or logits_to_keep > 0:
+    if not isinstance(logits_to_keep, int) or logits_to_keep != 0:
         hidden = slice_logits_to_keep(hidden, logits_to_keep)
 
-    skip_logits = self.training if skip_logits is None else skip_logits
-    logits = None if skip_logits and is_plain_linear(self.lm_head) else self.lm_head(hidden)
+    loss, logits = _loss_and_logits(self, hidden, labels, kwargs, skip_logits)
     output = CausalLMOutputWithPast(
-        loss=_loss(self.lm_head, hidden, logits, labels, kwargs),
+        loss=loss,
         logits=logits,
         hidden_states=body.hidden_states,
         attentions=body.attentions,
         **{CACHE_NAME: getattr(body, CACHE_NAME)},
     )
+    return output if return_dict else output.to_tuple()
+
+
+def _loss_and_logits(
+    model: Any, hidden: Tensor, labels: Any, options: dict[str, Any], skip_logits: bool
+) -> tuple[Any, Any]:
+    head, target = model.lm_head, options.get("shift_labels")
+    # Given by the Trainer, so that micro-batches add up to the mean over a whole step.
+    count = options.get("num_items_in_batch")
+    fuses = _are_indices(labels if target is None else target) and _is_count(count)
+
+    if fuses and skip_logits and is_plain_linear(head) and are_fusable(hidden, head.weight):
+        fields = _loss_fields(labels, options, hidden.device)
+        rows = hidden.flatten(0, -2)
+        return _operators.linear_cross_entropy(rows, head.weight, head.bias, **fields), None
+    logits = head(hidden)
+    if fuses and are_fusable(logits):
+        fields = _loss_fields(labels, options, logits.device)
+        return _operators.cross_entropy(logits.flatten(0, -2), **fields), logits
+    vocab_size = model.config.vocab_size
+    return model.loss_function(logits, labels, vocab_size=vocab_size, **options), logits
+
+
+def _are_indices(labels: Tensor) -> bool:
+    return is_dense(labels) and labels.dtype in (torch.int64, torch.int32)
+
+
+def _is_count(count: Any) -> bool:
+    """Dividing by any other tensor would give the loss its shape, dtype or graph."""
+    if not isinstance(count, Tensor):
+        return True
     return (
-        output
-        if (self.config.return_dict if return_dict is None else return_dict)
-        else output.to_tuple()
+        count.dim() == 0 and not count.requires_grad and (_are_indices(count) or are_fusable(count))
     )
 
 
-# Accelerate binds this function to the model, and pickle finds a bound method by its name.
-causal_lm_forward.__name__ = "forward"
-
-
-def _loss(
-    head: Any, hidden: Tensor, logits: Tensor | None, labels: Any, options: dict[str, Any]
-) -> Any:
-    device = hidden.device if logits is None else logits.device
-    ignore_index = options.get("ignore_index", -100)
+def _loss_fields(labels: Any, options: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    ignore_index, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
     target = options.get("shift_labels")
     if target is None:
         target = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    # Given by the Trainer, so that micro-batches add up to the mean over a whole step.
-    denominator = options.get("num_items_in_batch")
-    if isinstance(denominator, Tensor):
-        denominator = denominator.to(device)
-    shared = {
+    return {
         "target": target.to(device).flatten(),
         "ignore_index": ignore_index,
-        "denominator": denominator,
+        "denominator": count.to(device) if isinstance(count, Tensor) else count,
     }
-    if logits is None:
-        return fused.linear_cross_entropy(
-            hidden.flatten(0, -2), head.weight, linear_bias=head.bias, **shared
-        )
-    return fused.cross_entropy(logits.flatten(0, -2), **shared)

@@ -1,27 +1,23 @@
 """Choosing which modules of a model to patch, and saying which were."""
 
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 from torch import nn
-from transformers.models.llama import modeling_llama
-from transformers.models.qwen2 import modeling_qwen2
-from transformers.models.qwen3 import modeling_qwen3
 
 from stepfuse.errors import UnsupportedError
 from stepfuse.hf import _forwards
-from stepfuse.hf._layers import SILU_CLASSES, attention_forward, mlp_forward, norm_forward
+from stepfuse.hf._layers import attention_forward, mlp_forward, norm_forward
 from stepfuse.hf._loss import causal_lm_forward
 from stepfuse.hf._releases import parameter_names
-
-_FAMILIES = {"Qwen3": modeling_qwen3, "Qwen2": modeling_qwen2, "Llama": modeling_llama}
+from stepfuse.hf._stock import FAMILIES, SILU_CLASSES, has_stock_forward, has_stock_rotation
 
 
 @dataclass(frozen=True)
 class _Swap:
     part: str
-    source: ModuleType
+    family: str
+    suffix: str
     original: type[nn.Module]
     forward: _forwards.Forward
 
@@ -34,8 +30,8 @@ _PARTS: dict[str, tuple[str, _forwards.Forward]] = {
     "loss": ("ForCausalLM", causal_lm_forward),
 }
 _SWAPS = [
-    _Swap(part, source, getattr(source, family + suffix), forward)
-    for family, source in _FAMILIES.items()
+    _Swap(part, family, suffix, getattr(source, family + suffix), forward)
+    for family, source in FAMILIES.items()
     for part, (suffix, forward) in _PARTS.items()
 ]
 
@@ -65,8 +61,9 @@ def patch(
 ) -> Report:
     """Makes this one model use stepfuse, in place, until `unpatch`.
 
-    Parameters, state-dict keys and classes stay as they are. Given labels in training mode, the
-    model then returns no logits, unless it is called with `skip_logits=False`.
+    Parameters, state-dict keys and classes stay as they are, and a call that a kernel cannot serve
+    runs transformers' code. Given labels in training mode, the model then returns no logits, unless
+    it is called with `skip_logits=False`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a loaded model")
@@ -78,7 +75,7 @@ def patch(
     ]
     if not known:
         raise UnsupportedError(
-            f"model is a {type(model).__name__}, expected one of {', '.join(_FAMILIES)}"
+            f"model is a {type(model).__name__}, expected one of {', '.join(FAMILIES)}"
         )
 
     wanted = {"rms_norm": rms_norm, "swiglu": swiglu, "rope": rope, "loss": loss}
@@ -89,7 +86,7 @@ def patch(
         if obstacle := _obstacle(module, swap):
             report.skipped[name] = obstacle
         else:
-            _forwards.install(module, swap.forward)
+            _forwards.install(module, swap.family, swap.forward)
             report.replaced.setdefault(swap.part, []).append(name)
     return report
 
@@ -101,19 +98,14 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _obstacle(module: Any, swap: _Swap) -> str | None:
-    if not _forwards.runs(module, swap.original.forward) or _is_foreign(swap.original.forward):
+    if not (
+        _forwards.runs_its_class(module) and has_stock_forward(module, swap.family, swap.suffix)
+    ):
         return "something else has replaced its forward method"
-    if swap.part == "rope" and _is_foreign(swap.source.apply_rotary_pos_emb):
+    if swap.part == "rope" and not has_stock_rotation(swap.family):
         return "something else has replaced apply_rotary_pos_emb"
-    if parameter_names(swap.original.forward) != parameter_names(swap.forward):
+    if parameter_names(type(module).forward) != parameter_names(swap.forward):
         return "its forward method takes other arguments in this version of transformers"
     if swap.part == "swiglu" and type(module.act_fn) not in SILU_CLASSES:
         return f"its activation is {type(module.act_fn).__name__}, not SiLU"
     return None
-
-
-def _is_foreign(function: object) -> bool:
-    """Whether another tool has put its own code in this place, for every model."""
-    # `functools.wraps` copies a function's `__module__`, but not its globals.
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home.partition(".")[0] not in ("transformers", "kernels")

@@ -28,7 +28,7 @@ def update_cache(cache: Any, k: Tensor, v: Tensor, layer: int, options: dict[str
 
 
 def _slice_before_5_21(hidden: Tensor, kept: int | Tensor) -> Tensor:
-    return hidden[:, -kept:] if isinstance(kept, int) else hidden[:, kept]
+    return hidden[:, -kept:] if isinstance(kept, int) else hidden[:, kept, :]
 
 
 slice_logits_to_keep: Forward = getattr(modeling_utils, "slice_logits_to_keep", _slice_before_5_21)

@@ -3,23 +3,102 @@
 Ask at each call: adapters, hooks and sharding can be added to a module at any time.
 """
 
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
 from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as every_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+Folders = tuple[str, ...]
+
+_ANSWERS: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
+def folders_of(*packages: str) -> Folders:
+    """Those of the packages that are installed."""
+    specs = filter(None, map(find_spec, packages))
+    return tuple(f"{Path(spec.origin).parent}{os.sep}" for spec in specs if spec.origin)
+
+
+TORCH = folders_of("torch")
+
+
+def is_stock(function: Any, folders: Folders, name: str) -> bool:
+    """Whether this is what these packages define as `name`, in no decorators but theirs.
+
+    A tool may have replaced it before we were imported, and `functools.wraps` copies names.
+    """
+    while isinstance(function, FunctionType) and function.__code__.co_filename.startswith(folders):
+        if not hasattr(function, "__wrapped__"):
+            # torch.compile cannot read `__qualname__`, and Python 3.10 has no `co_qualname`.
+            code = function.__code__
+            return name.endswith(getattr(code, "co_qualname", code.co_name))
+        function = function.__wrapped__
+    return False
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, other than a default device, is given PyTorch's functions to run."""
+    return (
+        not is_compiling()
+        and torch._C._is_torch_function_mode_enabled()
+        and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    )
+
+
+def may_be_recomputed() -> bool:
+    """Whether something handles the tensors saved for backward, as a checkpoint does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def as_in_forward(module: nn.Module, question: str, answer: bool) -> bool:
+    """A checkpoint must recompute the tensors that it saved, though a hook has come or gone."""
+    if is_compiling() or not may_be_recomputed():
+        return answer
+    answers = _ANSWERS.setdefault(module, {})
+    if torch._C._current_graph_task_id() < 0:
+        answers[question] = answer
+    return answers.get(question, answer)
+
+
+def calls_only_forward(module: nn.Module) -> bool:
+    return is_stock(type(module).__call__, TORCH, "Module._wrapped_call_impl") and not (
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
     )
 
 
-def is_plain(module: nn.Module, *classes: type[nn.Module]) -> bool:
-    """Whether a call runs the forward method of one of these classes, and nothing else."""
-    return type(module) in classes and "forward" not in module.__dict__ and not has_hooks(module)
+def is_plain(module: nn.Module, kind: type[nn.Module], folders: Folders = TORCH) -> bool:
+    """Whether a call runs the forward method that this class came with, and nothing else."""
+    return (
+        type(module) is kind
+        and "forward" not in module.__dict__
+        and is_stock(kind.forward, folders, f"{kind.__name__}.forward")
+        and calls_only_forward(module)
+    )
 
 
-def is_plain_linear(head: nn.Module) -> bool:
+def is_plain_linear(layer: nn.Module) -> bool:
     """Not an adapter, a quantised layer or a shard, whose weight is not the whole story."""
-    return is_plain(head, nn.Linear) and type(head.weight) is nn.Parameter
+    plain = (
+        is_plain(layer, nn.Linear)
+        and nn.functional.linear is torch._C._nn.linear
+        and type(layer.weight) is nn.Parameter
+        and (layer.bias is None or type(layer.bias) is nn.Parameter)
+        and not is_intercepted()
+    )
+    return as_in_forward(layer, "plain", plain)

@@ -1,0 +1,36 @@
+"""Which calls and tensors the kernels can take."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from stepfuse import abi
+
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+
+
+def is_transformed() -> bool:
+    """Whether this call is traced to run elsewhere, or is under a transform with no kernels."""
+    return (
+        # Under torch.compile, PyTorch 2.11's is_exporting() is always true.
+        torch.compiler._is_exporting_flag
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """An ordinary tensor, with elements, on a device that has kernels."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.numel() > 0
+        and tensor.dim() <= abi.STEPFUSE_MAX_RANK
+    )
+
+
+def are_fusable(*values: Tensor) -> bool:
+    return all(is_dense(tensor) and tensor.dtype in _DTYPES for tensor in values)
