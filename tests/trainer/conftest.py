@@ -1,11 +1,13 @@
+import shutil
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from documents import PackedProblem
 from reference_model import Problem, random_model
-from trainer_cli import Run, invoke, train
+from trainer_cli import SMALL, Run, invoke, train
 
 
 @cache
@@ -13,6 +15,14 @@ def why_no_gpu() -> str | None:
     """Any other failure on a GPU is for the tests to report."""
     message = invoke(model="tiny", device="cuda", dtype="fp32", steps=0).stderr
     return message.strip() if "no usable GPU" in message else None
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """Where a run with no --output saves."""
+    folder = tmp_path_factory.mktemp("cwd")
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -35,6 +45,17 @@ def tied(tmp_path_factory: pytest.TempPathFactory) -> Problem:
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory: pytest.TempPathFactory) -> PackedProblem:
     return PackedProblem(tmp_path_factory.mktemp("packed"), random_model(tied=True))
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory: pytest.TempPathFactory) -> Run:
+    return train(tmp_path_factory.mktemp("finished"), steps=6, save_every=2, **SMALL)
+
+
+@pytest.fixture
+def output(finished: Run, tmp_path: Path) -> Path:
+    """A run of six steps, with checkpoints of steps 4 and 6."""
+    return Path(shutil.copytree(finished.model_folder.parent, tmp_path / "run"))
 
 
 @pytest.fixture(params=["untied", "tied"])

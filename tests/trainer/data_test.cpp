@@ -22,7 +22,7 @@ std::string token_file_header(uint64_t magic, uint64_t version, uint64_t count) 
 }
 
 Tokens tokens_in(const std::string& contents) {
-  const TokenFile file(TemporaryFile(contents).path());
+  const TokenFile file("tokens.bin", contents);
   Tokens tokens(file.size());
   file.read(0, tokens);
   return tokens;
@@ -65,7 +65,7 @@ class DatasetTest : public testing::Test {
   // Returns the inputs of the given steps, and checks that each target is its input's successor.
   Tokens inputs_of(const BatchShape& shape, std::initializer_list<int64_t> steps, bool shuffle,
                    uint64_t seed = 0) {
-    const auto dataset = open_dataset({alphabet_.path(), shape.seq_len, 256, {shuffle, seed}});
+    const auto dataset = open_dataset(corpus_, shape.seq_len, {shuffle, seed});
     Tokens all;
     for (const int64_t step : steps) {
       Tokens inputs(shape.step_tokens());
@@ -81,6 +81,7 @@ class DatasetTest : public testing::Test {
   }
 
   TemporaryFile alphabet_{"abcdefghijklmnopqrstuvwxyz"};
+  Corpus corpus_{alphabet_.path()};
 };
 
 TEST_F(DatasetTest, InOrderItWrapsAfterTheLastWholeSequence) {
@@ -103,7 +104,7 @@ TEST_F(DatasetTest, TheOrderDoesNotDependOnTheBatchShape) {
 
 TEST_F(DatasetTest, ASequenceNeedsOneTokenMoreThanItsLength) {
   EXPECT_EQ(inputs_of({.seq_len = 25, .batch_size = 1}, {1}, /*shuffle=*/true).size(), 25);
-  EXPECT_THAT([&] { open_dataset({alphabet_.path(), 26, 256}); }, fails_with("too short"));
+  EXPECT_THAT([&] { open_dataset(corpus_, 26); }, fails_with("too short"));
 }
 
 }  // namespace

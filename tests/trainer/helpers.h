@@ -18,12 +18,6 @@ inline auto fails_with(const std::string& text) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
 }
 
-inline std::string little_endian_bytes(uint64_t value, size_t count) {
-  std::string bytes;
-  for (size_t i = 0; i < count; ++i) bytes += static_cast<char>(value >> (8 * i));
-  return bytes;
-}
-
 class TemporaryFile : Immovable {
  public:
   explicit TemporaryFile(std::string_view contents) {

@@ -20,6 +20,11 @@ def checkpoint_names(output: Path) -> list[str]:
     return sorted(path.name for path in (output / "checkpoints").iterdir())
 
 
+def contents_of(folder: Path) -> dict[str, bytes]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     text = (folder / "manifest.json").read_bytes()
     assert (folder / "manifest.crc32").read_text() == f"{zlib.crc32(text):08x}\n"

@@ -16,12 +16,11 @@ from transformers import AutoModelForCausalLM
 
 from jobs import ENDLESS, Job, wait_until
 from reference_model import Problem, relative_error, weights_of
-from saved_state import checkpoint, checkpoint_names, read_manifest, read_state, rewrite_manifest
-from trainer_cli import BINARY, Run, Tensors, refusal, succeed, summary_row, train
+from saved_state import checkpoint, checkpoint_names, contents_of, read_manifest, read_state, rewrite_manifest
+from trainer_cli import BINARY, SMALL, Run, Tensors, refusal, succeed, summary_row, train
 
 # Written by the first release, on two ranks. It must never be regenerated.
 VERSION_1 = Path(__file__).parent / "fixtures/checkpoint-v1"
-SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
 
 
 def on_ranks(ranks: int, device: str) -> dict[str, object]:
@@ -31,17 +30,6 @@ def on_ranks(ranks: int, device: str) -> dict[str, object]:
 
 def assert_same_bits(actual: Tensors, expected: Tensors) -> None:
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory: pytest.TempPathFactory) -> Run:
-    return train(tmp_path_factory.mktemp("finished"), steps=6, save_every=2, **SMALL)
-
-
-@pytest.fixture
-def output(finished: Run, tmp_path: Path) -> Path:
-    """A run of six steps, with checkpoints of steps 4 and 6."""
-    return Path(shutil.copytree(finished.model_folder.parent, tmp_path / "run"))
 
 
 def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, device: str) -> None:
@@ -273,13 +261,12 @@ def test_a_run_can_be_made_longer(output: Path) -> None:
 def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
     finished: Run, output: Path, tmp_path: Path
 ) -> None:
-    weights = output / "model/model.safetensors"
-    before = weights.read_bytes()
+    before = contents_of(output / "model")
     with Job(tmp_path) as job:
-        process = job.start(["prlimit", "--fsize=65536"], output=output, resume=True, steps=6)
+        with job.held_in_training(output=output, resume=True, keep_checkpoints=0) as process:
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
         assert "model.safetensors: File too large" in job.outcome(process, 1)
-    assert weights.read_bytes() == before
-    assert not (output / "model.partial").exists()
+    assert contents_of(output / "model") == before
 
     shutil.rmtree(output / "model")
     assert_same_bits(train(output, resume=True, **SMALL).weights, finished.weights)
@@ -289,14 +276,16 @@ def test_checkpoints_are_replaced_only_on_request(output: Path) -> None:
     shutil.rmtree(output / "model")
     assert "already holds a run; pass --resume" in refusal(output=output, **SMALL)
     succeed(output=output, overwrite=True, steps=1, **SMALL)
+    assert checkpoint_names(output) == ["step-00000001"]
+    succeed(output=output, overwrite=True, steps=1, keep_checkpoints=0, **SMALL)
     assert checkpoint_names(output) == []
     assert "there is no checkpoint" in refusal(output=output, resume=True, **SMALL)
 
 
-def test_a_resume_saves_its_end_and_keeps_as_many_checkpoints_as_before(tmp_path: Path) -> None:
+def test_a_resume_saves_as_often_and_keeps_as_many_checkpoints_as_before(tmp_path: Path) -> None:
     succeed(output=tmp_path, steps=3, save_every=1, keep_checkpoints=10, **SMALL)
     succeed(output=tmp_path, steps=5, resume=True, **SMALL)
-    assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name for step in (1, 2, 3, 5)]
+    assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name for step in range(1, 6)]
 
 
 def test_overwrite_deletes_nothing_for_a_run_that_cannot_start(output: Path) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from reference_model import write_token_file
 from trainer_cli import REPOSITORY, invoke, planned_bytes, refusal, succeed, summary_row, train
 
 TINY = {"model": "tiny", "device": "cpu", "seq_len": 32, "batch_size": 4, "steps": 2}
@@ -90,14 +89,6 @@ def test_the_advice_of_a_run_that_does_not_fit_works(budget: str) -> None:
     succeed(**flags | changes)
 
 
-def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str) -> None:
-    data = write_token_file(tmp_path / "tokens.bin", [1] * 150 + [70_000] + [1] * 150)
-    flags = TINY | {"device": device, "dtype": "fp32", "steps": 5}
-    message = refusal(data=data, no_shuffle=True, output=tmp_path / "run", **flags)
-    assert "step 2: the data holds token 70000, beyond the model's vocabulary of 256" in message
-    assert not (tmp_path / "run/model").exists()
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -114,6 +105,8 @@ def test_a_token_beyond_the_vocabulary_stops_the_run(tmp_path: Path, device: str
         ("--model tiny --dtype fp32 --grad-accum-dtype bf16 --device cpu", "needs --dtype bf16"),
         ("--model tiny --memory-budget 1MiB --device cpu", "No flag helps"),
         ("--model tiny --dtype fp32 --reduce-dtype bf16 --device cpu", "needs --dtype bf16"),
+        ("--model tiny --save-every 2", "--save-every requires --output"),
+        ("--model tiny --no-save --output unused", "excludes"),
         ("--model tiny --resume", "--resume requires --output"),
         ("--model tiny --project-ranks 2 --output unused", "takes no --output"),
     ],
@@ -150,7 +143,7 @@ def test_bad_paths_are_named(tmp_path: Path) -> None:
     assert "absent: No such file" in refusal(data=tmp_path / "absent", **TINY)
     assert "not a regular file" in refusal(data=tmp_path, **TINY)
     assert "it has 9 tokens" in refusal(data=short, **TINY)
-    assert "would overwrite the --data file" in refusal(data=short, metrics=short, **TINY)
+    assert "is not a metrics file" in refusal(data=short, metrics=short, **TINY)
     assert "cannot create the folder" in refusal(output=short, **TINY)
     assert "cannot write" in refusal(metrics=tmp_path, **TINY)
 

@@ -3,8 +3,6 @@
 import copy
 import json
 import os
-import struct
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -109,7 +107,7 @@ def test_a_tied_model_may_store_only_its_head(tied: Problem, tmp_path: Path) -> 
 def test_metrics_never_overwrite_the_model(tied: Problem, tmp_path: Path, name: str) -> None:
     folder = altered_copy(tied, tmp_path / "model")
     flags = {"model": folder, "device": "cpu", "seq_len": 8, "steps": 0}
-    assert f"would overwrite the model's {name}" in refusal(metrics=folder / name, **flags)
+    assert f"would overwrite {folder / name}" in refusal(metrics=folder / name, **flags)
     succeed(**flags)
 
 
@@ -144,6 +142,21 @@ def test_missing_and_damaged_files_are_named(tied: Problem, tmp_path: Path) -> N
     assert "config.json: No such file" in refusal(model=folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "mebibytes", "limit"),
+    [("config.json", 90, "1.00 MiB"), ("tokenizer.json", 129, "128.00 MiB")],
+)
+def test_a_huge_file_is_refused_with_its_limit(
+    tied: Problem, tmp_path: Path, name: str, mebibytes: int, limit: str
+) -> None:
+    path = altered_copy(tied, tmp_path / "model") / name
+    path.touch()
+    os.truncate(path, mebibytes * 2**20)
+    message = refusal(model=path.parent)
+    assert f"{path} is too large" in message
+    assert limit in message
+
+
 def test_a_run_is_replaced_only_on_request(tmp_path: Path) -> None:
     flags = {"model": "tiny", "device": "cpu", "steps": 0, "output": tmp_path}
     weights = tmp_path / "model/model.safetensors"
@@ -153,8 +166,9 @@ def test_a_run_is_replaced_only_on_request(tmp_path: Path) -> None:
     assert "already holds a run" in refusal(seed=1, **flags)
     assert weights.read_bytes() == first
 
-    (tmp_path / "model.partial").mkdir()
-    (tmp_path / "model.partial/debris").touch()
+    for partial in ("model.stepfuse-partial", "model/.stepfuse-partial"):
+        (tmp_path / partial).mkdir()
+        (tmp_path / partial / "debris").touch()
     succeed(seed=1, overwrite=True, **flags)
     assert weights.read_bytes() != first
     left = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*"))
@@ -199,7 +213,7 @@ def test_the_export_carries_the_tokenizer_and_generation_config(
             blob = path.rename(tmp_path / f"blobs/{index}")
             path.symlink_to(os.path.relpath(blob, path.parent))
 
-    flags = {"model": folder, "device": "cpu", "seq_len": 8, "steps": 2}
+    flags = tied.flags | {"model": folder, "device": "cpu", "seq_len": 8, "steps": 2}
     export = train_in_two_parts(tmp_path / "run", 1, **flags).model_folder
     files = {str(path.relative_to(export)) for path in export.rglob("*") if not path.is_dir()}
     assert files == {*COMPANIONS, "config.json", "model.safetensors"}
@@ -220,32 +234,13 @@ def test_text_is_refused_for_a_model_with_a_tokenizer(
     )
 
 
-@pytest.mark.parametrize("flag", ["data", "validation_data", "config", "metrics"])
-def test_no_other_file_may_lie_where_the_export_goes(tmp_path: Path, flag: str) -> None:
-    (tmp_path / "model").mkdir()
-    (inside := tmp_path / "model/mine").write_text("seed = 1\n" * (1 if flag == "config" else 99))
-    message = refusal(model="tiny", output=tmp_path, overwrite=True, steps=1, **{flag: inside})
-    assert f"--{flag.replace('_', '-')} lies in" in message
-    assert inside.read_text().startswith("seed = 1")
-
-
-@pytest.mark.parametrize("tokenizer", [b"{}", b"{ }"])
-def test_data_from_another_tokenizer_gets_a_warning(
-    tied: Problem, tmp_path: Path, tokenizer: bytes
-) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    (folder / "tokenizer.json").write_bytes(tokenizer)
-    header = struct.pack("<8sIIQQQI20x", b"SFTOKENS", 1, 2, 1, 0, 2, zlib.crc32(b"{}"))
-    (tmp_path / "tokens").write_bytes(header + struct.pack("<IIQQ", 1, 2, 0, 2))
-    log = succeed(model=folder, data=tmp_path / "tokens", seq_len=8, device="cpu", dry_run=True)
-    assert ("another tokenizer.json" in log) == (tokenizer != b"{}")
-
-
 def test_an_export_can_replace_its_own_source(tied: Problem, tmp_path: Path) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    (folder / "tokenizer.json").write_text("{}")
-    succeed(model=folder, output=tmp_path, overwrite=True, device="cpu", seq_len=8, steps=1)
-    assert (folder / "tokenizer.json").read_text() == "{}"
+    (altered_copy(tied, tmp_path / "base") / "tokenizer.json").write_text("{}")
+    flags = tied.flags | {"device": "cpu", "steps": 1}
+    first = train(tmp_path, **flags | {"model": tmp_path / "base"})
+    second = train(tmp_path, overwrite=True, **flags | {"model": first.model_folder})
+    assert second.losses[0] < first.losses[0]
+    assert (second.model_folder / "tokenizer.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize(

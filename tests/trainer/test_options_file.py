@@ -100,6 +100,22 @@ def test_a_mistake_is_refused_with_the_files_name(tmp_path: Path, line: str, nam
     assert re.search(named, result.stderr.replace(str(path), ""))
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('data = "caf\xe9.txt"'.encode("cp1252"), "line 2 is not UTF-8 text"),
+        ("# caf\xe9".encode("cp1252"), "line 2 is not UTF-8 text"),
+        (b"a." * 30_000 + b"a = 1", "line 2 has more than 256 dots"),
+    ],
+    ids=["in-a-string", "in-a-comment", "deep-key"],
+)
+def test_a_line_that_the_parser_cannot_take_is_named(
+    tmp_path: Path, line: bytes, cause: str
+) -> None:
+    (tmp_path / "run.toml").write_bytes(b'model = "tiny"\n' + line)
+    assert f"run.toml, {cause}" in refusal(config=tmp_path / "run.toml")
+
+
 def test_a_missing_file_is_named(tmp_path: Path) -> None:
     assert "absent.toml" in refusal(config=tmp_path / "absent.toml", model="tiny")
 

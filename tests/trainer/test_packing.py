@@ -181,14 +181,14 @@ def test_a_step_with_no_trained_token_has_no_gradient(
     data = write_documents(tmp_path / "tokens.bin", [first, second.trained_at(0), third])
     changes = {"data": data, "device": device, "dtype": dtype, "steps": 3, "poison_memory": True}
     run = train(tmp_path / "run", **untied.flags | FROZEN | changes)
-    assert [loss > 0 for loss in run.losses] == [True, False, True]
-    assert run.losses[1] == run.grad_norms[1] == 0
+    assert [loss is None for loss in run.losses] == [False, True, False]
+    assert run.grad_norms[1] == 0
     assert not any(step["skipped"] for step in run.metrics)
 
 
-def test_long_documents_are_cut_and_lose_no_target(tmp_path: Path, untied: Problem) -> None:
+def test_long_texts_are_cut_and_lose_no_target(tmp_path: Path, untied: Problem) -> None:
     seq_len = 32
-    documents = random_documents([33, 34, 65, 5, 110])
+    documents = random_documents([33, 34, 65, 5, 110], trained_share=1)
     pieces = [
         document[first : first + seq_len + 1]
         for document in documents

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from comparisons import Solve, assert_follows, assert_identical, assert_matches, first_gradients
-from reference_model import VOCAB, Problem, relative_error, weights_of, write_token_file
-from trainer_cli import Run, invoke, placed, planned_bytes, succeed, summary_row, train
+from reference_model import Problem, relative_error, weights_of, write_token_file
+from trainer_cli import Run, placed, planned_bytes, succeed, summary_row, train
 
 GLOBAL_BATCH = 12
 SHORT_RUN = {"seq_len": 16, "steps": 4, "poison_memory": True}
@@ -145,19 +145,18 @@ def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
 def test_a_step_with_everything_ignored_has_no_gradient(
     tmp_path: Path, solve: Solve, untied: Problem, device: str
 ) -> None:
-    data = write_token_file(tmp_path / "tokens.bin", [IGNORED] * 100)
+    tokens = [1] + [IGNORED] * GLOBAL_BATCH * 16 + [1] * 3 * GLOBAL_BATCH * 16
+    data = write_token_file(tmp_path / "tokens.bin", tokens)
     run = split(solve, untied, device, 2, data=data, ignore_token=IGNORED)
-    assert set(run.losses) == set(run.grad_norms) == {0}
+    assert (run.losses[0], run.grad_norms[0]) == (None, 0)
+    assert min(run.losses[1:]) > 0
 
 
-def test_an_invalid_token_on_one_rank_stops_all(
-    tmp_path: Path, untied: Problem, device: str
-) -> None:
-    data = write_token_file(tmp_path / "tokens.bin", [1] * 12 + [VOCAB] + [1] * 4)
-    changes = {"data": data, "seq_len": 8, "batch_size": 1} | placed(device, 2)
-    result = invoke(**(untied.flags | changes))
-    assert result.returncode == 1
-    assert f"step 1: the data holds token {VOCAB}" in result.stderr
+@pytest.mark.parametrize(("ranks", "dtype"), [(8, "bf16"), (9, "fp32")])
+def test_gradients_are_summed_in_fp32_above_eight_ranks(ranks: int, dtype: str) -> None:
+    flags = {"model": "tiny", "device": "cuda", "ranks": ranks, "dry_run": True}
+    assert summary_row(succeed(**flags), "precision").endswith(f"reduction {dtype}")
+    assert summary_row(succeed(reduce_dtype="bf16", **flags), "precision").endswith("reduction bf16")
 
 
 def test_state_falls_as_one_over_the_rank_count() -> None:

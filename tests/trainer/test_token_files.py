@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from documents import (
     starts,
     write_documents,
 )
-from reference_model import Problem
-from trainer_cli import refusal, sequences_an_epoch, train
+from reference_model import Problem, write_token_file
+from trainer_cli import read_metrics, refusal, sequences_an_epoch, succeed, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Its losses are transformers'. It must never be regenerated.
@@ -69,9 +70,39 @@ def test_a_damaged_file_is_refused_by_its_cause(tmp_path: Path, damage: Damage, 
     assert cause in message.replace(str(path), "")
 
 
+@pytest.mark.parametrize("first", [HEADER_BYTES, STARTS - 8], ids=["all", "the-last-two"])
+def test_zeroed_tokens_do_not_match_the_checksum(tmp_path: Path, first: int) -> None:
+    path = write_documents(tmp_path / "tokens.bin", DOCUMENTS)
+    whole = path.read_bytes()
+    whole = overwrite(48, "<I", zlib.crc32(whole[HEADER_BYTES:]))(whole)
+    path.write_bytes(whole)
+    succeed(data=path, dry_run=True, **TINY)
+    path.write_bytes(whole[:first] + bytes(STARTS - first) + whole[STARTS:])
+    assert "do not match its checksum" in refusal(data=path, dry_run=True, **TINY)
+
+
+def test_zeroed_tokens_are_found_in_a_file_with_no_checksum(tmp_path: Path) -> None:
+    path = write_documents(tmp_path / "tokens.bin", DOCUMENTS)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:HEADER_BYTES] + bytes(STARTS - HEADER_BYTES) + whole[STARTS:])
+    assert "zeros have taken the place of its tokens" in refusal(data=path, **TINY)
+    assert "all of its tokens are 0" in refusal(data=write_token_file(path, [0] * 99), **TINY)
+
+
+def test_a_bad_llm_c_token_is_found_before_the_first_step(tmp_path: Path) -> None:
+    """It lies beyond the first of the blocks in which the file is read."""
+    tokens = [1] * 2**19
+    tokens[-100] = 70_000
+    data = write_token_file(tmp_path / "tokens.bin", tokens)
+    message = refusal(data=data, dry_run=True, **TINY)
+    assert f"{data} holds token 70000, beyond the model's vocabulary of 256" in message
+
+
 def test_a_file_with_nothing_to_train_on_is_refused(tmp_path: Path) -> None:
     path = write_documents(tmp_path / "tokens.bin", [], DOCUMENTS)
     assert "no training documents" in refusal(data=path, **TINY)
+    path = write_documents(path, [document.trained_at(0) for document in DOCUMENTS], DOCUMENTS)
+    assert "nothing to train on" in refusal(data=path, **TINY)
 
 
 def test_a_token_beyond_the_vocabulary_is_refused_before_training(tmp_path: Path) -> None:
@@ -104,11 +135,11 @@ def test_a_file_far_larger_than_memory_is_not_read_whole(tmp_path: Path, untied:
             file.seek(HEADER_BYTES + 4 * count * length)
             file.write(last.encoded() + starts([length] * count + [50]))
         flags = {"model": untied.flags["model"], "device": "cpu", "seq_len": seq_len}
-        run = train(tmp_path / "run", data=path, steps=1, lr=0, **flags)
+        log = succeed(data=path, steps=1, lr=0, no_save=True, metrics="metrics", **flags)
     finally:
         path.unlink()
-    assert sequences_an_epoch(run.log) == 2**31
-    assert run.step_tokens == [seq_len]
-    assert run.metrics[0]["device_bytes"] < 2**30
-    expected = mean_loss(untied.model, [last]).item()
-    assert run.validation_losses == {1: pytest.approx(expected, rel=1e-5)}
+    (step,) = read_metrics(Path("metrics"))
+    assert sequences_an_epoch(log) == 2**31
+    assert f"trained 1 steps on {seq_len} tokens" in log
+    assert step["device_bytes"] < 2**30
+    assert step["val_loss"] == pytest.approx(mean_loss(untied.model, [last]).item(), rel=1e-5)

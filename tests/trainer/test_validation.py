@@ -80,7 +80,7 @@ def test_validation_on_two_ranks_changes_no_bit(
 
 
 def test_by_default_a_run_is_validated_ten_times(solve: Solve, packed: PackedProblem) -> None:
-    run = solve(packed, **FROZEN | {"steps": 30}, validation_sequences=1)
+    run = solve(packed, **FROZEN | {"seq_len": 128, "steps": 30}, validation_sequences=1)
     assert list(run.validation_losses) == list(range(3, 31, 3))
 
 
@@ -115,7 +115,8 @@ def test_another_file_takes_the_place_of_the_validation_documents(
     else:
         write_documents(path, sequences[:2], sequences[2:])
 
-    changes = {"validation_data": path} | ({"validation_sequences": limit} if limit else {})
+    data = write_documents(tmp_path / "short.bin", sequences[:1], sequences[1:2])
+    changes = {"data": data, "validation_data": path} | ({"validation_sequences": limit} if limit else {})
     run = train(tmp_path / "run", **packed.flags | FROZEN | changes)
     assert run.validation_losses == {1: pytest.approx(loss_of(packed, sequences[:limit]), rel=1e-5)}
 

@@ -12,10 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train"))
+BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train")).absolute()
 
 # The models are tiny, so more threads only spin, and starve tests that run side by side.
 THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+
+SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
 
 Tensors = dict[str, torch.Tensor]
 
@@ -90,10 +92,14 @@ class Run(Trajectory):
         return {step["step"]: step["val_loss"] for step in self.metrics if "val_loss" in step}
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+
+
 def train(output: Path, **flags: object) -> Run:
     metrics_path = output / "metrics.jsonl"
     log = succeed(output=output, metrics=metrics_path, **flags)
-    metrics = [json.loads(line) for line in metrics_path.read_text().splitlines()]
+    metrics = read_metrics(metrics_path)
     return Run(
         losses=[step["loss"] for step in metrics],
         grad_norms=[step["grad_norm"] for step in metrics],

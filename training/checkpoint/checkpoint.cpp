@@ -1,5 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <charconv>
 #include <sstream>
@@ -13,20 +15,39 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kStepPrefix = "step-";
+constexpr const char* kPartialSuffix = ".partial";
 
 std::string shard_file_name(size_t rank, int ranks) {
   return formatted("rank-{:05}-of-{:05}.safetensors", rank, ranks);
 }
 
-// The names in a folder that start as a checkpoint's does.
-std::vector<std::string> step_names_in(const Path& folder) {
-  std::vector<std::string> names;
-  if (!is_directory(folder)) return names;
+std::vector<Path> entries_matching(const Path& folder,
+                                   std::initializer_list<const char*> patterns) {
+  std::vector<Path> paths;
+  if (!is_directory(folder)) return paths;
   for (const auto& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(kStepPrefix)) names.push_back(name);
+    for (const char* pattern : patterns) {
+      if (fnmatch(pattern, entry.path().filename().c_str(), 0) == 0) paths.push_back(entry);
+    }
   }
-  return names;
+  return paths;
+}
+
+// Those of a checkpoint's files whose names no other program is likely to use.
+std::vector<Path> telling_files(const Path& checkpoint) {
+  return entries_matching(checkpoint, {kChecksumFileName, "rank-[0-9]*-of-[0-9]*.safetensors"});
+}
+
+// A user's notes in the folder stay, and so does a checkpoint to which it is only a link.
+void delete_checkpoint(const Path& checkpoint) {
+  if (!is_taken(checkpoint)) return;
+  if (!is_symlink(checkpoint) && is_directory(checkpoint)) {
+    for (const Path& file : telling_files(checkpoint)) remove(file);
+    remove(checkpoint / kManifestFileName);
+    if (is_empty(checkpoint)) return static_cast<void>(remove(checkpoint));
+  }
+  const Path kept = unused_path(Path(checkpoint).replace_extension().replace_extension(), ".kept");
+  fs::rename(checkpoint, kept);
 }
 
 }  // namespace
@@ -37,26 +58,34 @@ Path CheckpointFolder::path_of(int64_t step) const {
 
 std::vector<int64_t> CheckpointFolder::steps() const {
   std::vector<int64_t> steps;
-  for (const std::string& name : step_names_in(folder_)) {
+  for (const Path& path : entries_matching(folder_, {"step-*"})) {
+    const std::string name = path.filename();
     int64_t step = 0;
     std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
-    if (path_of(step).filename() == name) steps.push_back(step);
+    if (path_of(step) != path || (is_directory(path) && is_empty(path))) continue;
+    if (telling_files(path).empty()) {
+      fail("{} is not a checkpoint of stepfuse-train; move it, or choose another --output",
+           path.string());
+    }
+    steps.push_back(step);
   }
   std::sort(steps.rbegin(), steps.rend());
   return steps;
 }
 
-Checkpoint CheckpointFolder::open(int64_t step) const {
-  Checkpoint checkpoint;
-  checkpoint.folder = path_of(step);
-  const std::string name = checkpoint.folder;
-  const Manifest& manifest = checkpoint.manifest;
-  const auto renew_deadline = [&] { team_.begin("checking " + name); };
-  renew_deadline();
+size_t CheckpointFolder::stored_bytes() const {
+  size_t bytes = 0;
+  for (const int64_t step : steps()) {
+    for (const Path& file : telling_files(path_of(step))) bytes += file_size(file);
+  }
+  return bytes;
+}
 
-  // Only damage may send a resume back to an earlier checkpoint, so other faults are kept apart.
-  const auto check_on_every_rank = [&](const std::function<void()>& work) {
-    std::string other_fault;
+// Only damage may send a resume back to an earlier checkpoint, so other faults are no SharedError.
+void CheckpointFolder::check_on_every_rank(const std::function<void()>& work) const {
+  std::string other_fault;
+  std::exception_ptr damage;
+  try {
     on_every_rank(team_, [&] {
       try {
         work();
@@ -66,24 +95,59 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
         other_fault = error.what();
       }
     });
-    for (const std::string& fault : team_.exchange(other_fault)) {
-      if (!fault.empty()) throw Error(fault);
-    }
+  } catch (const SharedError&) {
+    damage = std::current_exception();
+  }
+  for (const std::string& fault : team_.exchange(other_fault)) {
+    if (!fault.empty()) throw Error(fault);
+  }
+  if (damage) std::rethrow_exception(damage);
+}
+
+void CheckpointFolder::read_files(Checkpoint& checkpoint, int64_t step, size_t first_shard,
+                                  size_t stride) const {
+  const std::string name = checkpoint.folder = path_of(step);
+  const auto renew_deadline = [&] { team_.begin("checking " + name); };
+  renew_deadline();
+  const Manifest& manifest = checkpoint.manifest = read_manifest(checkpoint.folder);
+  if (manifest.step != step) fail("{} holds step {}", name, manifest.step);
+  checkpoint.config = parse_config(manifest.config_json, "the model of " + name);
+  for (size_t shard = first_shard; shard < manifest.shards.size(); shard += stride) {
+    verify_shard_file(checkpoint.folder, manifest.shards[shard], renew_deadline);
+  }
+}
+
+Checkpoint CheckpointFolder::open(int64_t step) const {
+  const Placement& place = team_.placement();
+  Checkpoint checkpoint;
+  const auto map_files = [&] {
+    checkpoint.files = std::make_unique<ShardFiles>(checkpoint.folder, checkpoint.manifest,
+                                                    ModelLayout(checkpoint.config));
   };
-  check_on_every_rank([&] {
-    checkpoint.manifest = read_manifest(checkpoint.folder);
-    if (manifest.step != step) fail("{} holds step {}", name, manifest.step);
-    checkpoint.config = parse_config(manifest.config_json, "the model of " + name);
+  const auto open_together = [&] {
     // Each file is read through by one rank.
-    const Placement& place = team_.placement();
-    for (size_t shard = place.rank; shard < manifest.shards.size(); shard += place.ranks) {
-      verify_shard_file(checkpoint.folder, manifest.shards[shard], renew_deadline);
-    }
-  });
+    check_on_every_rank([&] { read_files(checkpoint, step, place.rank, place.ranks); });
+    check_on_every_rank(map_files);
+  };
+  try {
+    open_together();
+    return checkpoint;
+  } catch (const SharedError&) {
+    if (place.ranks == 1) throw;
+  }
+
+  // Rank 0 would rename the checkpoint, so it must see the damage for itself.
   check_on_every_rank([&] {
-    checkpoint.files =
-        std::make_unique<ShardFiles>(checkpoint.folder, manifest, ModelLayout(checkpoint.config));
+    if (place.rank != 0) return;
+    read_files(checkpoint, step, 0, 1);
+    map_files();
   });
+  try {
+    retry_together(team_, patience_, open_together);
+  } catch (const SharedError& error) {
+    fail("{} is whole on rank 0, but not on every rank; all ranks must share --output: {}",
+         path_of(step).string(), error.what());
+  }
   return checkpoint;
 }
 
@@ -111,16 +175,18 @@ Checkpoint CheckpointFolder::open_latest(
 void CheckpointFolder::set_aside_after(int64_t step) const {
   on_first_rank(team_, [&] {
     for (const int64_t later : steps()) {
-      if (later > step) publish_folder(path_of(later), path_of(later).string() + ".damaged");
+      if (later > step) set_aside(path_of(later), ".damaged");
     }
   });
 }
 
-Path CheckpointFolder::save(Manifest manifest, const ModelLayout& layout,
-                            const std::vector<StateShard>& state, Transfer& transfer) const {
+void CheckpointFolder::save(Manifest manifest, const ModelLayout& layout,
+                            const std::vector<StateShard>& state, Transfer& transfer,
+                            size_t others_kept) const {
   const Placement& place = team_.placement();
-  Path destination = path_of(manifest.step);
-  write_folder(team_, destination, [&](const Path& partial) {
+  const Path destination = path_of(manifest.step);
+  const Path partial = destination.string() + kPartialSuffix;
+  const auto write = [&] {
     ShardRecord own;
     on_every_rank(team_, [&] {
       own = write_shard_file(partial / shard_file_name(place.rank, place.ranks), layout, state,
@@ -133,21 +199,35 @@ Path CheckpointFolder::save(Manifest manifest, const ModelLayout& layout,
       manifest.shards.push_back(record);
     }
     on_first_rank(team_, [&] { write_manifest(partial, manifest); });
-  });
-  return destination;
+  };
+  const auto publish = [&] {
+    // Another run's would hide this one from a resume, or hold its name, so they go first.
+    const std::vector<int64_t> others = steps();
+    if (!others.empty() && others.front() >= manifest.step) retire_all_but(0);
+    publish_folder(partial, destination);
+  };
+  write_folder(
+      team_, partial, write, [&] { delete_checkpoint(partial); }, publish);
+  keep_latest(others_kept + 1);
+}
+
+// Renamed before they are deleted, so that a half-deleted one is never taken for a damaged one.
+void CheckpointFolder::retire_all_but(size_t count) const {
+  const std::vector<int64_t> saved = steps();
+  for (size_t index = count; index < saved.size(); ++index) {
+    set_aside(path_of(saved[index]), kPartialSuffix);
+  }
 }
 
 void CheckpointFolder::keep_latest(size_t count) const {
   team_.begin("deleting old checkpoints");
   on_first_rank(team_, [&] {
-    // Renamed first, so that a half-deleted checkpoint is never taken for a damaged one.
-    const std::vector<int64_t> saved = steps();
-    for (size_t index = count; index < saved.size(); ++index) {
-      const Path old = path_of(saved[index]);
-      publish_folder(old, old.string() + kPartialSuffix);
-    }
-    for (const std::string& name : step_names_in(folder_)) {
-      if (name.ends_with(kPartialSuffix)) remove_all(folder_ / name);
+    retire_all_but(count);
+    for (const Path& path : entries_matching(folder_, {"step-[0-9]???????*.partial"})) {
+      if (is_directory(path) && (is_empty(path) || !telling_files(path).empty())) {
+        delete_checkpoint(path);
+      }
+      team_.begin("deleting old checkpoints");
     }
   });
 }

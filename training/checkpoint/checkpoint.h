@@ -10,6 +10,7 @@
 #include "checkpoint/shard_files.h"
 #include "model/config.h"
 #include "ranks/team.h"
+#include "ranks/watchdog.h"
 
 namespace trainer {
 
@@ -21,13 +22,20 @@ struct Checkpoint {
   std::unique_ptr<ShardFiles> files;
 };
 
-// DIR/checkpoints.
+// DIR/checkpoints. It deletes no file but those that make up a checkpoint.
 class CheckpointFolder {
  public:
-  CheckpointFolder(Path folder, Team& team) : folder_(std::move(folder)), team_(team) {}
+  // `patience` is for a rank whose view of the folder lags behind rank 0's.
+  CheckpointFolder(Path folder, Team& team, Seconds patience)
+      : folder_(std::move(folder)), team_(team), patience_(patience) {}
 
-  // The steps of the checkpoints that were finished, the latest first. Any rank may ask alone.
+  // Any rank may make these four calls alone.
+  [[nodiscard]] const Path& path() const { return folder_; }
+  [[nodiscard]] Path path_of(int64_t step) const;
+  // The steps of the checkpoints that were finished, the latest first. Throws if something else
+  // has a checkpoint's name.
   [[nodiscard]] std::vector<int64_t> steps() const;
+  [[nodiscard]] size_t stored_bytes() const;
 
   // The latest that is whole. `on_damage` is told what is wrong with each later one.
   [[nodiscard]] Checkpoint open_latest(
@@ -36,20 +44,23 @@ class CheckpointFolder {
   // Renames the checkpoints after `step`, so that damaged ones are not counted among those kept.
   void set_aside_after(int64_t step) const;
 
-  // Writes a checkpoint, which appears whole or not at all, and returns its folder. The manifest's
-  // list of shards is filled in here.
-  Path save(Manifest manifest, const ModelLayout& layout, const std::vector<StateShard>& state,
-            Transfer& transfer) const;
+  // Writes a checkpoint, which appears whole or not at all. Only then does it take the place of all
+  // but `others_kept` of the rest. The manifest's list of shards is filled in here.
+  void save(Manifest manifest, const ModelLayout& layout, const std::vector<StateShard>& state,
+            Transfer& transfer, size_t others_kept) const;
 
   // Deletes all but the latest `count`, and what saves that were cut short have left.
   void keep_latest(size_t count) const;
 
  private:
-  [[nodiscard]] Path path_of(int64_t step) const;
   [[nodiscard]] Checkpoint open(int64_t step) const;
+  void read_files(Checkpoint& checkpoint, int64_t step, size_t first_shard, size_t stride) const;
+  void check_on_every_rank(const std::function<void()>& work) const;
+  void retire_all_but(size_t count) const;
 
   Path folder_;
   Team& team_;
+  Seconds patience_;
 };
 
 }  // namespace trainer

@@ -14,8 +14,15 @@ namespace trainer {
 
 using Json = nlohmann::json;
 
+// Parsed JSON can take 20 times the memory of its text, so each kind of file has a limit.
+inline constexpr size_t kMaxConfigBytes = size_t{1} << 20U;
+inline constexpr size_t kMaxTensorListBytes = size_t{16} << 20U;
+
 // Skips a byte-order mark. `origin` names the text in messages.
-Json parse_json_object(std::string_view text, const std::string& origin);
+Json parse_json_object(std::string_view text, const std::string& origin,
+                       size_t max_bytes = kMaxConfigBytes);
+
+bool is_utf8(const std::string& text);
 
 // The value under `key`, or null if there is none or `object` is no object.
 const Json& member(const Json& object, const std::string& key);

@@ -1,14 +1,12 @@
 #include "checkpoint/manifest.h"
 
-#include "checkpoint/checksum.h"
 #include "checkpoint/config_file.h"
 #include "checkpoint/json.h"
+#include "common/checksum.h"
 
 namespace trainer {
 namespace {
 
-constexpr const char* kManifestFileName = "manifest.json";
-constexpr const char* kChecksumFileName = "manifest.crc32";
 constexpr const char* kFormatName = "stepfuse-checkpoint";
 constexpr int64_t kFormatVersion = 1;
 // Far beyond any real count, and far from overflow.
@@ -19,6 +17,15 @@ DType read_dtype(const Section& file, const char* key) {
     if (file.text(key) == dtype_name(dtype)) return dtype;
   }
   file.reject(key, "fp32 or bf16");
+}
+
+Settings read_settings(const Json& json, const Section& file, const char* key) {
+  const Section section = file.section(key);
+  Settings settings;
+  for (const auto& item : member(json, key).items()) {
+    settings[item.key()] = section.text(item.key().c_str());
+  }
+  return settings;
 }
 
 ShardRecord read_shard(const Section& shard) {
@@ -38,6 +45,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
             {"updates_made", manifest.updates_made},
             {"next_sequence", manifest.next_sequence},
             {"data", manifest.data},
+            {"identities", manifest.identities},
             {"model", parse_json_object(manifest.config_json, kConfigFileName)},
             {"dtype", dtype_name(manifest.dtype)},
             {"optimizer_state", dtype_name(manifest.state_dtype)},
@@ -54,7 +62,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
 Manifest read_manifest(const Path& folder) {
   const std::string origin = folder / kManifestFileName;
   const MappedFile text(origin);
-  const Json json = parse_json_object(text.bytes(), origin);
+  const Json json = parse_json_object(text.bytes(), origin, kMaxTensorListBytes);
   const Section file(json, origin + ": ");
   if (file.text("format") != kFormatName) file.reject("format", kFormatName);
   // Before the checksum, which a later version may keep in another way.
@@ -75,10 +83,8 @@ Manifest read_manifest(const Path& folder) {
   manifest.config_json = member(json, "model").dump();
   manifest.dtype = read_dtype(file, "dtype");
   manifest.state_dtype = read_dtype(file, "optimizer_state");
-  const Section flags = file.section("flags");
-  for (const auto& flag : member(json, "flags").items()) {
-    manifest.flags[flag.key()] = flags.text(flag.key().c_str());
-  }
+  manifest.identities = read_settings(json, file, "identities");
+  manifest.flags = read_settings(json, file, "flags");
   for (const Json& shard : member(json, "shards")) {
     manifest.shards.push_back(read_shard(Section(shard, origin + ": a shard's ")));
   }

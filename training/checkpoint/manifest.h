@@ -12,6 +12,9 @@
 
 namespace trainer {
 
+inline constexpr const char* kManifestFileName = "manifest.json";
+inline constexpr const char* kChecksumFileName = "manifest.crc32";
+
 // Values by name, as text that keeps every bit.
 using Settings = std::map<std::string, std::string>;
 
@@ -25,7 +28,8 @@ struct Manifest {
   int64_t step = 0;           // the last that was taken
   int64_t updates_made = 0;   // the steps that were not skipped
   int64_t next_sequence = 0;  // the data position, counted through all epochs
-  std::string data;           // what tells the data from other data
+  std::string data;           // the data's fingerprint
+  Settings identities;  // of the data, the model and its tokenizer; a checkpoint may have none
   std::string config_json;
   DType dtype = kF32;
   DType state_dtype = kF32;

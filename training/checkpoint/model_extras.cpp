@@ -1,8 +1,8 @@
 #include "checkpoint/model_extras.h"
 
-#include <algorithm>
 #include <array>
-#include <vector>
+
+#include "common/error.h"
 
 namespace trainer {
 namespace {
@@ -14,29 +14,31 @@ constexpr std::array kNames{
 
 }  // namespace
 
-bool is_model_extra(const std::string& name) {
-  return std::find(kNames.begin(), kNames.end(), name) != kNames.end();
-}
-
-ModelExtras read_model_extras(const Path& folder) {
+std::vector<Path> model_extra_names(const Path& folder) {
   std::vector<Path> names(kNames.begin(), kNames.end());
   const Path templates = "additional_chat_templates";
   std::error_code absent;
   for (const auto& entry : std::filesystem::directory_iterator(folder / templates, absent)) {
     if (entry.path().extension() == ".jinja") names.push_back(templates / entry.path().filename());
   }
-
-  ModelExtras extras;
-  for (const Path& name : names) {
-    // A link to nothing is a file that was meant to be there.
-    if (exists(symlink_status(folder / name))) extras[name] = MappedFile(folder / name).bytes();
-  }
-  return extras;
+  // A link to nothing is a file that was meant to be there.
+  std::erase_if(names, [&](const Path& name) { return !is_taken(folder / name); });
+  return names;
 }
 
-bool has_tokenizer(const ModelExtras& extras) {
-  return extras.contains("tokenizer.json") || extras.contains("tokenizer.model") ||
-         extras.contains("vocab.json");
+ModelExtras read_model_extras(const Path& folder) {
+  ModelExtras extras;
+  size_t total = 0;
+  for (const Path& name : model_extra_names(folder)) {
+    const MappedFile file(folder / name);
+    total += file.bytes().size();
+    if (total > kMaxExtrasBytes) {
+      fail("{} is too large: a tokenizer's files and the generation config may hold {} in all",
+           (folder / name).string(), byte_size_text(kMaxExtrasBytes));
+    }
+    extras[name] = file.bytes();
+  }
+  return extras;
 }
 
 void write_model_extras(const ModelExtras& extras, const Path& folder) {

@@ -1,9 +1,10 @@
-// The files of a Hugging Face folder that training leaves as they are: the tokenizer, its chat
-// templates and the generation config.
+// The files of a Hugging Face folder beside the model itself: the tokenizer, its chat templates
+// and the generation config.
 #pragma once
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "common/files.h"
 
@@ -13,9 +14,11 @@ namespace trainer {
 // nothing of a folder that may have gone, or that it is about to replace.
 using ModelExtras = std::map<Path, std::string>;
 
-bool is_model_extra(const std::string& name);
+inline constexpr size_t kMaxExtrasBytes = size_t{128} << 20U;
+
+// Those that the folder has.
+std::vector<Path> model_extra_names(const Path& folder);
 ModelExtras read_model_extras(const Path& folder);
-bool has_tokenizer(const ModelExtras& extras);
 void write_model_extras(const ModelExtras& extras, const Path& folder);
 
 }  // namespace trainer

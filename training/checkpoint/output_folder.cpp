@@ -1,53 +1,103 @@
 #include "checkpoint/output_folder.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <ctime>
+#include <random>
 #include <utility>
 
-#include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
 
 namespace trainer {
 namespace {
 
-// The file lists the parameters in the layout's order, so an element's index in the whole model is
-// its place in the data.
-std::string weights_header(const ModelLayout& layout, DType dtype) {
-  std::vector<TensorEntry> entries;
-  for (const Unit& unit : layout.units()) {
-    for (const Parameter& parameter : unit.parameters) {
-      entries.push_back({parameter.name, dtype, parameter.shape});
-    }
-  }
-  return safetensors_header(entries);
+// NFS remembers for up to a minute that a file was not there.
+constexpr Seconds kLongestStaleView{65};
+
+std::string random_name_for_all(Team& team) {
+  return team.exchange(formatted("{:08x}", std::random_device()())).front();
 }
 
 }  // namespace
 
-OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team)
+OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team, Seconds timeout)
     : folder_(std::move(folder)),
       existing_(existing),
       team_(team),
-      checkpoints_(folder_ / "checkpoints", team) {
-  on_first_rank(team_, [&] { refuse_existing_run(); });
+      patience_(std::min(kLongestStaleView, timeout / 2)),
+      checkpoints_(folder_ / "checkpoints", team, patience_),
+      model_(folder_ / "model", team),
+      holds_old_checkpoints_(existing == ExistingRun::kOverwrite) {
+  on_first_rank(team_, [&] { check_contents(); });
 }
 
-void OutputFolder::refuse_existing_run() const {
+OutputFolder::~OutputFolder() {
+  // It fails unless the run wrote nothing.
+  if (created_) rmdir(folder_.c_str());
+}
+
+Path OutputFolder::fresh_path(Team& team) {
+  const std::time_t time = std::time(nullptr);
+  std::tm local = {};
+  std::array<char, 32> date{};
+  std::strftime(date.data(), date.size(), "%Y%m%d-%H%M%S", localtime_r(&time, &local));
+  const std::string started = team.exchange(date.data()).front();
+  return Path("runs") / formatted("{}-{}", started, random_name_for_all(team).substr(0, 4));
+}
+
+void OutputFolder::check_contents() const {
+  using Contents = ExportFolder::Contents;
   const bool resumable = !checkpoints_.steps().empty();
-  if (existing_ != ExistingRun::kRefuse || !(resumable || exists(model_path()))) return;
+  const Contents model = model_.contents();
+  if (model == Contents::kOtherModel || (model == Contents::kOtherFiles && !resumable)) {
+    fail("{} was not written by stepfuse-train; move it, or choose another --output",
+         model_path().string());
+  }
+  if (existing_ != ExistingRun::kRefuse || !(resumable || model == Contents::kOurModel)) return;
   fail("{} already holds a run; {}choose another --output, or pass --overwrite to replace it",
        folder_.string(), resumable ? "pass --resume to go on with it, " : "");
 }
 
-void OutputFolder::claim() {
+void OutputFolder::claim(WritePlan plan) {
   on_first_rank(team_, [&] {
+    created_ = !is_taken(folder_);
     make_writable_folder(folder_);
     if (!lock_) lock_.emplace(folder_);
-    refuse_existing_run();  // another may have finished since the first look
+    check_contents();  // another may have finished since the first look
+    for (const Path& part : {checkpoints_.path(), model_path()}) {
+      if (is_taken(part)) make_writable_folder(part);
+    }
   });
-  on_every_rank(team_, [&] {
-    if (exists(folder_)) return;
-    fail("cannot see {}; all ranks must share --output", folder_.string());
+  checkpoints_.keep_latest(SIZE_MAX);
+  on_first_rank(team_, [&] {
+    plan.stored_bytes = checkpoints_.stored_bytes();
+    plan.replaces_all = holds_old_checkpoints_;
+    check_disk_room(plan, checkpoints_.path(), model_path());
   });
+  if (team_.placement().ranks > 1) check_every_rank_sees_it();
+}
+
+void OutputFolder::check_every_rank_sees_it() const {
+  const Path probe = folder_ / (".stepfuse-probe-" + random_name_for_all(team_));
+  on_first_rank(team_, [&] { write_file(probe, "\n"); });
+  std::string fault;
+  try {
+    retry_together(team_, patience_, [&] {
+      team_.begin("looking for " + folder_.string());
+      on_every_rank(team_, [&] { OutputFile(probe, 0); });
+    });
+  } catch (const SharedError& error) {
+    fault = error.what();
+  }
+  on_first_rank(team_, [&] { remove(probe); });
+  if (fault.empty()) return;
+  throw SharedError(
+      formatted("all ranks must share the --output folder, but a file that rank 0 wrote in {} "
+                "cannot be opened by all: {}",
+                folder_.string(), fault));
 }
 
 void OutputFolder::lock_if_present() {
@@ -56,48 +106,21 @@ void OutputFolder::lock_if_present() {
   });
 }
 
-void OutputFolder::clear_for_training() const {
-  // A later --resume must not find the old run's steps among this one's.
-  checkpoints_.keep_latest(existing_ == ExistingRun::kOverwrite ? 0 : SIZE_MAX);
+void OutputFolder::save(const Manifest& manifest, const ModelLayout& layout,
+                        const std::vector<StateShard>& state, Transfer& transfer, size_t kept) {
+  checkpoints_.save(manifest, layout, state, transfer, holds_old_checkpoints_ ? 0 : kept - 1);
+  holds_old_checkpoints_ = false;
 }
 
-void OutputFolder::export_model(const std::string& config_json, const ModelExtras& extras,
-                                const ModelLayout& layout, DType dtype,
-                                const std::vector<StateShard>& state, Transfer& transfer) const {
-  const std::string header = weights_header(layout, dtype);
-  write_folder(team_, model_path(), [&](const Path& partial) {
-    on_first_rank(team_, [&] {
-      write_file(partial / kConfigFileName, config_json);
-      write_model_extras(extras, partial);
-      write_file(partial / kWeightsFileName, header);
-    });
-    const auto write_own_ranges = [&] {
-      OutputFile file(partial / kWeightsFileName, header.size());
-      for (const StateShard& shard : state) {
-        const int64_t first = layout.units()[shard.unit].first_index + shard.first;
-        file.seek(header.size() + byte_count(dtype, {first}));
-        transfer.download(shard.weights, [&](std::string_view bytes) { file.write(bytes); });
-      }
-      file.sync();
-    };
-    // On a network file system, machines that write parts of one page at once can undo each other.
-    const Placement& place = team_.placement();
-    const int turns = place.local_ranks == place.ranks ? 1 : place.ranks;
-    for (int turn = 0; turn < turns; ++turn) {
-      team_.begin("writing " + model_path().string());
-      on_every_rank(team_, [&] {
-        if (place.rank % turns == turn) write_own_ranges();
-      });
-    }
-    // Not every file system can lock a folder.
-    on_first_rank(team_, [&] {
-      if (existing_ != ExistingRun::kRefuse || !exists(model_path())) return;
-      const Path aside = model_path().string() + ".other";
-      publish_folder(partial, aside);
-      fail("another run has written {} meanwhile; this run's model is in {}", model_path().string(),
-           aside.string());
-    });
-  });
+std::vector<Path> OutputFolder::export_model(const ModelExtras& files, const ModelLayout& layout,
+                                             DType dtype, const std::vector<StateShard>& state,
+                                             Transfer& transfer) {
+  std::vector<Path> kept = model_.write(files, layout, dtype, state, transfer,
+                                        {.model = existing_ != ExistingRun::kRefuse,
+                                         .tokenizer = existing_ == ExistingRun::kOverwrite});
+  // A later --resume must not take the old run's steps for this one's.
+  if (holds_old_checkpoints_) checkpoints_.keep_latest(0);
+  return kept;
 }
 
 }  // namespace trainer

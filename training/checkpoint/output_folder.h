@@ -5,43 +5,53 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/model_extras.h"
+#include "checkpoint/disk_room.h"
+#include "checkpoint/export_folder.h"
 
 namespace trainer {
 
 // What to do with a run that the folder already holds.
 enum class ExistingRun : uint8_t { kRefuse, kOverwrite, kResume };
 
-// The folder that --output names, which all ranks share. Every rank must make each call.
-class OutputFolder {
+// The folder of a run, which all ranks share. Every rank must make each call.
+class OutputFolder : Immovable {
  public:
-  // Changes nothing.
-  OutputFolder(Path folder, ExistingRun existing, Team& team);
+  // Changes nothing. `timeout` is the ranks' own.
+  OutputFolder(Path folder, ExistingRun existing, Team& team, Seconds timeout);
+  ~OutputFolder();
 
-  // Takes the folder for this run. Call before training, so that a folder that cannot be written
-  // costs no run.
-  void claim();
+  // A path under runs/ that no other run has, the same on every rank.
+  static Path fresh_path(Team& team);
+
+  // Takes the folder for this run. Call before training, so that a folder that cannot be written,
+  // has no room or is not shared costs no run. What the folder holds is filled in here.
+  void claim(WritePlan plan);
   void lock_if_present();
-  // Deletes half-written checkpoints, and with --overwrite all. Call once the run is sure to start.
-  void clear_for_training() const;
 
-  [[nodiscard]] Path model_path() const { return folder_ / "model"; }
+  [[nodiscard]] const Path& path() const { return folder_; }
+  [[nodiscard]] const Path& model_path() const { return model_.path(); }
   [[nodiscard]] const CheckpointFolder& checkpoints() const { return checkpoints_; }
 
-  // Writes a Hugging Face folder, which appears whole or not at all. Each rank streams its own
-  // ranges into the one file.
-  void export_model(const std::string& config_json, const ModelExtras& extras,
-                    const ModelLayout& layout, DType dtype, const std::vector<StateShard>& state,
-                    Transfer& transfer) const;
+  // Keeps the latest `kept` of this run's checkpoints, and none of a run that it overwrites.
+  void save(const Manifest& manifest, const ModelLayout& layout,
+            const std::vector<StateShard>& state, Transfer& transfer, size_t kept);
+  // As ExportFolder::write.
+  std::vector<Path> export_model(const ModelExtras& files, const ModelLayout& layout, DType dtype,
+                                 const std::vector<StateShard>& state, Transfer& transfer);
 
  private:
-  void refuse_existing_run() const;
+  void check_contents() const;
+  void check_every_rank_sees_it() const;
 
   Path folder_;
   ExistingRun existing_;
   Team& team_;
+  Seconds patience_;
   CheckpointFolder checkpoints_;
-  std::optional<FolderLock> lock_;  // held by rank 0
+  ExportFolder model_;
+  bool holds_old_checkpoints_;
+  std::optional<WriteLock> lock_;  // held by rank 0
+  bool created_ = false;           // by rank 0
 };
 
 }  // namespace trainer

@@ -12,6 +12,10 @@ namespace trainer {
 static_assert(std::endian::native == std::endian::little, "weights are copied as they are stored");
 
 PretrainedModel::PretrainedModel(const Path& folder) {
+  if (exists(folder / "adapter_config.json")) {
+    fail("{} holds a PEFT adapter, which would be left out; merge it into the model first",
+         folder.string());
+  }
   const Path config_path = folder / kConfigFileName;
   const MappedFile config_file(config_path);
   config_ = parse_config(config_file.bytes(), config_path.string());
@@ -59,6 +63,15 @@ void PretrainedModel::check_against_config(const Path& folder) const {
     fail("{}: the tensor {} has no place in the model that {} describes", folder.string(),
          unclaimed.begin()->first, kConfigFileName);
   }
+}
+
+Checksum PretrainedModel::checksum(const std::function<void()>& on_progress) const {
+  Checksum checksum;
+  for (const auto& tensor : tensors_) {
+    checksum.add_in_parallel(tensor.second.bytes);
+    on_progress();
+  }
+  return checksum;
 }
 
 void PretrainedModel::write(Executor& executor, const Unit& unit, const Range& range,

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <string>
 
 #include "checkpoint/safetensors.h"
+#include "common/checksum.h"
 #include "model/config.h"
 #include "model/initial_weights.h"
 
@@ -18,6 +20,9 @@ class PretrainedModel final : public InitialWeights {
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const std::string& config_json() const { return config_json_; }
+
+  // Of all the weights, however they are spread over files. It reads them through.
+  [[nodiscard]] Checksum checksum(const std::function<void()>& on_progress) const;
 
   void write(Executor& executor, const Unit& unit, const Range& range,
              const Tensor& flat) const override;

@@ -106,8 +106,8 @@ SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
         path.string(), bytes.size(), header_bytes);
   }
 
-  const Json header =
-      parse_json_object(bytes.substr(kLengthBytes, header_bytes), "the header of " + path.string());
+  const Json header = parse_json_object(bytes.substr(kLengthBytes, header_bytes),
+                                        "the header of " + path.string(), kMaxTensorListBytes);
   const std::string_view data = bytes.substr(kLengthBytes + header_bytes);
   for (const auto& entry : header.items()) {
     if (entry.key() == kMetadataKey) continue;
@@ -115,6 +115,9 @@ SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
         read_entry(entry.value(), data, formatted("{}: tensor {}", path.string(), entry.key()));
   }
   check_tensors_tile(tensors_, data, path);
+  for (const auto& entry : member(header, kMetadataKey).items()) {
+    if (entry.value().is_string()) metadata_[entry.key()] = entry.value();
+  }
 }
 
 std::vector<Path> weight_files_in(const Path& folder) {
@@ -124,7 +127,8 @@ std::vector<Path> weight_files_in(const Path& folder) {
     fail("{} holds neither {} nor {}", folder.string(), kWeightsFileName, kIndexFileName);
   }
 
-  const Json index = parse_json_object(MappedFile(index_path).bytes(), index_path.string());
+  const Json index =
+      parse_json_object(MappedFile(index_path).bytes(), index_path.string(), kMaxTensorListBytes);
   const Json& weight_map = member(index, "weight_map");
   if (!weight_map.is_object()) fail("{} has no weight_map", index_path.string());
   std::set<Path> files;
@@ -138,8 +142,8 @@ std::vector<Path> weight_files_in(const Path& folder) {
   return {files.begin(), files.end()};
 }
 
-std::string safetensors_header(const std::vector<TensorEntry>& tensors) {
-  Json header;
+std::string safetensors_header(const std::vector<TensorEntry>& tensors, const Metadata& metadata) {
+  Json header{{kMetadataKey, metadata}};
   header[kMetadataKey]["format"] = "pt";
   size_t offset = 0;
   for (const TensorEntry& tensor : tensors) {
@@ -154,11 +158,7 @@ std::string safetensors_header(const std::vector<TensorEntry>& tensors) {
 
   std::string text = header.dump();
   text.append(-text.size() % kLengthBytes, ' ');  // aligns the data
-  std::string length;
-  for (size_t byte = 0; byte < kLengthBytes; ++byte) {
-    length += static_cast<char>(text.size() >> (8 * byte));
-  }
-  return length + text;
+  return little_endian_bytes(text.size(), kLengthBytes) + text;
 }
 
 }  // namespace trainer

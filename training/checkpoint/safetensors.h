@@ -17,16 +17,20 @@ struct StoredTensor {
   std::string_view bytes;  // at any alignment
 };
 
+using Metadata = std::map<std::string, std::string>;
+
 // Maps a file of F32, BF16 and F16 tensors, and checks that they fill it exactly.
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const Path& path);
 
   [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+  [[nodiscard]] const Metadata& metadata() const { return metadata_; }
 
  private:
   MappedFile file_;
   std::map<std::string, StoredTensor> tensors_;
+  Metadata metadata_;
 };
 
 // The files that hold a Hugging Face folder's weights: one, or those that its index names.
@@ -41,6 +45,7 @@ struct TensorEntry {
 };
 
 // All that comes before the data of these tensors, which must then follow in this order.
-std::string safetensors_header(const std::vector<TensorEntry>& tensors);
+std::string safetensors_header(const std::vector<TensorEntry>& tensors,
+                               const Metadata& metadata = {});
 
 }  // namespace trainer

@@ -4,7 +4,7 @@
 #include <array>
 #include <charconv>
 
-#include "checkpoint/checksum.h"
+#include "common/checksum.h"
 
 namespace trainer {
 namespace {

@@ -1,7 +1,11 @@
 #include "checkpoint/together.h"
 
+#include <algorithm>
 #include <string>
+#include <thread>
 #include <vector>
+
+#include "ranks/stop_signal.h"
 
 namespace trainer {
 
@@ -25,24 +29,40 @@ void on_first_rank(Team& team, const std::function<void()>& work) {
   });
 }
 
-void write_folder(Team& team, const Path& destination,
-                  const std::function<void(const Path& partial)>& write) {
-  const Path partial = destination.string() + kPartialSuffix;
+bool on_any_rank(Team& team, bool condition) {
+  const std::vector<std::string> all = team.exchange(condition ? "yes" : "");
+  return std::find(all.begin(), all.end(), "yes") != all.end();
+}
+
+void retry_together(Team& team, Seconds patience, const std::function<void()>& work) {
+  const Moment deadline = now() + patience;
+  for (Seconds pause(0.05);; pause = std::min(2 * pause, Seconds(2))) {
+    try {
+      return work();
+    } catch (const SharedError&) {
+      if (on_any_rank(team, now() >= deadline || stop_requested())) throw;
+    }
+    std::this_thread::sleep_for(std::min(pause, deadline - now()));
+  }
+}
+
+void write_folder(Team& team, const Path& partial, const std::function<void()>& write,
+                  const std::function<void()>& discard, const std::function<void()>& publish) {
   on_first_rank(team, [&] {
-    remove_all(partial);
+    discard();
     make_writable_folder(partial);
   });
   try {
-    write(partial);
+    write();
   } catch (const SharedError&) {
-    // The disk may be full, so give the space back.
-    on_first_rank(team, [&] {
-      std::error_code ignored;
-      remove_all(partial, ignored);
-    });
+    try {
+      on_first_rank(team, discard);
+    } catch (const SharedError&) {
+      // The first fault is the one to report.
+    }
     throw;
   }
-  on_first_rank(team, [&] { publish_folder(partial, destination); });
+  on_first_rank(team, publish);
 }
 
 }  // namespace trainer

@@ -6,6 +6,7 @@
 #include "common/error.h"
 #include "common/files.h"
 #include "ranks/team.h"
+#include "ranks/watchdog.h"
 
 namespace trainer {
 
@@ -20,11 +21,16 @@ void on_every_rank(Team& team, const std::function<void()>& work);
 // The same, but the other ranks only wait.
 void on_first_rank(Team& team, const std::function<void()>& work);
 
-inline constexpr const char* kPartialSuffix = ".partial";
+// Whether it is true on any rank.
+bool on_any_rank(Team& team, bool condition);
 
-// Has the ranks fill a new folder, and only then gives it the name `destination`. A failure leaves
-// whatever had that name. `write` must do its work through the two functions above.
-void write_folder(Team& team, const Path& destination,
-                  const std::function<void(const Path& partial)>& write);
+// Repeats `work` until it throws no SharedError, or `patience` is out, since a network file system
+// can hide a new file from some ranks for a while.
+void retry_together(Team& team, Seconds patience, const std::function<void()>& work);
+
+// Has the ranks fill the folder `partial`, and rank 0 `publish` it once it is whole. If they fail
+// to fill it, `discard` gives its space back. `write` must do its work through the functions above.
+void write_folder(Team& team, const Path& partial, const std::function<void()>& write,
+                  const std::function<void()>& discard, const std::function<void()>& publish);
 
 }  // namespace trainer

@@ -89,8 +89,9 @@ class FlagGroup {
 
 void add_model_flags(CLI::App& app, Options& options) {
   FlagGroup group(app, "Model and data");
-  group.path("--model", "NAME|DIR", options.model,
-             preset_names() + ", or a Hugging Face folder of Qwen3, Qwen2 or Llama");
+  group.path(
+      "--model", "NAME|DIR", options.model,
+      "A Hugging Face folder of Qwen3, Qwen2 or Llama, or random weights: " + preset_names());
   group.path("--data", "FILE", options.data,
              "From stepfuse-prepare, or text, or llm.c tokens (default: random tokens)");
   app.add_flag_callback(
@@ -98,7 +99,7 @@ void add_model_flags(CLI::App& app, Options& options) {
   group.number("--ignore-token", options.ignored_token, -1, kMaxToken,
                "As a target, this id adds nothing to the loss (default: -1, none)");
   group.number("--seq-len", options.batch.seq_len, 1, kMaxSeqLen,
-               "Tokens in a sequence (default: 2048; tiny: 128)");
+               "Tokens in a sequence (default: 2048, or less for little data; tiny: 128)");
   group.number("--batch-size", options.batch.batch_size, 1, kMaxMicroBatchTokens,
                "Sequences in a rank's micro-batch (default: 1; tiny: 8)");
   group
@@ -115,13 +116,14 @@ void add_optimizer_flags(CLI::App& app, Options& options) {
                "Peak learning rate (default: 3e-4; tiny: 1e-3; a folder: 2e-5)");
   group.number("--warmup-steps", options.warmup_steps, 0, kMaxSteps,
                "Steps of linear warm-up (default: a tenth of --steps)");
-  CLI::Option* steps = group.number("--steps", schedule.steps, 0, kMaxSteps, "Optimizer steps");
+  CLI::Option* steps =
+      group.number("--steps", schedule.steps, 0, kMaxSteps,
+                   "Optimizer steps (default: as many as --data needs; without it, 200)");
   group
       .number("--epochs", options.epochs, 1e-9, kMaxSteps,
               "Passes over the data, in place of --steps")
       ->excludes(steps);
   for (CLI::Option* option : {
-           steps,
            group.number("--min-lr-ratio", schedule.final_ratio, 0, 1,
                         "The cosine decay ends at this times --lr"),
            group.number("--weight-decay", adamw.weight_decay, 0, kMaxRate,
@@ -165,6 +167,8 @@ void add_device_flags(CLI::App& app, Options& options) {
          "Plan for at most this much, as in 78GiB (default: what is free)")
       ->type_name("SIZE");
   app.add_flag("--deterministic", options.deterministic, "Make GPU runs repeat bit for bit");
+  app.add_flag("--check-attention", options.check_attention,
+               "Compare fused attention with plain at start-up on Hopper too");
   app.add_flag("--poison-memory", options.poison_memory, "For debugging: keep unused memory NaN");
 }
 
@@ -181,7 +185,7 @@ void add_rank_flags(CLI::App& app, Options& options) {
               "Seconds that start-up, a step or a stalled rank may take")
       ->capture_default_str();
   group.choice("--reduce-dtype", options.reduce_dtype, {{"fp32", kF32}, {"bf16", kBF16}},
-               "In which gradients are summed over ranks");
+               "In which gradients are summed over ranks; auto: fp32 above 8 ranks");
   options.memory.keep_gathered = false;
   group.choice("--keep-gathered", options.memory.keep_gathered, {{"on", true}, {"off", false}},
                "Keep whole weights for the backward pass (default: off); auto: if they fit");
@@ -197,24 +201,24 @@ void add_rank_flags(CLI::App& app, Options& options) {
 void add_output_flags(CLI::App& app, Options& options) {
   FlagGroup group(app, "Output");
   CLI::Option* output =
-      group.path("--output", "DIR", options.output, "Write DIR/model and DIR/checkpoints");
+      group.path("--output", "DIR", options.output,
+                 "Write DIR/model and DIR/checkpoints (default with --data: a new folder in runs)");
+  app.add_flag("--no-save", options.no_save, "Write no model and no checkpoint")->excludes(output);
   CLI::Option* overwrite =
-      app.add_flag("--overwrite", options.overwrite, "Replace a run that DIR holds");
-  for (CLI::Option* option : {
-           overwrite,
-           app.add_flag("--resume", options.resume, "Go on from DIR's last whole checkpoint")
-               ->excludes(overwrite),
-           group.number("--save-every", options.save_every, 1, kMaxSteps,
-                        "Steps between checkpoints (default: save only on a stop)"),
-           group
-               .number("--keep-checkpoints", options.keep_checkpoints, 1, kMaxSteps,
-                       "Delete all but the latest so many")
-               ->capture_default_str(),
-           group.number("--stop-after", options.stop_after, 1, kMaxSteps,
-                        "Save and stop after this step of the schedule"),
-       }) {
-    option->needs(output);
-  }
+      app.add_flag("--overwrite", options.overwrite, "Replace a run that DIR holds")->needs(output);
+  app.add_flag("--resume", options.resume, "Go on from DIR's last whole checkpoint")
+      ->excludes(overwrite)
+      ->needs(output);
+  group.number("--save-every", options.save_every, 0, kMaxSteps,
+               "Steps between checkpoints (default: 0, not by steps)");
+  group.number("--save-minutes", options.save_minutes, 0, kMaxSteps,
+               "Most minutes between checkpoints (default: 15; with --save-every: 0, no limit)");
+  group
+      .number("--keep-checkpoints", options.keep_checkpoints, 0, kMaxSteps,
+              "Delete all but the latest so many; 0 saves one only on a stop")
+      ->capture_default_str();
+  group.number("--stop-after", options.stop_after, 1, kMaxSteps,
+               "Save and stop after this step of the schedule");
   group.path("--metrics", "FILE", options.metrics, "Write a line of JSON for each step");
   app.add_flag("--profile", options.profile, "Print the last step's time by operator");
   app.add_flag("--dry-run", options.dry_run, "Print the memory plan and stop; needs no GPU");

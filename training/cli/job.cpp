@@ -2,39 +2,19 @@
 
 #include <utility>
 
-#include "checkpoint/pretrained.h"
+#include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
+#include "cli/data_checks.h"
+#include "cli/metrics_file.h"
+#include "cli/run_length.h"
 #include "cli/settings.h"
 #include "cli/summary.h"
-#include "data/document_file.h"
-#include "data/token_file.h"
 
 namespace trainer {
 namespace {
 
-ModelSource open_model(const Options& options) {
-  if (model_presets().contains(options.model)) {
-    return {model_presets().at(options.model), std::make_unique<RandomWeights>(options.seed)};
-  }
-  if (!is_directory(Path(options.model))) {
-    fail("--model {} is neither a folder nor a preset ({})", options.model, preset_names());
-  }
-  auto pretrained = std::make_unique<PretrainedModel>(options.model);
-  ModelSource source{pretrained->config(), nullptr, pretrained->config_json(),
-                     read_model_extras(options.model)};
-  source.weights = std::move(pretrained);
-  return source;
-}
-
-// Training on the bytes of a JSONL file would look like success, and ruin the model.
-void refuse_text_for_a_tokenizer(const Options& options, const ModelSource& model) {
-  if (!has_tokenizer(model.extras)) return;
-  for (const std::string& path : {options.data, options.validation_data}) {
-    if (path.empty() || DocumentFile::is_one(path) || !TokenFile(path).is_text()) continue;
-    fail("{} is text, but {} has a tokenizer; make a token file of it with stepfuse-prepare", path,
-         options.model);
-  }
-}
+// NCCL rounds a bf16 sum at every hop, so its error grows with the number of ranks.
+constexpr int kMostRanksSummingInBf16 = 8;
 
 ExistingRun existing_run(const Options& options) {
   if (options.resume) return ExistingRun::kResume;
@@ -46,45 +26,70 @@ int planned_ranks(const Options& options, const Placement& place) {
   return options.projected_ranks.value_or(options.team.ranks.value_or(place.ranks));
 }
 
-void settle_steps(Job& job, const Placement& place) {
+void read_inputs(Job& job, Team& team) {
+  const Options& options = job.options;
+  const auto on_progress = [&] { team.begin("opening the model and the data"); };
+  on_progress();
+  on_every_rank(team, [&] {
+    if (team.placement().rank == 0) check_metrics_replaceable(options.metrics);
+    job.model = ModelSource::open(options);
+    job.data = JobData::read(options, on_progress);
+    if (job.data.has_documents()) job.model.tokenizer = {job.model.extras, options.model};
+  });
+  check_ranks_agree(team, options, job.model.config, job.data);
+  if (options.saves()) {
+    job.output = std::make_unique<OutputFolder>(
+        options.output.empty() ? OutputFolder::fresh_path(team) : Path(options.output),
+        existing_run(options), team, Seconds(options.team.timeout_seconds));
+  }
+  if (options.resume || team.placement().ranks > 1 || (options.saves() && !options.dry_run)) {
+    job.identities = identities_of(job.data, job.model, on_progress);
+    job.data_fingerprint = data_fingerprint(job.data);
+    check_identities_agree(team, job.identities);
+  }
+}
+
+void open_checkpoint(Job& job, Team& team) {
+  // Locked first, or a run that is still ending could save a later checkpoint than the one taken.
+  if (!job.options.dry_run) job.output->lock_if_present();
+  job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
+    if (team.placement().rank == 0) print_summary_row("damaged", fault);
+  });
+  on_every_rank(team, [&] {
+    job.options =
+        resumed_options(job.options, job.model.config, job.data, job.identities, *job.resumed);
+  });
+}
+
+void settle_data(Job& job, int ranks) {
   Options& options = job.options;
-  if (options.epochs) {
-    RunPosition start;
-    if (job.resumed) start = {job.resumed->manifest.step, job.resumed->manifest.next_sequence};
-    const int64_t step_sequences = planned_ranks(options, place) * options.batch.step_sequences();
-    options.set_steps(job.data.steps_for(*options.epochs, start, step_sequences));
+  options.batch.seq_len = seq_len_for(job.data, options, ranks);
+  // A resume has the inputs with which its run began, and could not change them if it were refused.
+  if (!job.resumed) {
+    check_data_suits_model(job.data, job.model, options);
+    check_chats_fit(job.data, options.batch.seq_len);
+  } else if (!options.validation_data.empty() && job.data.validation_part.corpus) {
+    const JobData validation{.validation_part = job.data.validation_part};
+    check_data_suits_model(validation, job.model, options);
+    check_chats_fit(validation, options.batch.seq_len);
+  }
+  job.data.open_datasets(options, job.model.config.vocab);
+
+  if (options.epochs || !(options.data.empty() || options.gave("--steps"))) {
+    options.set_steps(steps_for(*job.data.training, options, job.start(), ranks));
   }
   if (job.resumed) check_steps_remain(options, *job.resumed);
 }
 
-void open_files(Job& job, Team& team) {
-  const Options& options = job.options;
-  team.begin("opening the model and the data");
-  on_every_rank(team, [&] {
-    job.model = open_model(options);
-    refuse_text_for_a_tokenizer(options, job.model);
-    job.data_identity = data_identity(options);
-    if (!options.validation_data.empty()) static_cast<void>(MappedFile(options.validation_data));
-  });
-  check_ranks_agree(team, options, job.model.config, job.data_identity);
-
-  if (!options.output.empty()) {
-    job.output = std::make_unique<OutputFolder>(options.output, existing_run(options), team);
-  }
-  if (options.resume) {
-    // Locked first, or a run that is still ending could save a later checkpoint than the one taken.
-    if (!options.dry_run) job.output->lock_if_present();
-    job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
-      if (team.placement().rank == 0) print_summary_row("damaged", fault);
-    });
-  }
-  on_every_rank(team, [&] {
-    if (job.resumed) {
-      job.options = resumed_options(options, job.model.config, job.data_identity, *job.resumed);
-    }
-    job.data = JobData::open(options, job.model.config.vocab);
-    settle_steps(job, team.placement());
-  });
+// Now, so that nothing in them can fail once there is a model to lose.
+void settle_export_files(Job& job) {
+  const std::string original = job.model.original_config();
+  job.export_files = std::move(job.model.extras);
+  add_stop_tokens(job.export_files, job.data.stop_tokens(job.model.tokenizer), original,
+                  job.options.model);
+  const std::string& config = job.export_files[kConfigFileName] =
+      config_text(job.model.config, job.settings.dtype, original);
+  parse_config(config, "the exported config.json");
 }
 
 void check_fp8_sizes(const ModelConfig& model, const BatchShape& batch) {
@@ -120,11 +125,11 @@ StepSettings step_settings(const Job& job, const Placement& place) {
   settings.deterministic = options.deterministic;
   settings.rank = place.rank;
   settings.ranks = planned_ranks(options, place);
-  settings.reduce_dtype = options.reduce_dtype.value_or(dtype);
+  settings.reduce_dtype =
+      options.reduce_dtype.value_or(settings.ranks > kMostRanksSummingInBf16 ? kF32 : dtype);
   if (options.ignored_token >= 0) settings.ignored_token = options.ignored_token;
   settings.debug_delay = options.debug_delay;
   settings.documents = job.data.document_bounds(options.batch.seq_len);
-  settings.validates = job.data.validation != nullptr;
   return settings;
 }
 
@@ -148,8 +153,11 @@ void open_device(Job& job, Team& team) {
 void prepare(Job& job, Team& team) {
   const bool prints = team.placement().rank == 0;
   // The files first, so that a mistake in them is reported at once.
-  open_files(job, team);
+  read_inputs(job, team);
+  if (job.options.resume) open_checkpoint(job, team);
+  on_every_rank(team, [&] { settle_data(job, planned_ranks(job.options, team.placement())); });
   job.settings = step_settings(job, team.placement());
+  if (job.output) on_every_rank(team, [&] { settle_export_files(job); });
   open_device(job, team);
   if (prints) print_inputs(job);
 

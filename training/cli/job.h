@@ -12,19 +12,15 @@
 
 namespace trainer {
 
-struct ModelSource {
-  ModelConfig config;
-  std::unique_ptr<InitialWeights> weights;
-  std::optional<std::string> config_json{};  // a folder's own
-  ModelExtras extras{};
-};
-
 // All that a rank settles before it trains. Nothing has been written, and no tensor allocated.
 struct Job {
   Options options;  // with a resumed checkpoint's flags filled in
   ModelSource model;
-  std::string data_identity;
   JobData data;
+  // Empty for one rank that saves nothing.
+  Settings identities;
+  std::string data_fingerprint;
+  ModelExtras export_files;  // all of DIR/model but the weights
   std::unique_ptr<OutputFolder> output;
   std::optional<Checkpoint> resumed;
   Target target;
@@ -32,6 +28,11 @@ struct Job {
   StepSettings settings;
   std::unique_ptr<Attention> attention;
   FittedStep fitted;
+
+  [[nodiscard]] RunPosition start() const {
+    return resumed ? RunPosition{resumed->manifest.step, resumed->manifest.next_sequence}
+                   : RunPosition();
+  }
 };
 
 // Fills in a job from its options: checks every input, plans memory and prints the summary.

@@ -1,11 +1,12 @@
 #include "cli/options.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <vector>
 
 #include "checkpoint/config_file.h"
-#include "checkpoint/model_extras.h"
 #include "cli/flags.h"
 #include "cli/options_file.h"
 #include "model/config.h"
@@ -20,54 +21,63 @@ struct ModelDefaults {
   double learning_rate;
 };
 
-ModelDefaults defaults_for(const std::string& model) {
-  if (model == "tiny") return {128, 8, 1e-3};
-  const bool pretrained = !model_presets().contains(model);
-  return {2048, 1, pretrained ? 2e-5 : 3e-4};
+ModelDefaults defaults_for(const Options& options) {
+  if (!options.model_is_preset) return {2048, 1, 2e-5};
+  return options.model == "tiny" ? ModelDefaults{128, 8, 1e-3} : ModelDefaults{2048, 1, 3e-4};
+}
+
+// Nobody who has a folder of that name expects random weights, unless it is a preset's own run.
+bool names_a_preset(const Options& options) {
+  if (!model_presets().contains(options.model)) return false;
+  const Path folder = options.model;
+  std::error_code unknown;
+  if (is_directory(folder, unknown) || is_symlink(folder, unknown)) {
+    return !exists(folder / kConfigFileName, unknown) &&
+           (equivalent(folder, options.output, unknown) || exists(folder / "model", unknown) ||
+            exists(folder / "checkpoints", unknown));
+  }
+  for (const auto& entry : std::filesystem::directory_iterator(".", unknown)) {
+    const std::string name = entry.path().filename();
+    if (strcasecmp(name.c_str(), options.model.c_str()) == 0 &&
+        exists(entry.path() / kConfigFileName, unknown)) {
+      throw UsageError(formatted(
+          "--model {} is a preset with random weights; for the folder here, write --model {}",
+          options.model, name));
+    }
+  }
+  return true;
 }
 
 void fill_dependent_defaults(const CLI::App& app, Options& options) {
-  const ModelDefaults defaults = defaults_for(options.model);
-  if (app.count("--seq-len") == 0) options.batch.seq_len = defaults.seq_len;
-  if (app.count("--batch-size") == 0) options.batch.batch_size = defaults.batch_size;
-  if (app.count("--lr") == 0) options.schedule.peak = defaults.learning_rate;
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->count() > 0) options.given.insert(option->get_name());
+  }
+  options.model_is_preset = names_a_preset(options);
+  const ModelDefaults defaults = defaults_for(options);
+  if (!options.gave("--seq-len")) options.batch.seq_len = defaults.seq_len;
+  if (!options.gave("--batch-size")) options.batch.batch_size = defaults.batch_size;
+  if (!options.gave("--lr")) options.schedule.peak = defaults.learning_rate;
+  // The clock's checkpoints would take the places of those that were asked for.
+  if (options.save_every > 0 && !options.gave("--save-minutes")) options.save_minutes = 0;
   options.set_steps(options.schedule.steps);
 }
 
-void check_metrics_spare_the_inputs(const Options& options) {
-  std::error_code ignored;
-  const auto is_metrics = [&](const std::filesystem::path& path) {
-    return std::filesystem::equivalent(options.metrics, path, ignored);
-  };
-  if (is_metrics(options.data)) throw UsageError("--metrics would overwrite the --data file");
-  if (is_metrics(options.validation_data))
-    throw UsageError("--metrics would overwrite the --validation-data file");
-  if (is_metrics(options.options_file))
-    throw UsageError("--metrics would overwrite the --config file");
-  for (const auto& entry : std::filesystem::directory_iterator(options.model, ignored)) {
-    const std::string name = entry.path().filename();
-    if ((name == kConfigFileName || name.find(".safetensors") != std::string::npos ||
-         is_model_extra(name)) &&
-        is_metrics(entry.path())) {
-      throw UsageError(formatted("--metrics would overwrite the model's {}", name));
+void check_output_flags(const Options& options) {
+  if (options.projected_ranks && !options.output.empty()) {
+    throw UsageError("--project-ranks trains no real model, so it takes no --output");
+  }
+  for (const char* flag :
+       {"--save-every", "--save-minutes", "--keep-checkpoints", "--stop-after"}) {
+    if (options.gave(flag) && !options.saves()) {
+      throw UsageError(formatted("{} requires --output, since this run saves nothing", flag));
     }
   }
-}
-
-// The export takes the place of DIR/model and all that it holds.
-void check_export_spares_the_files(const Options& options) {
-  if (options.output.empty()) return;
-  std::error_code ignored;
-  const Path folder = weakly_canonical(absolute(Path(options.output) / "model"), ignored);
-  for (const auto& [flag, file] : {std::pair{"--data", options.data},
-                                   {"--validation-data", options.validation_data},
-                                   {"--config", options.options_file},
-                                   {"--metrics", options.metrics}}) {
-    if (file.empty() || !weakly_canonical(absolute(Path(file)), ignored)
-                             .string()
-                             .starts_with(folder.string() + "/"))
-      continue;
-    throw UsageError(formatted("{} lies in {}, which the export replaces", flag, folder.string()));
+  if (!options.model_is_preset && options.data.empty() && !options.output.empty() &&
+      !options.resume && options.schedule.steps > 0 && is_directory(Path(options.model))) {
+    throw UsageError(formatted(
+        "--data is missing: {} would be trained on random tokens and saved. To copy its weights as "
+        "they are, pass --steps 0",
+        options.model));
   }
 }
 
@@ -82,11 +92,7 @@ void check_together(const Options& options) {
                                options.batch.step_tokens(), kMaxStepTokens));
   }
   if (options.epochs && options.data.empty()) throw UsageError("--epochs needs --data");
-  if (options.projected_ranks && !options.output.empty()) {
-    throw UsageError("--project-ranks trains no real model, so it takes no --output");
-  }
-  check_metrics_spare_the_inputs(options);
-  check_export_spares_the_files(options);
+  check_output_flags(options);
 }
 
 // Returns nothing if it has answered --help or --version.

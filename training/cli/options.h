@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,7 @@ inline constexpr double kMaxSteps = 1e9;
 // The command line, checked, with every default that does not depend on the device filled in.
 struct Options {
   std::string model;
+  bool model_is_preset = false;
   std::string data;
   bool shuffle = true;
   int64_t ignored_token = -1;  // -1: none
@@ -39,6 +42,7 @@ struct Options {
   AdamWSettings adamw;
   int64_t seed = 0;
   bool deterministic = false;
+  bool check_attention = false;
 
   TeamOptions team;  // on_gpu is for the caller to settle
   std::optional<int> projected_ranks;
@@ -46,9 +50,11 @@ struct Options {
   std::optional<StreamRole> debug_delay;
 
   std::string output;
+  bool no_save = false;
   bool overwrite = false;
   bool resume = false;
-  int64_t save_every = 0;  // 0: only on a stop
+  int64_t save_every = 0;    // 0: not by steps
+  double save_minutes = 15;  // 0: not by the clock
   int64_t keep_checkpoints = 2;
   std::optional<int64_t> stop_after;
   std::string metrics;
@@ -58,7 +64,16 @@ struct Options {
 
   std::string options_file;
   std::vector<std::string> arguments;  // the file's, and then those that were given
+  std::set<std::string> given;         // the flags among them
 
+  [[nodiscard]] bool gave(const std::string& flag) const { return given.contains(flag); }
+  [[nodiscard]] int64_t last_step() const {
+    return std::min(schedule.steps, stop_after.value_or(schedule.steps));
+  }
+  // With no --output, into a fresh folder.
+  [[nodiscard]] bool saves() const {
+    return !output.empty() || !(data.empty() || no_save || projected_ranks);
+  }
   // The warm-up follows, unless it was given.
   void set_steps(int64_t steps);
 };

@@ -6,6 +6,7 @@
 #include <map>
 #include <sstream>
 
+#include "checkpoint/json.h"
 #include "cli/options.h"
 
 namespace trainer {
@@ -13,8 +14,9 @@ namespace {
 
 toml::value parse_toml(const Path& path) {
   constexpr size_t kMaxBytes = 65536;
-  // The parser recurses, and no option is a list or a table.
+  // The parser recurses on brackets and on a key's dots, and no option is a list or a table.
   constexpr int kMaxBrackets = 256;
+  constexpr int kMaxDotsInALine = 256;
   const MappedFile file(path);
   const std::string_view text = file.bytes();
   const auto is_bracket = [](char letter) { return letter == '[' || letter == '{'; };
@@ -27,10 +29,19 @@ toml::value parse_toml(const Path& path) {
   if (text.find('\0') != std::string_view::npos) {
     throw UsageError(formatted("{} is not UTF-8 text: it holds NUL bytes", path.string()));
   }
+  std::istringstream lines{std::string(text)};
+  std::string line;
+  for (int number = 1; std::getline(lines, line); ++number) {
+    const std::string place = formatted("{}, line {}", path.string(), number);
+    if (!is_utf8(line)) throw UsageError(place + " is not UTF-8 text; save the file as UTF-8");
+    if (std::count(line.begin(), line.end(), '.') > kMaxDotsInALine) {
+      throw UsageError(formatted("{} has more than {} dots", place, kMaxDotsInALine));
+    }
+  }
   std::istringstream stream{std::string(text) + "\n"};
   try {
     return toml::parse(stream, path.string());
-  } catch (const toml::exception& error) {
+  } catch (const std::exception& error) {
     throw UsageError(formatted("{} is not valid TOML: {}", path.string(), error.what()));
   }
 }

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <chrono>
-#include <optional>
 #include <string>
 
-#include "common/files.h"
 #include "ops/profile.h"
 #include "step/loop.h"
 
@@ -38,21 +36,6 @@ class ProgressPrinter {
   int64_t skipped_steps_ = 0;
   Clock::time_point started_ = Clock::now();
   Window window_;
-};
-
-// JSON Lines, one object a step. Each line is in the file as soon as its step is known.
-class MetricsFile {
- public:
-  // Keeps the file's lines for the first `steps_done` steps, and drops the rest.
-  MetricsFile(const Path& path, int64_t steps_done, size_t peak_bytes,
-              std::optional<int> projected_ranks);
-
-  void add(const StepReport& report, size_t device_bytes);
-
- private:
-  OutputFile file_;
-  size_t peak_bytes_;
-  std::string label_;
 };
 
 // A table of a step's time by operator.

@@ -2,9 +2,9 @@
 
 #include <sstream>
 
-#include "checkpoint/checksum.h"
 #include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
+#include "common/checksum.h"
 
 namespace trainer {
 namespace {
@@ -27,12 +27,24 @@ std::string recompute_text(std::optional<Recompute> level) {
   return level == Recompute::kMlp ? "mlp" : "all";
 }
 
+std::string identity_of(const DataPart& part) {
+  return part.corpus ? part.corpus->identity() : "not given";
+}
+
+const char* presence(const Options& options, const char* flag) {
+  return options.gave(flag) ? "" : " by default";
+}
+
+std::string identity_label(const std::string& key) {
+  return key == "tokenizer" ? "the model's tokenizer" : "--" + key;
+}
+
 // All that decides what the ranks compute, or which collectives and exchanges they make.
-Settings job_settings(const Options& options, const ModelConfig& config, const std::string& data) {
+Settings job_settings(const Options& options, const ModelConfig& config, const JobData& data) {
   const MemoryLimits& memory = options.memory;
   Settings flags = training_flags(options);
   flags.insert(
-      {{"data", data},
+      {{"data", identity_of(data.training_part)},
        {"device", options.team.on_gpu ? "cuda" : "cpu"},
        {"dtype", choice_text(options.dtype)},
        {"optimizer-state", choice_text(memory.state_dtype)},
@@ -41,21 +53,22 @@ Settings job_settings(const Options& options, const ModelConfig& config, const s
        {"recompute", recompute_text(memory.recompute)},
        {"keep-gathered", memory.keep_gathered ? exact_text(*memory.keep_gathered) : "auto"},
        {"deterministic", exact_text(options.deterministic)},
-       {"model", model_presets().contains(options.model) ? options.model : "a folder"},
+       {"model", options.model_is_preset ? options.model : "a folder"},
        {"output", options.output.empty() ? "not given" : "given"},
+       {"no-save", exact_text(options.no_save)},
+
        {"overwrite", exact_text(options.overwrite)},
        {"resume", exact_text(options.resume)},
-       {"save-every", exact_text(options.save_every)},
        {"stop-after", given_text(options.stop_after)},
        {"epochs", given_text(options.epochs)},
-       {"validation-data", options.validation_data.empty()
-                               ? "not given"
-                               : fingerprint(MappedFile(options.validation_data).bytes())},
+       {"validation-data", identity_of(data.validation_part)},
        {"validate-every", given_text(options.validate_every)},
        {"validation-sequences", given_text(options.validation_sequences)},
        {"dry-run", exact_text(options.dry_run)}});
   Settings settings;
   for (const auto& [flag, value] : flags) settings["--" + flag] = value;
+  // Left out, these two follow the data.
+  for (const char* flag : {"--steps", "--seq-len"}) settings[flag] += presence(options, flag);
   for (const auto& [key, value] : config_values(config)) settings["the model's " + key] = value;
   return settings;
 }
@@ -106,16 +119,33 @@ Settings training_flags(const Options& options) {
           {"beta2", exact_text(options.adamw.beta2)},
           {"adam-eps", exact_text(options.adamw.eps)},
           {"max-grad-norm", exact_text(options.adamw.max_grad_norm)},
+          {"save-every", exact_text(options.save_every)},
+          {"save-minutes", exact_text(options.save_minutes)},
           {"keep-checkpoints", exact_text(options.keep_checkpoints)}};
 }
 
-std::string data_identity(const Options& options) {
-  return options.data.empty() ? "random tokens" : fingerprint(MappedFile(options.data).bytes());
+std::string data_fingerprint(const JobData& data) {
+  const auto& corpus = data.training_part.corpus;
+  return corpus ? fingerprint(corpus->file().bytes()) : "random tokens";
+}
+
+Settings identities_of(const JobData& data, const ModelSource& model,
+                       const std::function<void()>& on_progress) {
+  return {
+      {"data", identity_of(data.training_part)},
+      {"model", model.identity(on_progress)},
+      {"tokenizer", data.training_part.survey.places > 0 ? model.tokenizer.identity() : "none"}};
 }
 
 void check_ranks_agree(Team& team, const Options& options, const ModelConfig& config,
-                       const std::string& data) {
+                       const JobData& data) {
   require_agreement(team, job_settings(options, config, data));
+}
+
+void check_identities_agree(Team& team, const Settings& identities) {
+  Settings labelled;
+  for (const auto& [key, value] : identities) labelled[identity_label(key)] = value;
+  require_agreement(team, labelled);
 }
 
 void check_plans_agree(Team& team, const MemoryChoices& choices) {
@@ -125,19 +155,27 @@ void check_plans_agree(Team& team, const MemoryChoices& choices) {
                      {"the choice of --keep-gathered", exact_text(choices.keep_gathered)}});
 }
 
-Options resumed_options(const Options& given, const ModelConfig& config, const std::string& data,
-                        const Checkpoint& checkpoint) {
+Options resumed_options(const Options& given, const ModelConfig& config, const JobData& data,
+                        const Settings& identities, const Checkpoint& checkpoint) {
   const Manifest& manifest = checkpoint.manifest;
   const Settings saved_model = config_values(checkpoint.config);
   for (const auto& [key, value] : config_values(config)) {
     require_same("the model's " + key, value, saved_model.at(key), checkpoint);
   }
-  require_same("--data", data, manifest.data, checkpoint);
+  require_same("--data", data_fingerprint(data), manifest.data, checkpoint);
+  for (const auto& [key, value] : identities) {
+    const auto saved = manifest.identities.find(key);
+    if (saved == manifest.identities.end()) continue;
+    require_same(identity_label(key), value, saved->second, checkpoint);
+  }
 
   std::vector<std::string> defaults;
   for (const auto& flag : training_flags(given)) {
     const auto saved = manifest.flags.find(flag.first);
-    if (saved == manifest.flags.end() || (given.epochs && flag.first == "steps")) continue;
+    if (saved == manifest.flags.end() || (given.epochs && flag.first == "steps") ||
+        (given.gave("--save-every") && flag.first == "save-minutes")) {
+      continue;
+    }
     defaults.push_back(formatted("--{}={}", flag.first, saved->second));
   }
   Options options = with_defaults(given, defaults);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "cli/job_data.h"
 #include "cli/options.h"
 
 namespace trainer {
@@ -12,20 +13,25 @@ namespace trainer {
 // The flags that a checkpoint records.
 Settings training_flags(const Options& options);
 
-// What tells one --data from another, wherever the file lies.
-std::string data_identity(const Options& options);
+// The manifest's `data` key.
+std::string data_fingerprint(const JobData& data);
+
+// What tells the data, the starting weights and the tokenizer from others, wherever they lie.
+Settings identities_of(const JobData& data, const ModelSource& model,
+                       const std::function<void()>& on_progress);
 
 // Throws a SharedError that names a setting on which two ranks differ.
 void check_ranks_agree(Team& team, const Options& options, const ModelConfig& config,
-                       const std::string& data);
+                       const JobData& data);
+void check_identities_agree(Team& team, const Settings& identities);
 
 // The same for what each rank chose to fit its memory, which different GPUs could make differ.
 void check_plans_agree(Team& team, const MemoryChoices& choices);
 
 // Fills what the command line leaves out from the checkpoint, and refuses by name whatever would
 // make this another run.
-Options resumed_options(const Options& given, const ModelConfig& config, const std::string& data,
-                        const Checkpoint& checkpoint);
+Options resumed_options(const Options& given, const ModelConfig& config, const JobData& data,
+                        const Settings& identities, const Checkpoint& checkpoint);
 
 // Refuses a resume whose end lies behind the checkpoint.
 void check_steps_remain(const Options& options, const Checkpoint& checkpoint);

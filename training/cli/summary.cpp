@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/checksum.h"
 #include "cli/settings.h"
-#include "data/document_file.h"
 
 namespace trainer {
 namespace {
@@ -67,18 +65,26 @@ void print_resume(const Job& job, const Checkpoint& checkpoint) {
   for (const std::string& change : changes) print_summary_row("changed", change);
 }
 
-// Only a warning, since a tokenizer that was saved again has other bytes too.
-void warn_of_another_tokenizer(const Job& job) {
-  const auto tokenizer = job.model.extras.find("tokenizer.json");
-  if (tokenizer == job.model.extras.end()) return;
-  for (const std::string& path : {job.options.data, job.options.validation_data}) {
-    if (path.empty() || !DocumentFile::is_one(path)) continue;
-    const uint32_t checksum = DocumentFile(path).tokenizer_checksum();
-    if (checksum == 0 || checksum == Checksum().add(tokenizer->second).value()) continue;
-    print_summary_row("warning",
-                      formatted("{} was prepared with another tokenizer.json than {} has", path,
-                                job.options.model));
-  }
+std::string epochs_text(const Job& job) {
+  const std::optional<int64_t> epoch = job.data.training->sequences();
+  if (!epoch) return "";
+  const int64_t sequences =
+      job.start().sequences + (job.options.schedule.steps - job.start().step) * job.settings.ranks *
+                                  job.settings.batch.step_sequences();
+  const double epochs = static_cast<double>(sequences) / static_cast<double>(*epoch);
+  return formatted("; {} epoch{}",
+                   epochs >= 100 ? formatted("{:.0f}", epochs) : formatted("{:.3g}", epochs),
+                   sequences == *epoch ? "" : "s");
+}
+
+std::string output_text(const Job& job) {
+  const Options& options = job.options;
+  if (!job.output) return "nothing is saved";
+  std::string times;
+  if (options.save_every > 0) times += formatted("every {} steps, ", options.save_every);
+  if (options.save_minutes > 0) times += formatted("every {:g} minutes, ", options.save_minutes);
+  return formatted("{}: the model, and a checkpoint {}on a stop", job.output->path().string(),
+                   options.keep_checkpoints > 0 ? times + "at the end and " : "");
 }
 
 void print_driver_count(const Job& job) {
@@ -100,7 +106,7 @@ void print_summary_row(const std::string& label, const std::string& text) {
 
 void print_inputs(const Job& job) {
   const ModelConfig& config = job.model.config;
-  const char* const origin = job.model.config_json ? "pretrained" : "random";
+  const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
   print_summary_row(
       "model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
                          job.options.model, ModelLayout(config).parameter_count(), config.layers,
@@ -113,15 +119,15 @@ void print_inputs(const Job& job) {
         formatted("{}; {} of them every {} steps", job.data.validation->description(),
                   job.data.validation_sequences, job.data.validation_interval(job.options)));
   }
-  warn_of_another_tokenizer(job);
   const BatchShape& batch = job.settings.batch;
   const int ranks = job.settings.ranks;
   print_summary_row(
       "batch", formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}{}",
                          batch.step_tokens() * ranks, batch.seq_len, batch.batch_size,
                          batch.micro_batches, ranks > 1 ? formatted(" x ranks {}", ranks) : ""));
-  print_summary_row("schedule", schedule_text(job.options.schedule));
+  print_summary_row("schedule", schedule_text(job.options.schedule) + epochs_text(job));
   if (job.resumed) print_resume(job, *job.resumed);
+  print_summary_row("output", output_text(job));
   print_summary_row("device", job.target.description);
   print_ranks(job);
   print_summary_row("attention", job.attention->description());

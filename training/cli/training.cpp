@@ -1,11 +1,14 @@
 #include "cli/training.h"
 
 #include <algorithm>
+#include <exception>
 
 #include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
+#include "cli/metrics_file.h"
 #include "cli/progress.h"
 #include "cli/settings.h"
+#include "cli/write_plan.h"
 #include "memory/planned_arena.h"
 #include "ranks/stop_signal.h"
 #include "step/loop.h"
@@ -46,14 +49,20 @@ class Training : Immovable {
         arena_(job.fitted.plan, device_, options_.poison_memory ? stream_.get() : nullptr),
         executor_(job.settings.backend, arena_, device_, *stream_),
         step_(executor_, job.settings, job.fitted.choices, *job.attention,
-              interconnect_ ? &*interconnect_ : nullptr) {}
+              interconnect_ ? &*interconnect_ : nullptr),
+        loop_(device_, *stream_, step_, job.settings, *job.data.training),
+        start_(job.start()),
+        saved_step_(job.resumed ? std::optional(start_.step) : std::nullopt) {}
 
-  RunPosition start_afresh() {
-    step_.initialize(PacedWeights(*job_.model.weights, team_));
-    return {};
-  }
+  void load() {
+    on_first_rank(team_, [&] {
+      if (options_.metrics.empty()) return;
+      metrics_.emplace(options_.metrics, start_.step, job_.fitted.plan.total_bytes(),
+                       options_.projected_ranks);
+    });
+    if (!job_.resumed) return step_.initialize(PacedWeights(*job_.model.weights, team_));
 
-  RunPosition start_from(const Checkpoint& checkpoint) {
+    const Checkpoint& checkpoint = *job_.resumed;
     const Manifest& manifest = checkpoint.manifest;
     step_.initialize_for_restore();
     Transfer transfer(device_, *stream_, team_, "loading " + checkpoint.folder.string());
@@ -61,97 +70,151 @@ class Training : Immovable {
     stream_->copy(step_.updates_made().data, &manifest.updates_made, sizeof manifest.updates_made);
     stream_->synchronize();
     job_.output->checkpoints().set_aside_after(manifest.step);
-    return {manifest.step, manifest.next_sequence};
   }
 
-  RunPosition take_steps(const RunPosition& start) {
-    const int64_t steps = options_.schedule.steps;
-    ProgressPrinter progress(steps, options_.projected_ranks.has_value());
-
-    std::optional<MetricsFile> metrics;
-    on_first_rank(team_, [&] {
-      if (options_.metrics.empty()) return;
-      metrics.emplace(options_.metrics, start.step, job_.fitted.plan.total_bytes(),
-                      options_.projected_ranks);
-    });
-
-    if (job_.output) job_.output->clear_for_training();
-
-    const int64_t last_step = std::min(steps, options_.stop_after.value_or(steps));
+  RunPosition take_steps() {
+    ProgressPrinter progress(options_.schedule.steps, options_.projected_ranks.has_value());
+    const int64_t last_step = options_.last_step();
+    const bool saves = job_.output && options_.keep_checkpoints > 0;
     const LoopControl control{
-        .start = start,
+        .start = start_,
         .last_step = last_step,
-        .save_every = options_.save_every,
+        .save_every = saves ? options_.save_every : 0,
+        .save_seconds = saves ? 60 * options_.save_minutes : 0,
         .validate_every = job_.data.validation_interval(options_),
+        .stops_if_diverged = !options_.projected_ranks,
         .on_wait = [&](int64_t step) { team_.begin(formatted("step {}", step)); },
         .on_step =
             [&](const StepReport& report) {
+              trained_targets_ += report.targets;
               if (prints()) progress.add(report);
-              if (metrics) metrics->add(report, device_.used_bytes());
+              if (metrics_ &&
+                  !stop_on_fault([&] { metrics_->add(report, device_.used_bytes()); })) {
+                metrics_.reset();
+              }
             },
-        .save = [&](const RunPosition& position) { save(position); },
-        .validate = [&] { return validate(); },
-        .stop_requested = stop_requested,
+        .save = [&](const RunPosition& position) { save(position, loop_.check_weights()); },
+        .validate = [&](const Requests& requests) { return validate(requests); },
+        .any_rank_stops = [&] { return on_any_rank(team_, stop_requested()); },
         .before_step =
             [&](int64_t step) {
               if (options_.profile && step == last_step)
                 executor_.profile_into(&profile_.emplace(device_, *stream_));
             }};
-    team_.begin(formatted("step {}", start.step + 1));
-    TrainingLoop loop(device_, *stream_, step_, job_.settings, *job_.data.training);
-    const RunPosition end = loop.run(options_.schedule, control);
-    if (end.step == steps && steps > 0 && updates_made() == 0) {
-      throw SharedError(
-          "no step had a finite gradient, so nothing was trained; check the model's weights");
-    }
+    team_.begin(formatted("step {}", start_.step + 1));
+    const RunPosition end = loop_.run(options_.schedule, control);
     if (prints()) progress.finish();
     executor_.profile_into(nullptr);
     if (prints() && profile_) print_profile(profile_->rows());
     return end;
   }
 
-  void save(const RunPosition& position) {
-    Transfer transfer(device_, *stream_, team_, formatted("saving step {}", position.step));
-    const Manifest manifest{.step = position.step,
-                            .updates_made = updates_made(),
-                            .next_sequence = position.sequences,
-                            .data = job_.data_identity,
-                            .config_json = config_json(),
-                            .dtype = job_.settings.dtype,
-                            .state_dtype = job_.fitted.choices.state_dtype,
-                            .flags = training_flags(options_),
-                            .shards = {}};
-    const CheckpointFolder& checkpoints = job_.output->checkpoints();
-    const Path saved = checkpoints.save(manifest, step_.layout(), step_.state(), transfer);
-    say("saved " + saved.string());
-    checkpoints.keep_latest(options_.keep_checkpoints);
-  }
+  // Keeps whatever is worth keeping, and only then reports a fault.
+  void finish(const RunPosition& end) {
+    const bool stopped = end.step < options_.schedule.steps;
+    const bool moved = end.step > start_.step;
+    if (moved && (!stopped || loop_.diverged())) check_something_was_trained();
+    const Health health = moved && job_.output ? loop_.check_weights() : Health::kSound;
+    // A single huge step is no run that went wrong: it is how a gradient is read from an export.
+    const bool ruined = health == Health::kNotFinite || (health != Health::kSound && end.step > 1);
+    const bool diverged = ruined || (loop_.diverged() && !options_.projected_ranks);
 
-  void export_model() {
-    const std::string path = job_.output->model_path();
-    Transfer transfer(device_, *stream_, team_, "writing " + path);
-    job_.output->export_model(config_json(), job_.model.extras, step_.layout(), job_.settings.dtype,
-                              step_.state(), transfer);
-    say("wrote " + path);
-  }
-
-  void say(const std::string& line) const {
-    if (prints()) print_line(line);
+    std::exception_ptr failed_save;
+    const bool saves = stopped || diverged || options_.keep_checkpoints > 0;
+    try {
+      if (job_.output && moved && saves && saved_step_ != end.step) save(end, health);
+    } catch (const SharedError&) {
+      if (stopped || diverged) throw;
+      failed_save = std::current_exception();  // the model is smaller, and may still be written
+    }
+    if (diverged) throw SharedError(divergence_text(end));
+    if (stopped) {
+      say(formatted("stopped at step {}; {}", end.step, resume_text()));
+    } else if (job_.output) {
+      export_model();
+    }
+    if (failed_save) std::rethrow_exception(failed_save);
+    on_every_rank(team_, [] {
+      if (!fault_behind_stop().empty()) throw Error(fault_behind_stop());
+    });
   }
 
  private:
   [[nodiscard]] bool prints() const { return team_.placement().rank == 0; }
 
-  [[nodiscard]] std::string config_json() const {
-    return config_text(job_.model.config, job_.settings.dtype,
-                       job_.model.config_json.value_or("{}"));
+  void say(const std::string& line) const {
+    if (prints()) print_line(line);
   }
 
-  double validate() {
+  void check_something_was_trained() {
+    if (updates_made() == 0) {
+      throw SharedError(
+          "no step had a finite gradient, so nothing was trained; check the model's weights");
+    }
+    if (trained_targets_ == 0 && start_.step == 0 && job_.output) {
+      throw SharedError("no step had a token to train on, so nothing was trained");
+    }
+  }
+
+  // Weights that have diverged never take the place of a checkpoint.
+  void save(const RunPosition& position, Health health) {
+    const bool first = !saved_step_ && !options_.overwrite;
+    if (health == Health::kNotFinite || (health == Health::kDiverged && !first)) {
+      return say(formatted("step {} is not saved: its weights have diverged", position.step));
+    }
+    Transfer transfer(device_, *stream_, team_, formatted("saving step {}", position.step));
+    const Manifest manifest{.step = position.step,
+                            .updates_made = updates_made(),
+                            .next_sequence = position.sequences,
+                            .data = job_.data_fingerprint,
+                            .identities = job_.identities,
+                            .config_json = job_.export_files.at(kConfigFileName),
+                            .dtype = job_.settings.dtype,
+                            .state_dtype = job_.fitted.choices.state_dtype,
+                            .flags = training_flags(options_),
+                            .shards = {}};
+    job_.output->save(manifest, step_.layout(), step_.state(), transfer,
+                      std::max<int64_t>(options_.keep_checkpoints, 1));
+    saved_step_ = position.step;
+    saved_soundly_ = health == Health::kSound;
+    say("saved " + job_.output->checkpoints().path_of(position.step).string());
+  }
+
+  void export_model() {
+    const std::string path = job_.output->model_path();
+    Transfer transfer(device_, *stream_, team_, "writing " + path);
+    const std::vector<Path> kept = job_.output->export_model(
+        job_.export_files, step_.layout(), job_.settings.dtype, step_.state(), transfer);
+    for (const Path& file : kept) say("kept a file that was in the way as " + file.string());
+    say("wrote " + path);
+    if (options_.keep_checkpoints == 0) job_.output->checkpoints().keep_latest(0);
+  }
+
+  [[nodiscard]] std::string resume_text() const {
+    if (!saved_step_) return "nothing was saved";
+    return formatted("--resume --output {} goes on from there", job_.output->path().string());
+  }
+
+  [[nodiscard]] std::string divergence_text(const RunPosition& end) const {
+    const std::string symptom =
+        loop_.diverged()
+            ? formatted("{} steps in a row had a gradient that is not finite or a huge loss",
+                        DivergenceWatch::kMostBadStepsInARow)
+            : "the latest weights give a loss that is huge or not finite";
+    const std::string remains = saved_step_ && saved_soundly_
+                                    ? "The last good checkpoint is " +
+                                          job_.output->checkpoints().path_of(*saved_step_).string()
+                                    : "There is no good checkpoint";
+    return formatted(
+        "step {}: training has diverged, so no model was written: {}. {}. Try a lower --lr",
+        end.step, symptom, remains);
+  }
+
+  std::optional<double> validate(const Requests& requests) {
     executor_.profile_into(nullptr);  // the last step's profile is of the step alone
     Validation validation(device_, *stream_, step_, job_.settings, *job_.data.validation,
                           job_.data.validation_sequences);
-    return validation.mean_loss([&] { team_.begin("validation"); });
+    return validation.mean_loss(requests, [&] { team_.begin("validation"); });
   }
 
   int64_t updates_made() {
@@ -171,6 +234,12 @@ class Training : Immovable {
   PlannedArena arena_;
   Executor executor_;
   TrainingStep step_;
+  TrainingLoop loop_;
+  RunPosition start_;
+  std::optional<int64_t> saved_step_;  // of this run's latest checkpoint
+  bool saved_soundly_ = true;
+  int64_t trained_targets_ = 0;
+  std::optional<MetricsFile> metrics_;
   std::optional<Profile> profile_;
 };
 
@@ -178,24 +247,11 @@ class Training : Immovable {
 
 void train(Job& job, Team& team) {
   team.begin("setting up");
-  if (job.output) job.output->claim();
+  if (job.output) job.output->claim(write_plan(job));
   Training training(job, team);
-  const RunPosition start =
-      job.resumed ? training.start_from(*job.resumed) : training.start_afresh();
+  training.load();
   job.resumed.reset();  // a file that is still mapped keeps its disk space when it is deleted
-
-  const RunPosition end = training.take_steps(start);
-  const bool stopped = end.step < job.options.schedule.steps;
-  // A resumed run always saves, or a later resume would put an older model in place of this one.
-  const bool saves = stopped || job.options.save_every > 0 || job.options.resume;
-  if (job.output && end.step > start.step && saves) training.save(end);
-  if (stopped) {
-    training.say(formatted("stopped at step {}; {}", end.step,
-                           job.output ? "--resume goes on from there"
-                                      : "nothing was saved, since there is no --output"));
-  } else if (job.output) {
-    training.export_model();
-  }
+  training.finish(training.take_steps());
 }
 
 }  // namespace trainer

@@ -14,28 +14,20 @@
 namespace trainer {
 namespace {
 
-[[noreturn]] void fail_to(std::string_view action, const Path& path, int error_number) {
-  const std::string message = formatted("cannot {} {}: {}", action, path.string(),
-                                        std::generic_category().message(error_number));
-  if (error_number == ENOENT) throw Error(message);
-  throw AccessError(message);
-}
-
 int open_folder(const Path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) fail_to("open", folder, errno);
   return descriptor;
 }
 
-void sync_folder(const Path& folder) {
-  const int descriptor = open_folder(folder);
-  const int error_number = fsync(descriptor) == 0 ? 0 : errno;
-  close(descriptor);
-  // Some network file systems cannot sync a folder.
-  if (error_number != 0 && error_number != EINVAL) fail_to("write", folder, error_number);
-}
-
 }  // namespace
+
+void fail_to(std::string_view action, const Path& path, int error_number) {
+  const std::string message = formatted("cannot {} {}: {}", action, path.string(),
+                                        std::generic_category().message(error_number));
+  if (error_number == ENOENT) throw Error(message);
+  throw AccessError(message);
+}
 
 MappedFile::MappedFile(const Path& path) {
   std::error_code error;
@@ -63,6 +55,12 @@ uint64_t little_endian(std::string_view bytes) {
   return value;
 }
 
+std::string little_endian_bytes(uint64_t value, size_t count) {
+  std::string bytes;
+  for (size_t i = 0; i < count; ++i) bytes += static_cast<char>(value >> (8 * i));
+  return bytes;
+}
+
 OutputFile::OutputFile(Path path)
     : path_(std::move(path)),
       descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
@@ -79,6 +77,10 @@ OutputFile::~OutputFile() { close(descriptor_); }
 
 void OutputFile::seek(size_t offset) {
   if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) fail_to("write", path_, errno);
+}
+
+void OutputFile::resize(size_t size) {
+  if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_to("write", path_, errno);
 }
 
 void OutputFile::write(std::string_view bytes) {
@@ -113,26 +115,47 @@ void write_file(const Path& path, std::string_view bytes) {
   file.sync();
 }
 
+void sync_folder(const Path& folder) {
+  const int descriptor = open_folder(folder);
+  const int error_number = fsync(descriptor) == 0 ? 0 : errno;
+  close(descriptor);
+  // Some network file systems cannot sync a folder.
+  if (error_number != 0 && error_number != EINVAL) fail_to("write", folder, error_number);
+}
+
 void publish_folder(const Path& finished, const Path& destination) {
   sync_folder(finished);
-  // A folder cannot be renamed over another, so the old one steps aside and is deleted last.
-  const Path previous = destination.string() + ".replaced.partial";
-  if (exists(destination)) {
-    remove_all(previous);
-    std::filesystem::rename(destination, previous);
-  }
   std::filesystem::rename(finished, destination);
   sync_folder(destination.parent_path());
-  remove_all(previous);
 }
 
-FolderLock::FolderLock(const Path& folder) : descriptor_(open_folder(folder)) {
+bool is_taken(const Path& path) {
+  std::error_code absent;
+  return exists(symlink_status(path, absent));
+}
+
+Path unused_path(const Path& path, std::string_view suffix) {
+  Path unused = formatted("{}{}", path.string(), suffix);
+  for (int number = 2; is_taken(unused); ++number) {
+    unused = formatted("{}.{}{}", path.string(), number, suffix);
+  }
+  return unused;
+}
+
+Path set_aside(const Path& path, std::string_view suffix) {
+  Path aside = unused_path(path, suffix);
+  std::filesystem::rename(path, aside);
+  return aside;
+}
+
+WriteLock::WriteLock(const Path& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) fail_to("open", path, errno);
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     close(descriptor_);
-    fail("another run is writing to {}", folder.string());
+    fail("another run is writing to {}", path.string());
   }
 }
 
-FolderLock::~FolderLock() { close(descriptor_); }
+WriteLock::~WriteLock() { close(descriptor_); }
 
 }  // namespace trainer

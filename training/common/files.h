@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 #include "common/immovable.h"
@@ -11,6 +12,9 @@
 namespace trainer {
 
 using Path = std::filesystem::path;
+
+// An AccessError, unless the file is missing.
+[[noreturn]] void fail_to(std::string_view action, const Path& path, int error_number);
 
 // A whole file, mapped read-only. It may be larger than memory.
 class MappedFile : Immovable {
@@ -27,6 +31,8 @@ class MappedFile : Immovable {
 
 // The unsigned number that up to 8 bytes of a file hold.
 uint64_t little_endian(std::string_view bytes);
+// The reverse.
+std::string little_endian_bytes(uint64_t value, size_t count);
 
 // Writes are not buffered, and a large file is synced as it grows, so that no one call takes long.
 class OutputFile : Immovable {
@@ -38,6 +44,7 @@ class OutputFile : Immovable {
   ~OutputFile();
 
   void seek(size_t offset);
+  void resize(size_t size);
   void write(std::string_view bytes);
   // Returns once all that was written is on the disk.
   void sync();
@@ -54,15 +61,27 @@ void make_writable_folder(const Path& folder);
 // Returns once the file is on the disk.
 void write_file(const Path& path, std::string_view bytes);
 
-// Gives a folder of synced files its final name, in place of any folder that has it, and returns
-// once that is on the disk.
+// Returns once the folder's list of names is on the disk.
+void sync_folder(const Path& folder);
+
+// Gives a folder of synced files its final name, and returns once that is on the disk. It replaces
+// nothing but an empty folder.
 void publish_folder(const Path& finished, const Path& destination);
 
-// Refuses a folder that another process has locked, where the file system has such locks.
-class FolderLock : Immovable {
+// Whether anything has this name, a broken link included.
+bool is_taken(const Path& path);
+
+// The path with the suffix, and with a number between them if that name is taken.
+Path unused_path(const Path& path, std::string_view suffix);
+
+// Renames a file or a folder to such a name, and returns it.
+Path set_aside(const Path& path, std::string_view suffix);
+
+// Refuses a file or a folder that another process has locked, where the file system has such locks.
+class WriteLock : Immovable {
  public:
-  explicit FolderLock(const Path& folder);
-  ~FolderLock();
+  explicit WriteLock(const Path& path);
+  ~WriteLock();
 
  private:
   int descriptor_;

@@ -1,7 +1,6 @@
 #include "data/batch.h"
 
 #include <algorithm>
-#include <vector>
 
 namespace trainer {
 
@@ -36,19 +35,6 @@ void Batch::read(const Dataset& dataset, const BatchShape& shape, const BatchSou
     if (rank != source.rank) read_share(rank);
   }
   read_share(source.rank);
-}
-
-int64_t largest_token(const Dataset& dataset, const BatchShape& shape, const BatchSource& source) {
-  std::vector<int64_t> tokens(2 * shape.seq_len);
-  std::vector<int64_t> positions(shape.seq_len);
-  const Sequence sequence{std::span(tokens).first(shape.seq_len),
-                          std::span(tokens).last(shape.seq_len), positions};
-  int64_t largest = 0;
-  for (int64_t row = 0; row < source.ranks * shape.step_sequences(); ++row) {
-    static_cast<void>(dataset.read(source.first_sequence + row, sequence));
-    largest = std::max(largest, *std::max_element(tokens.begin(), tokens.end()));
-  }
-  return largest;
 }
 
 }  // namespace trainer

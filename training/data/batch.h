@@ -42,7 +42,4 @@ struct Batch {
   void read(const Dataset& dataset, const BatchShape& shape, const BatchSource& source);
 };
 
-// Among the tokens of all ranks, so that each of them reports the same.
-int64_t largest_token(const Dataset& dataset, const BatchShape& shape, const BatchSource& source);
-
 }  // namespace trainer

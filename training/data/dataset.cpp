@@ -1,12 +1,10 @@
 #include "data/dataset.h"
 
 #include <numeric>
-#include <utility>
 
 #include "common/error.h"
 #include "common/hash.h"
 #include "data/packed_dataset.h"
-#include "data/token_file.h"
 
 namespace trainer {
 namespace {
@@ -19,20 +17,20 @@ int64_t unbroken(const Sequence& sequence) {
 
 class FileDataset final : public Dataset {
  public:
-  FileDataset(const Path& path, int64_t seq_len, const Order& order)
-      : path_(path),
-        file_(path),
+  FileDataset(const Corpus& corpus, int64_t seq_len, const Order& order)
+      : source_(corpus.file()),
+        file_(*corpus.tokens()),
         seq_len_(seq_len),
         sequences_((file_.size() - 1) / seq_len),
         order_(order) {
     if (sequences_ < 1) {
       fail("{} is too short: it has {} tokens, and one sequence of --seq-len {} takes {}",
-           path.string(), file_.size(), seq_len, seq_len + 1);
+           source_.path().string(), file_.size(), seq_len, seq_len + 1);
     }
   }
 
   [[nodiscard]] std::string description() const override {
-    return formatted("{}: {} {}, {} sequences an epoch, {}", path_.string(), file_.size(),
+    return formatted("{}: {} {}, {} sequences an epoch, {}", source_.path().string(), file_.size(),
                      file_.is_text() ? "bytes of text" : "tokens", sequences_,
                      order_.description());
   }
@@ -41,14 +39,16 @@ class FileDataset final : public Dataset {
 
   [[nodiscard]] int64_t read(int64_t index, const Sequence& out) const override {
     const int64_t first = order_.item(index, sequences_) * seq_len_;
-    file_.read(first, out.inputs);
-    file_.read(first + 1, out.targets);
+    source_.read([&] {
+      file_.read(first, out.inputs);
+      file_.read(first + 1, out.targets);
+    });
     return unbroken(out);
   }
 
  private:
-  Path path_;
-  TokenFile file_;
+  const DataFile& source_;
+  const TokenFile& file_;
   int64_t seq_len_;
   int64_t sequences_;
   Order order_;
@@ -79,20 +79,21 @@ class RandomDataset final : public Dataset {
 
 }  // namespace
 
-std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
-  const auto& [path, seq_len, vocab, order, split] = request;
-  if (!DocumentFile::is_one(path)) {
-    if (split == Split::kValidation) return nullptr;
-    return std::make_unique<FileDataset>(path, seq_len, order);
-  }
-  auto file = std::make_unique<DocumentFile>(path);
-  if (file->largest_token() >= vocab) refuse_token(path.string(), file->largest_token(), vocab);
-  Extent documents = file->all_documents();
-  if (split == Split::kTraining) documents = file->training_documents();
-  if (split == Split::kValidation) documents = file->validation_documents();
-  if (documents.count > 0) return pack_documents(std::move(file), documents, seq_len, order);
+Extent documents_of(const Corpus& corpus, Split split) {
+  const DocumentFile* const file = corpus.documents();
+  if (file == nullptr) return {};
+  if (split == Split::kAll) return file->all_documents();
+  return split == Split::kTraining ? file->training_documents() : file->validation_documents();
+}
+
+std::unique_ptr<Dataset> open_dataset(const Corpus& corpus, int64_t seq_len, const Order& order,
+                                      Split split) {
+  const Extent documents = documents_of(corpus, split);
+  if (documents.count > 0) return pack_documents(corpus, documents, seq_len, order);
   if (split == Split::kValidation) return nullptr;
-  fail("{} has no {}documents", path.string(), split == Split::kTraining ? "training " : "");
+  if (corpus.tokens() != nullptr) return std::make_unique<FileDataset>(corpus, seq_len, order);
+  fail("{} has no {}documents", corpus.file().path().string(),
+       split == Split::kTraining ? "training " : "");
 }
 
 void refuse_token(const std::string& source, int64_t token, int64_t vocab) {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
-#include "common/files.h"
 #include "common/immovable.h"
+#include "data/corpus.h"
 #include "data/document_bounds.h"
 #include "data/shuffle.h"
 
@@ -40,16 +40,13 @@ class Dataset : Immovable {
 // Which documents to take of a file that has them. Any other file is all training data.
 enum class Split : uint8_t { kTraining, kValidation, kAll };
 
-struct DataRequest {
-  Path path;
-  int64_t seq_len = 0;
-  int64_t vocab = 0;
-  Order order{};
-  Split split = Split::kTraining;
-};
+// None, if the corpus has no documents.
+Extent documents_of(const Corpus& corpus, Split split);
 
-// Takes each of the file's sequences once an epoch. Null if it has no validation split to give.
-std::unique_ptr<Dataset> open_dataset(const DataRequest& request);
+// Takes each of the corpus's sequences once an epoch. Null if it has no validation split to give.
+// The corpus must outlive it.
+std::unique_ptr<Dataset> open_dataset(const Corpus& corpus, int64_t seq_len,
+                                      const Order& order = {}, Split split = Split::kTraining);
 
 // `source` names the data.
 [[noreturn]] void refuse_token(const std::string& source, int64_t token, int64_t vocab);

@@ -12,17 +12,15 @@ constexpr uint64_t kVersion = 1;
 constexpr size_t kHeaderBytes = 64;
 constexpr size_t kTokenBytes = 4;
 constexpr size_t kStartBytes = 8;
-constexpr uint64_t kTrainedBit = uint64_t{1} << 31U;
 constexpr uint64_t kLeastDocumentTokens = 2;
 // Beyond any disk, and low enough that no size overflows.
 constexpr uint64_t kMostCounted = uint64_t{1} << 56U;
 
 }  // namespace
 
-bool DocumentFile::is_one(const Path& path) { return MappedFile(path).bytes().starts_with(kMagic); }
+bool DocumentFile::is_one(std::string_view bytes) { return bytes.starts_with(kMagic); }
 
-DocumentFile::DocumentFile(const Path& path) : path_(path), file_(path) {
-  const std::string_view bytes = file_.bytes();
+DocumentFile::DocumentFile(const Path& path, std::string_view bytes) : path_(path) {
   if (bytes.size() < kHeaderBytes) {
     fail("{} is truncated: it has {} bytes, and a token file's header alone has {}", path.string(),
          bytes.size(), kHeaderBytes);
@@ -51,6 +49,11 @@ DocumentFile::DocumentFile(const Path& path) : path_(path), file_(path) {
   }
   largest_token_ = static_cast<int64_t>(field(12, 4));
   tokenizer_checksum_ = static_cast<uint32_t>(field(40, 4));
+  vocabulary_checksum_ = static_cast<uint32_t>(field(44, 4));
+  if (const Checksum contents(field(48, 4)); contents.value() != 0) {
+    file_checksum_ =
+        Checksum().add(bytes.substr(0, kHeaderBytes)).add(contents, bytes.size() - kHeaderBytes);
+  }
   training_ = static_cast<int64_t>(training);
   validation_ = static_cast<int64_t>(validation);
   tokens_ = bytes.substr(kHeaderBytes, tokens * kTokenBytes);
@@ -80,7 +83,7 @@ Extent DocumentFile::document(int64_t index) const {
 
 DocumentFile::Token DocumentFile::token(int64_t index) const {
   const uint64_t word = little_endian(tokens_.substr(index * kTokenBytes, kTokenBytes));
-  return {static_cast<int64_t>(word & ~kTrainedBit), (word & kTrainedBit) != 0};
+  return {static_cast<int64_t>(word & kIdMask), word > kIdMask};
 }
 
 }  // namespace trainer

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
+#include "common/checksum.h"
 #include "common/files.h"
 
 namespace trainer {
@@ -21,16 +23,22 @@ class DocumentFile {
     bool trained;  // as a target
   };
 
-  // Whether the file claims to be of this format.
-  static bool is_one(const Path& path);
+  static constexpr uint32_t kIdMask = UINT32_MAX >> 1U;
 
-  // Checks the header and the size. Each document is checked when it is asked for.
-  explicit DocumentFile(const Path& path);
+  // Whether a file claims to be of this format.
+  static bool is_one(std::string_view bytes);
 
-  [[nodiscard]] const Path& path() const { return path_; }
+  // Views the bytes, and checks the header and the size. Each document is checked when it is asked
+  // for. The path is for messages.
+  DocumentFile(const Path& path, std::string_view bytes);
+
+  [[nodiscard]] std::string_view stored() const { return tokens_; }
   [[nodiscard]] int64_t largest_token() const { return largest_token_; }
-  // The CRC-32 of the tokenizer.json that made the file, or 0 if that is not known.
+  // Of the tokenizer that made the file. Each is 0 if it is not known.
   [[nodiscard]] uint32_t tokenizer_checksum() const { return tokenizer_checksum_; }
+  [[nodiscard]] uint32_t vocabulary_checksum() const { return vocabulary_checksum_; }
+  // That which the whole file should have, if its header tells.
+  [[nodiscard]] std::optional<Checksum> file_checksum() const { return file_checksum_; }
   [[nodiscard]] Extent training_documents() const { return {0, training_}; }
   [[nodiscard]] Extent validation_documents() const { return {training_, validation_}; }
   [[nodiscard]] Extent all_documents() const { return {0, training_ + validation_}; }
@@ -42,11 +50,12 @@ class DocumentFile {
   [[nodiscard]] uint64_t start(int64_t index) const;
 
   Path path_;
-  MappedFile file_;
   std::string_view tokens_;
   std::string_view starts_;
   int64_t largest_token_ = 0;
   uint32_t tokenizer_checksum_ = 0;
+  uint32_t vocabulary_checksum_ = 0;
+  std::optional<Checksum> file_checksum_;
   int64_t training_ = 0;
   int64_t validation_ = 0;
 };

@@ -3,7 +3,6 @@
 #include "data/packed_dataset.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "common/text.h"
 #include "data/best_fit.h"
@@ -19,9 +18,12 @@ constexpr int64_t kLeastPaddingRun = 128;
 
 class PackedDataset final : public Dataset {
  public:
-  PackedDataset(std::unique_ptr<DocumentFile> file, Extent documents, int64_t seq_len,
-                const Order& order)
-      : file_(std::move(file)), documents_(documents), seq_len_(seq_len), order_(order) {
+  PackedDataset(const Corpus& corpus, Extent documents, int64_t seq_len, const Order& order)
+      : source_(corpus.file()),
+        file_(corpus.documents()),
+        documents_(documents),
+        seq_len_(seq_len),
+        order_(order) {
     measure_documents();
     window_documents_ =
         std::max(kLeastWindowDocuments, kWindowSequences * seq_len / (inputs_ / documents.count));
@@ -39,7 +41,7 @@ class PackedDataset final : public Dataset {
     const double filled = static_cast<double>(inputs_) / static_cast<double>(sequences * seq_len_);
     return formatted(
         "{}: {} documents of {} tokens, packed {:.1f}% full, {} sequences an epoch, {}{}",
-        file_->path().string(), documents_.count, inputs_ + documents_.count, 100 * filled,
+        source_.path().string(), documents_.count, inputs_ + documents_.count, 100 * filled,
         sequences, order_.description(),
         cut_ > 0 ? formatted("; {} cut, being longer than --seq-len", cut_) : "");
   }
@@ -48,6 +50,13 @@ class PackedDataset final : public Dataset {
   [[nodiscard]] std::optional<DocumentBounds> document_bounds() const override { return bounds_; }
 
   [[nodiscard]] int64_t read(int64_t index, const Sequence& out) const override {
+    int64_t filled = 0;
+    source_.read([&] { filled = fill(index, out); });
+    return filled;
+  }
+
+ private:
+  [[nodiscard]] int64_t fill(int64_t index, const Sequence& out) const {
     const int64_t sequence = order_.item(index, window_starts_.back());
     const auto start = std::upper_bound(window_starts_.begin(), window_starts_.end(), sequence) - 1;
     int64_t place = 0;
@@ -67,7 +76,6 @@ class PackedDataset final : public Dataset {
     return place;
   }
 
- private:
   void measure_documents() {
     int64_t longest = kLeastPaddingRun;
     for (int64_t index = 0; index < documents_.count; ++index) {
@@ -96,7 +104,8 @@ class PackedDataset final : public Dataset {
     return std::ssize(pieces) + (padding + bounds_.longest - 1) / bounds_.longest;
   }
 
-  std::unique_ptr<DocumentFile> file_;
+  const DataFile& source_;
+  const DocumentFile* file_;
   Extent documents_;
   int64_t seq_len_;
   Order order_;
@@ -109,9 +118,9 @@ class PackedDataset final : public Dataset {
 
 }  // namespace
 
-std::unique_ptr<Dataset> pack_documents(std::unique_ptr<DocumentFile> file, Extent documents,
-                                        int64_t seq_len, const Order& order) {
-  return std::make_unique<PackedDataset>(std::move(file), documents, seq_len, order);
+std::unique_ptr<Dataset> pack_documents(const Corpus& corpus, Extent documents, int64_t seq_len,
+                                        const Order& order) {
+  return std::make_unique<PackedDataset>(corpus, documents, seq_len, order);
 }
 
 }  // namespace trainer

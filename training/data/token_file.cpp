@@ -42,7 +42,7 @@ void check_header(const Path& path, std::string_view bytes, const Format& format
 
 }  // namespace
 
-TokenFile::TokenFile(const Path& path) : file_(path), tokens_(file_.bytes()) {
+TokenFile::TokenFile(const Path& path, std::string_view bytes) : tokens_(bytes) {
   for (const Format& format : kFormats) {
     if (header_word(tokens_, 0) != format.magic) continue;
     check_header(path, tokens_, format);

@@ -105,7 +105,6 @@ Buffer Model::embed(const MicroBatch& batch) {
   args.ids = batch.inputs;
   args.weight = table;
   args.y = embedded;
-  args.invalid_count = batch.invalid_count;
   executor_.run(args);
   store_.release_weights(kEmbeddingUnit);
   return embedded;
@@ -134,7 +133,6 @@ void Model::run_loss(const MicroBatch& batch, stepfuse_linear_cross_entropy_forw
   args.target = batch.targets;
   args.denominator.value = static_cast<double>(batch.step_targets);
   args.loss = batch.loss;
-  args.invalid_count = batch.invalid_count;
   size_t workspace_bytes = executor_.workspace_bytes(args, policy_.loss_workspace_share);
   if (batch.kept_targets) {
     // The memory plan holds one size: enough to gather all but one token, or to take them as they

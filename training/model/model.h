@@ -28,7 +28,6 @@ struct MicroBatch {
   std::optional<int64_t> kept_targets;
   int64_t step_targets = 0;  // the targets that count in the whole step: the loss's denominator
   Tensor loss;               // out, one F32: this micro-batch's part of the step's loss
-  Tensor invalid_count;      // one I32, raised by ids that are outside the vocabulary
 };
 
 // The decoder, with an explicit forward and backward pass.

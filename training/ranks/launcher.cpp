@@ -118,7 +118,7 @@ class Launcher : Immovable {
   void pass_on_stop() {
     if (told_to_stop_.size() >= static_cast<size_t>(ranks_)) return;
     for (const pid_t process : descendants()) {
-      if (runs_own_program(process) && told_to_stop_.insert(process).second) kill(process, SIGTERM);
+      if (runs_own_program(process) && told_to_stop_.insert(process).second) pass_stop_to(process);
     }
   }
 

@@ -25,8 +25,9 @@ MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choice
   Executor executor(settings.backend, arena);
   TrainingStep step(executor, settings, choices, attention);
   step.initialize(weights);
-  step.run(/*step=*/1, Batch(), /*learning_rate=*/0);
-  if (settings.validates) step.evaluate(Batch());
+  step.run(/*step=*/1, Batch(), /*learning_rate=*/0, /*requests=*/nullptr,
+           [](const Tensor& /*summed*/) {});
+  step.evaluate(Batch(), /*micro_batch=*/0, /*requests=*/nullptr);
   return arena.plan();
 }
 

@@ -1,89 +1,175 @@
 #include "step/loop.h"
 
-#include <array>
+#include <cmath>
+#include <limits>
+#include <utility>
 
 #include "device/trace.h"
+#include "ranks/watchdog.h"
 #include "step/staging.h"
 
 namespace trainer {
+namespace {
+
+// Says when to save so that no more than an interval passes without one.
+class SaveClock {
+ public:
+  explicit SaveClock(double seconds) : interval_(seconds) {}
+
+  // Asked as each step starts: whether the end of the step after it would be too late.
+  bool due() {
+    const Seconds step = now() - std::exchange(last_asked_, now());
+    return interval_.count() > 0 && now() + 2 * step >= last_saved_ + interval_;
+  }
+
+  void restart() { last_saved_ = last_asked_ = now(); }
+
+ private:
+  Seconds interval_;
+  Moment last_saved_ = now();
+  Moment last_asked_ = now();
+};
+
+}  // namespace
 
 // The host's side of a step that the device may still be running.
 struct TrainingLoop::InFlight {
-  explicit InFlight(const TrainingLoop& loop)
-      : staging(loop.device_, loop.settings_, loop.settings_.batch, loop.step_.attention(),
-                loop.dataset_),
-        started(loop.device_.make_event()),
-        finished(loop.device_.make_event()) {}
-
   Staging staging;
   std::unique_ptr<Event> started;
   std::unique_ptr<Event> finished;
-  int64_t step = 0;
   double learning_rate = 0;
 };
 
+TrainingLoop::TrainingLoop(Device& device, Stream& stream, TrainingStep& step,
+                           const StepSettings& settings, const Dataset& dataset)
+    : stream_(stream),
+      step_(step),
+      settings_(settings),
+      request_memory_(device.allocate_pinned(2 * sizeof(Requests))),
+      own_requests_(*new (request_memory_.get()) Requests()),
+      all_requests_(*new (&own_requests_ + 1) Requests()),
+      stop_mirror_(own_requests_.stop),
+      requests_known_(device.make_event()),
+      watch_(settings.model.vocab) {
+  const auto make_slot = [&] {
+    return std::make_unique<InFlight>(
+        InFlight{Staging(device, settings, settings.batch, step.attention(), dataset),
+                 device.make_event(), device.make_event()});
+  };
+  for (auto& slot : slots_) slot = make_slot();
+  last_sound_ = make_slot();
+}
+
+TrainingLoop::~TrainingLoop() = default;
+
+TrainingLoop::InFlight& TrainingLoop::slot_of(int64_t step) {
+  return *slots_[step % slots_.size()];
+}
+
 RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& control) {
-  std::array<InFlight, 2> slots{InFlight(*this), InFlight(*this)};
+  const auto after = [&](int64_t step) {
+    const int64_t step_sequences = settings_.ranks * settings_.batch.step_sequences();
+    return RunPosition{step,
+                       control.start.sequences + (step - control.start.step) * step_sequences};
+  };
+  const auto read = [&](int64_t step) {
+    if (step <= control.last_step) slot_of(step).staging.read(after(step - 1).sequences);
+  };
   const auto validates = [&](int64_t step) {
     return control.validate_every > 0 &&
            (step % control.validate_every == 0 || step == schedule.steps);
   };
-  RunPosition queued = control.start;
-  int64_t reported = queued.step;
-  // It comes from summed results alone, so all ranks see it at the same point.
-  bool stopping = false;
-  const auto report_through = [&](int64_t step) {
-    while (reported < step) {
-      const InFlight& slot = slots[++reported % 2];
-      control.on_wait(reported);
-      StepReport report = await(slot);
-      if (validates(reported)) report.validation_loss = control.validate();
+  int64_t step = control.start.step;
+  int64_t reported = step;
+  read(step + 1);
+  read(step + 2);
+  // All ranks see it turn true at the same point.
+  bool stopping = control.any_rank_stops();
+  const auto report_through = [&](int64_t last) {
+    while (reported < last) {
+      control.on_wait(++reported);
+      StepReport report = await(reported);
+      stopping |= control.stops_if_diverged && diverged();
+      if (validates(reported) && !stopping)
+        report.validation_loss = control.validate(own_requests_);
       control.on_step(report);
-      if (slot.staging.result().stop_requests > 0) stopping = true;
     }
   };
-  const auto goes_on = [&] { return !stopping && queued.step < control.last_step; };
 
-  while (goes_on()) {
-    const int64_t step = queued.step + 1;
+  SaveClock clock(control.save_seconds);
+  while (!stopping && step < control.last_step) {
     // On the CPU, queueing a step is doing it.
-    control.on_wait(step);
+    control.on_wait(++step);
     control.before_step(step);
-    enqueue(slots[step % 2], queued, schedule.learning_rate(step), control.stop_requested());
-    queued = {step, queued.sequences + settings_.ranks * settings_.batch.step_sequences()};
-    const bool saves = control.save_every > 0 && step % control.save_every == 0;
-    report_through(saves || validates(step) ? step : step - 1);
-    if (saves && goes_on()) control.save(queued);
+    own_requests_.save = clock.due() ? 1 : 0;
+    enqueue(step, schedule.learning_rate(step));
+    report_through(step - 1);
+    read(step + 2);
+
+    control.on_wait(step);
+    requests_known_->synchronize();
+    stopping |= all_requests_.stop > 0;
+    const bool saves =
+        all_requests_.save > 0 || (control.save_every > 0 && step % control.save_every == 0);
+    const bool pauses = saves || validates(step) || settings_.backend == STEPFUSE_BACKEND_CPU;
+    if (pauses) report_through(step);
+    if (saves && !stopping && step < control.last_step) {
+      control.save(after(step));
+      clock.restart();
+    }
+    if (pauses || settings_.ranks == 1) stopping |= control.any_rank_stops();
   }
-  report_through(queued.step);
+  report_through(step);
   stream_.synchronize();
-  return queued;
+  return after(step);
 }
 
-void TrainingLoop::enqueue(InFlight& slot, const RunPosition& before, double learning_rate,
-                           bool request_stop) {
-  slot.step = before.step + 1;
-  const TraceRange range(formatted("step {}", slot.step));
+void TrainingLoop::enqueue(int64_t step, double learning_rate) {
+  const TraceRange range(formatted("step {}", step));
+  InFlight& slot = slot_of(step);
   slot.learning_rate = learning_rate;
-  const Batch& batch = slot.staging.read(before.sequences);
   stream_.record(*slot.started);
-  step_.run(slot.step, batch, learning_rate, request_stop);
+  step_.run(step, slot.staging.batch(), learning_rate, &own_requests_, [&](const Tensor& summed) {
+    stream_.copy(&all_requests_, summed.data, sizeof all_requests_);
+    stream_.record(*requests_known_);
+  });
   slot.staging.fetch_result(stream_, step_);
   stream_.record(*slot.finished);
 }
 
-StepReport TrainingLoop::await(const InFlight& slot) {
+StepReport TrainingLoop::await(int64_t step) {
+  const InFlight& slot = slot_of(step);
   slot.finished->synchronize();
-  slot.staging.check_tokens(formatted("step {}: the data", slot.step));
   const StepResult& result = slot.staging.result();
-  return {.step = slot.step,
-          .loss = result.loss,
-          .grad_norm = result.grad_norm,
-          .learning_rate = slot.learning_rate,
-          .milliseconds = slot.finished->milliseconds_since(*slot.started),
-          .skipped = result.skipped != 0,
-          .tokens = slot.staging.batch().tokens,
-          .targets = slot.staging.batch().kept_targets};
+  const Batch& batch = slot.staging.batch();
+  const StepReport report{
+      .step = step,
+      .loss = batch.kept_targets > 0 ? result.loss : std::numeric_limits<double>::quiet_NaN(),
+      .grad_norm = result.grad_norm,
+      .learning_rate = slot.learning_rate,
+      .milliseconds = slot.finished->milliseconds_since(*slot.started),
+      .skipped = result.skipped != 0,
+      .tokens = batch.tokens,
+      .targets = batch.kept_targets};
+  if ((report.targets > 0 || report.skipped) && watch_.add(report.loss, report.skipped)) {
+    std::swap(slots_[step % slots_.size()], last_sound_);
+  }
+  return report;
+}
+
+Health TrainingLoop::check_weights() {
+  Staging& staging = last_sound_->staging;
+  const int64_t targets = staging.batch().kept_targets;
+  if (targets == 0) return watch_.last_step_was_bad() ? Health::kNotFinite : Health::kSound;
+  double sum = 0;
+  for (int64_t micro_batch = 0; micro_batch < settings_.batch.micro_batches; ++micro_batch) {
+    step_.evaluate(staging.batch(), micro_batch, &own_requests_);
+    staging.fetch_result(stream_, step_);
+    stream_.synchronize();
+    sum += staging.result().loss;
+  }
+  if (!std::isfinite(sum)) return Health::kNotFinite;
+  return watch_.is_sound(sum / static_cast<double>(targets)) ? Health::kSound : Health::kDiverged;
 }
 
 }  // namespace trainer

@@ -1,18 +1,22 @@
 #pragma once
 
+#include <array>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "data/dataset.h"
 #include "device/device.h"
 #include "optimizer/schedule.h"
+#include "ranks/stop_signal.h"
+#include "step/divergence.h"
 #include "step/step.h"
 
 namespace trainer {
 
 struct StepReport {
   int64_t step = 0;
-  double loss = 0;
+  double loss = 0;       // NaN if there is no target
   double grad_norm = 0;  // before clipping
   double learning_rate = 0;
   double milliseconds = 0;
@@ -33,42 +37,61 @@ struct LoopControl {
   RunPosition start;
   int64_t last_step = 0;
   int64_t save_every = 0;      // 0 for never
+  double save_seconds = 0;     // the same; the most time between two saves
   int64_t validate_every = 0;  // the same; the schedule's last step is validated too
+  bool stops_if_diverged = true;
   // Called before the host waits for the given step.
   std::function<void(int64_t)> on_wait;
   std::function<void(const StepReport&)> on_step;
-  // Called with the device idle, after each multiple of save_every but the run's final step.
+  // Called with the device idle when a save is due, unless the run is about to end.
   std::function<void(const RunPosition&)> save;
-  // Called with the device idle. Returns the validation loss.
-  std::function<double()> validate;
-  // Once this is true on any rank, all ranks end after the same step.
-  std::function<bool()> stop_requested;
+  // Called with the device idle. Returns the validation loss, unless a stop cut it short.
+  std::function<std::optional<double>(const Requests&)> validate;
+  // Whether any rank has been asked to stop. With several ranks, called with the device idle.
+  std::function<bool()> any_rank_stops;
   // Called before the given step is queued.
   std::function<void(int64_t)> before_step;
 };
 
-// Runs the schedule's steps. The host reads and queues each step while the device runs the one
-// before, and only then waits for that one's result, so the device is never idle.
-class TrainingLoop {
+// What the weights are worth, judged by their loss on the latest batch whose step was sound.
+enum class Health : uint8_t { kSound, kDiverged, kNotFinite };
+
+// Runs the schedule's steps. The host queues each step while the device makes the update of the one
+// before, so the device is never idle, and yet a stop costs only the step in hand.
+class TrainingLoop : Immovable {
  public:
   TrainingLoop(Device& device, Stream& stream, TrainingStep& step, const StepSettings& settings,
-               const Dataset& dataset)
-      : device_(device), stream_(stream), step_(step), settings_(settings), dataset_(dataset) {}
+               const Dataset& dataset);
+  ~TrainingLoop();
 
-  // Returns with the device idle: at last_step, or short of it after a request to stop.
+  // Returns with the device idle: at last_step, or short of it after a request to stop or once the
+  // run has diverged. All ranks end after the same step.
   RunPosition run(const Schedule& schedule, const LoopControl& control);
+
+  [[nodiscard]] bool diverged() const { return watch_.diverged(); }
+  // Costs a forward pass, with the device idle. Every rank must call.
+  Health check_weights();
 
  private:
   struct InFlight;
 
-  void enqueue(InFlight& slot, const RunPosition& before, double learning_rate, bool request_stop);
-  static StepReport await(const InFlight& slot);
+  InFlight& slot_of(int64_t step);
+  void enqueue(int64_t step, double learning_rate);
+  StepReport await(int64_t step);
 
-  Device& device_;
   Stream& stream_;
   TrainingStep& step_;
   const StepSettings& settings_;
-  const Dataset& dataset_;
+  Allocation request_memory_;
+  Requests& own_requests_;
+  Requests& all_requests_;
+  StopMirror stop_mirror_;
+  std::unique_ptr<Event> requests_known_;
+  // The step in hand and the two after it. A step can ask for a stop only if the data of the next
+  // have been read before it is queued.
+  std::array<std::unique_ptr<InFlight>, 3> slots_;
+  std::unique_ptr<InFlight> last_sound_;
+  DivergenceWatch watch_;
 };
 
 }  // namespace trainer

@@ -1,5 +1,9 @@
 #include "step/staging.h"
 
+#include <algorithm>
+
+#include "ranks/stop_signal.h"
+
 namespace trainer {
 namespace {
 
@@ -30,7 +34,11 @@ Staging::Staging(Device& device, const StepSettings& settings, const BatchShape&
 const Batch& Staging::read(int64_t first_sequence, int64_t end_sequence) {
   source_.first_sequence = first_sequence;
   source_.end_sequence = end_sequence;
-  batch_.read(dataset_, shape_, source_);
+  const bool succeeded = stop_on_fault([&] {
+    batch_.read(dataset_, shape_, source_);
+    check_tokens();
+  });
+  if (!succeeded) fill_with_padding();
   const int64_t tokens = shape_.micro_batch_tokens();
   const int64_t index_size = attention_.index_size();
   for (int64_t micro_batch = 0; micro_batch < shape_.micro_batches; ++micro_batch) {
@@ -48,9 +56,23 @@ const StepResult& Staging::result() const {
   return *static_cast<const StepResult*>(result_memory_.get());
 }
 
-void Staging::check_tokens(const std::string& what) const {
-  if (result().invalid_tokens > 0)
-    refuse_token(what, largest_token(dataset_, shape_, source_), vocab_);
+// Start-up only samples the largest files.
+void Staging::check_tokens() const {
+  for (const std::span<int64_t> tokens : {batch_.inputs, batch_.targets}) {
+    const int64_t largest = *std::max_element(tokens.begin(), tokens.end());
+    if (largest >= vocab_) refuse_token("the data", largest, vocab_);
+  }
+}
+
+void Staging::fill_with_padding() {
+  const auto& documents = attention_.shape().documents;
+  const int64_t longest = documents ? documents->longest : shape_.seq_len;
+  for (int64_t token = 0; token < shape_.step_tokens(); ++token) {
+    batch_.inputs[token] = 0;
+    batch_.targets[token] = kIgnoredTarget;
+    batch_.positions[token] = token % shape_.seq_len % longest;
+  }
+  batch_.kept_targets = batch_.tokens = 0;
 }
 
 }  // namespace trainer

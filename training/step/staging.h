@@ -12,17 +12,19 @@ class Staging {
   Staging(Device& device, const StepSettings& settings, const BatchShape& shape,
           const Attention& attention, const Dataset& dataset);
 
-  // Takes this rank's share of the sequences from `first_sequence` on.
+  // Takes this rank's share of the sequences from `first_sequence` on. If the data fails, it asks
+  // for a stop and leaves a batch of padding, since the other ranks are waiting for this one.
   const Batch& read(int64_t first_sequence, int64_t end_sequence = BatchSource().end_sequence);
   void fetch_result(Stream& stream, const TrainingStep& step);
 
   [[nodiscard]] const Batch& batch() const { return batch_; }
-  // Both need the fetch to have finished. `what` names the data, if a token is beyond the
-  // vocabulary.
+  // The fetch must have finished.
   [[nodiscard]] const StepResult& result() const;
-  void check_tokens(const std::string& what) const;
 
  private:
+  void check_tokens() const;
+  void fill_with_padding();
+
   BatchShape shape_;
   int64_t vocab_;
   const Attention& attention_;

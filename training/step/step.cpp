@@ -54,8 +54,7 @@ TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
              settings.fp8),
       totals_(executor.arena().resident("tables and scalars", kF32,
                                         {unit_count(layout_) + kResultWords})),
-      result_(totals_.select(0, unit_count(layout_)).data, kU8, {sizeof(StepResult)}),
-      invalid_count_(executor.arena().resident("tables and scalars", kI32, {})) {
+      result_(totals_.select(0, unit_count(layout_)).data, kU8, {sizeof(StepResult)}) {
   if (settings.debug_delay == StreamRole::kCompute) executor.delay_work();
 }
 
@@ -68,37 +67,38 @@ void TrainingStep::initialize_for_restore() {
   executor_.arena().run_pass("tables", [&] { model_.build_tables(); });
 }
 
-void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate, bool request_stop) {
+void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate,
+                       const Requests* requests,
+                       const std::function<void(const Tensor&)>& on_summed) {
   for (int64_t micro_batch = 0; micro_batch < shape_.micro_batches; ++micro_batch) {
     const bool first = micro_batch == 0;
     const bool last = micro_batch == shape_.micro_batches - 1;
     // All micro-batches between the first and the last use memory alike, and share one plan.
     executor_.arena().run_pass(formatted("micro-batch, first {}, last {}", first, last), [&] {
-      if (first) clear_result();
+      if (first) fill(executor_, result_, 0);
       store_->begin_micro_batch(step, micro_batch);
       run_micro_batch(batch, micro_batch, batch.kept_targets, &Model::forward_backward);
       store_->end_micro_batch();
-      if (last) update(learning_rate, request_stop);
+      if (last) update(learning_rate, requests, on_summed);
     });
   }
 }
 
-void TrainingStep::evaluate(const Batch& batch) {
+void TrainingStep::evaluate(const Batch& batch, int64_t micro_batch, const Requests* requests) {
   executor_.arena().run_pass("validation", [&] {
-    clear_result();
+    fill(executor_, result_, 0);
     store_->begin_forward_only();
-    run_micro_batch(batch, /*micro_batch=*/0, /*denominator=*/1, &Model::forward);
-    sum_over_ranks(unit_count(layout_), /*request_stop=*/false);
+    run_micro_batch(batch, micro_batch, /*denominator=*/1, &Model::forward);
+    sum_over_ranks(unit_count(layout_), requests);
   });
-}
-
-void TrainingStep::clear_result() {
-  fill(executor_, result_, 0);
-  fill(executor_, invalid_count_, 0);
 }
 
 Tensor TrainingStep::result_field(size_t offset, DType dtype) const {
   return {result_.select(0, static_cast<int64_t>(offset)).data, dtype, {}};
+}
+
+Tensor TrainingStep::request_fields() const {
+  return result_.slice(0, offsetof(StepResult, requests), sizeof(Requests));
 }
 
 // A micro-batch's `count` values.
@@ -133,8 +133,7 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
                   .documents = documents,
                   .kept_targets = kept_targets,
                   .step_targets = denominator,
-                  .loss = loss,
-                  .invalid_count = invalid_count_});
+                  .loss = loss});
 
   auto args = default_args<stepfuse_scale_add_args>();
   args.x = loss;
@@ -142,27 +141,21 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
   executor_.run(args);
 }
 
-void TrainingStep::sum_over_ranks(int64_t first_total, bool request_stop) {
-  fill(executor_, result_field(offsetof(StepResult, stop_requests), kF32), request_stop ? 1 : 0);
-  // Multiplying 1 by the count turns it into a float.
-  const Tensor invalid_tokens = result_field(offsetof(StepResult, invalid_tokens), kF32);
-  fill(executor_, invalid_tokens, 1);
-  auto args = default_args<stepfuse_scale_add_args>();
-  args.out = args.x = invalid_tokens;
-  args.alpha.tensor = invalid_count_;
-  executor_.run(args);
-
+void TrainingStep::sum_over_ranks(int64_t first_total, const Requests* requests) {
+  executor_.upload(requests, request_fields());
   if (ranks_ == 1) return;
   const int64_t count = unit_count(layout_) + kSummedResultWords - first_total;
   communicator_.await(communicator_.all_reduce(totals_.slice(0, first_total, count)));
 }
 
-void TrainingStep::update(double learning_rate, bool request_stop) {
+void TrainingStep::update(double learning_rate, const Requests* requests,
+                          const std::function<void(const Tensor&)>& on_summed) {
   const TraceRange range("update");
   const std::vector<Tensor> gradients = store_->gradients();
   const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
   optimizer_.sum_squares(gradients, sums);
-  sum_over_ranks(0, request_stop);
+  sum_over_ranks(0, requests);
+  on_summed(request_fields());
   optimizer_.update(gradients, sums, learning_rate,
                     result_field(offsetof(StepResult, grad_norm), kF32),
                     result_field(offsetof(StepResult, skipped), kI32));

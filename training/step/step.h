@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -33,8 +34,7 @@ struct StepSettings {
   std::optional<int64_t> ignored_token{};     // as a target, it adds nothing to the loss
   std::optional<StreamRole> debug_delay{};    // stalls that stream, to expose a missing event
   std::optional<DocumentBounds> documents{};  // given if they are packed
-  bool validates = false;
-  bool fp8 = false;  // in the blocks' GEMMs
+  bool fp8 = false;                           // in the blocks' GEMMs
 
   [[nodiscard]] AttentionRequest attention_request() const {
     return {.shape = {batch.batch_size, batch.seq_len, model.heads, model.kv_heads, model.head_dim,
@@ -53,11 +53,16 @@ struct MemoryChoices {
   bool keep_gathered = false;  // whole weights stay from a unit's forward pass to its backward pass
 };
 
+// What a rank asks of all ranks: 1 or 0. A step sums these beside its loss.
+struct Requests {
+  float stop = 0;
+  float save = 0;
+};
+
 // What a step leaves on the device for the host to read later. It is the same on every rank.
 struct StepResult {
   float loss;
-  float invalid_tokens;
-  float stop_requests;
+  Requests requests;
   float grad_norm;
   int32_t skipped;
 };
@@ -75,10 +80,13 @@ class TrainingStep : Immovable {
   void initialize_for_restore();
 
   // Steps count from 1. The batch must stay as it is until the device has finished the step.
-  void run(int64_t step, const Batch& batch, double learning_rate, bool request_stop = false);
+  // The device reads `requests`, which is pinned, only once the gradient is done. `on_summed` can
+  // queue work on their sum before the update.
+  void run(int64_t step, const Batch& batch, double learning_rate, const Requests* requests,
+           const std::function<void(const Tensor&)>& on_summed);
   // Leaves the sum of one micro-batch's losses, over all ranks, in the result, and changes nothing
-  // else. Needs settings.validates.
-  void evaluate(const Batch& batch);
+  // else.
+  void evaluate(const Batch& batch, int64_t micro_batch, const Requests* requests);
 
   // The bytes of the latest step's StepResult.
   [[nodiscard]] const Tensor& result() const { return result_; }
@@ -91,12 +99,13 @@ class TrainingStep : Immovable {
 
  private:
   [[nodiscard]] Tensor result_field(size_t offset, DType dtype) const;
+  [[nodiscard]] Tensor request_fields() const;
   Buffer upload(std::span<const int64_t> all, int64_t micro_batch, int64_t count);
-  void clear_result();
   void run_micro_batch(const Batch& batch, int64_t micro_batch, int64_t denominator,
                        void (Model::*pass)(const MicroBatch&));
-  void sum_over_ranks(int64_t first_total, bool request_stop);
-  void update(double learning_rate, bool request_stop);
+  void sum_over_ranks(int64_t first_total, const Requests* requests);
+  void update(double learning_rate, const Requests* requests,
+              const std::function<void(const Tensor&)>& on_summed);
 
   Executor& executor_;
   BatchShape shape_;
@@ -112,7 +121,6 @@ class TrainingStep : Immovable {
   // and the fields before grad_norm.
   Tensor totals_;
   Tensor result_;
-  Tensor invalid_count_;  // I32, of this rank
 };
 
 }  // namespace trainer

@@ -11,19 +11,20 @@ Validation::Validation(Device& device, Stream& stream, TrainingStep& step,
       sequences_(sequences),
       sequences_at_once_(settings.ranks * settings.batch.batch_size) {}
 
-double Validation::mean_loss(const std::function<void()>& on_wait) {
+std::optional<double> Validation::mean_loss(const Requests& requests,
+                                            const std::function<void()>& on_wait) {
   double sum = 0;
   int64_t targets = 0;
   for (int64_t first = 0; first < sequences_; first += sequences_at_once_) {
     on_wait();
-    step_.evaluate(staging_.read(first, sequences_));
+    step_.evaluate(staging_.read(first, sequences_), /*micro_batch=*/0, &requests);
     staging_.fetch_result(stream_, step_);
     stream_.synchronize();
-    staging_.check_tokens("the validation data");
+    if (staging_.result().requests.stop > 0) return std::nullopt;
     sum += staging_.result().loss;
     targets += staging_.batch().kept_targets;
   }
-  return targets == 0 ? 0 : sum / static_cast<double>(targets);
+  return sum / static_cast<double>(targets);
 }
 
 }  // namespace trainer

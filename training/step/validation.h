@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "step/staging.h"
 
@@ -13,9 +14,10 @@ class Validation {
   Validation(Device& device, Stream& stream, TrainingStep& step, const StepSettings& settings,
              const Dataset& dataset, int64_t sequences);
 
-  // The mean over all ranks' targets that are not ignored, or 0 if there is none. Every rank must
-  // call. It waits for each micro-batch, and calls on_wait first.
-  double mean_loss(const std::function<void()>& on_wait);
+  // The mean over all ranks' targets that are not ignored, which is NaN if there is none. Nothing
+  // if a request to stop cut it short. Every rank must call. It waits for each micro-batch, and
+  // calls on_wait first.
+  std::optional<double> mean_loss(const Requests& requests, const std::function<void()>& on_wait);
 
  private:
   Stream& stream_;

@@ -1,0 +1,159 @@
+#include "checkpoint/export_folder.h"
+
+#include <optional>
+#include <set>
+
+#include "checkpoint/config_file.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/together.h"
+#include "common/checksum.h"
+
+namespace trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kPartialName = ".stepfuse-partial";
+
+std::string record_key(const Path& name) { return "stepfuse/" + name.string(); }
+
+// The file lists the parameters in the layout's order, so an element's index in the whole model is
+// its place in the data.
+std::string weights_header(const ModelLayout& layout, DType dtype, const ModelExtras& files) {
+  std::vector<TensorEntry> entries;
+  for (const Unit& unit : layout.units()) {
+    for (const Parameter& parameter : unit.parameters) {
+      entries.push_back({parameter.name, dtype, parameter.shape});
+    }
+  }
+  Metadata record;
+  for (const auto& [name, contents] : files) {
+    record[record_key(name)] = Checksum().add(contents).text();
+  }
+  return safetensors_header(entries, record);
+}
+
+// The checksums of the files that were written with the folder's weights, if we wrote those.
+std::optional<Metadata> read_record(const Path& folder) {
+  try {
+    const SafetensorsFile weights(folder / kWeightsFileName);
+    if (weights.metadata().contains(record_key(kConfigFileName))) return weights.metadata();
+    // Release 0.1.0 kept no record, but no other writer gives its header byte for byte.
+    const ModelLayout layout(parse_config(MappedFile(folder / kConfigFileName).bytes(), ""));
+    const MappedFile stored(folder / kWeightsFileName);
+    for (const DType dtype : {kF32, kBF16}) {
+      if (stored.bytes().starts_with(weights_header(layout, dtype, {}))) return Metadata();
+    }
+  } catch (const AccessError&) {
+    throw;
+  } catch (const Error&) {
+    // Missing or in another form, so not ours.
+  }
+  return std::nullopt;
+}
+
+// Whether removing the file loses nothing of the user's.
+bool is_expendable(const Path& folder, const Path& name, const Metadata& record,
+                   const ModelExtras& replacements) {
+  if (!is_regular_file(folder / name)) return false;
+  const MappedFile file(folder / name);
+  if (replacements.contains(name) && replacements.at(name) == file.bytes()) return true;
+  const auto written = record.find(record_key(name));
+  return written != record.end() && written->second == Checksum().add(file.bytes()).text();
+}
+
+}  // namespace
+
+ExportFolder::Contents ExportFolder::contents() const {
+  if (!is_taken(folder_)) return Contents::kNothing;
+  if (!is_directory(folder_)) return Contents::kOtherModel;
+  if (read_record(folder_)) return Contents::kOurModel;
+  Contents contents = Contents::kNothing;
+  for (const auto& entry : fs::directory_iterator(folder_)) {
+    if (entry.path().extension() == ".safetensors") return Contents::kOtherModel;
+    if (entry.path().filename() != kPartialName) contents = Contents::kOtherFiles;
+  }
+  return contents;
+}
+
+std::vector<Path> ExportFolder::write(const ModelExtras& files, const ModelLayout& layout,
+                                      DType dtype, const std::vector<StateShard>& state,
+                                      Transfer& transfer, Replacing replacing) const {
+  const Placement& place = team_.placement();
+  // Inside a folder that exists, since that may be a link to another disk.
+  const Path beside = folder_.string() + kPartialName;
+  const bool inside = on_any_rank(team_, place.rank == 0 && is_directory(folder_));
+  const Path partial = inside ? folder_ / kPartialName : beside;
+  const std::string header = weights_header(layout, dtype, files);
+
+  const auto write_own_ranges = [&] {
+    OutputFile file(partial / kWeightsFileName, header.size());
+    for (const StateShard& shard : state) {
+      const int64_t first = layout.units()[shard.unit].first_index + shard.first;
+      file.seek(header.size() + byte_count(dtype, {first}));
+      transfer.download(shard.weights, [&](std::string_view bytes) { file.write(bytes); });
+    }
+    file.sync();
+  };
+  const auto write = [&] {
+    on_first_rank(team_, [&] {
+      write_model_extras(files, partial);
+      write_file(partial / kWeightsFileName, header);
+    });
+    // On a network file system, machines that write parts of one page at once can undo each other.
+    const int turns = place.local_ranks == place.ranks ? 1 : place.ranks;
+    for (int turn = 0; turn < turns; ++turn) {
+      team_.begin("writing " + folder_.string());
+      on_every_rank(team_, [&] {
+        if (place.rank % turns == turn) write_own_ranges();
+      });
+    }
+  };
+  const auto discard = [&] {
+    remove_all(beside);
+    remove_all(partial);
+  };
+  std::vector<Path> kept;
+  write_folder(team_, partial, write, discard, [&] { kept = install(partial, files, replacing); });
+  return kept;
+}
+
+std::vector<Path> ExportFolder::install(const Path& partial, const ModelExtras& files,
+                                        Replacing replacing) const {
+  if (!is_taken(folder_)) {
+    publish_folder(partial, folder_);
+    return {};
+  }
+  // Not every file system can lock a folder, and users take no locks.
+  const Contents found = contents();
+  if (found == Contents::kOtherModel || (found == Contents::kOurModel && !replacing.model)) {
+    const Path aside = unused_path(folder_, ".other");
+    publish_folder(partial, aside);
+    fail("something else has written {} meanwhile; this run's model is in {}", folder_.string(),
+         aside.string());
+  }
+
+  const Metadata record = read_record(folder_).value_or(Metadata());
+  const std::vector<Path> extras = model_extra_names(folder_);
+  std::set<Path> names(extras.begin(), extras.end());
+  for (const auto& file : files) names.insert(file.first);
+  std::vector<Path> kept;
+  for (const Path& name : names) {
+    const Path path = folder_ / name;
+    const bool written = files.contains(name);
+    if (is_expendable(folder_, name, record, files)) {
+      if (!written) remove(path);
+    } else if (is_taken(path) && (written || replacing.tokenizer)) {
+      kept.push_back(set_aside(path, ".kept"));
+    }
+    if (!written) continue;
+    make_writable_folder(path.parent_path());
+    fs::rename(partial / name, path);
+  }
+  fs::rename(partial / kWeightsFileName, folder_ / kWeightsFileName);
+  sync_folder(folder_);
+  remove_all(partial);
+  return kept;
+}
+
+}  // namespace trainer

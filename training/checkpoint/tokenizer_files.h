@@ -1,0 +1,37 @@
+// What the trainer needs to know of a model's tokenizer, which it never runs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "checkpoint/model_extras.h"
+
+namespace trainer {
+
+class TokenizerFiles {
+ public:
+  TokenizerFiles() = default;
+  // `folder` is for messages.
+  TokenizerFiles(const ModelExtras& extras, const Path& folder);
+
+  [[nodiscard]] static bool any_in(const ModelExtras& extras);
+
+  // What tells this tokenizer from others. Saving its files again leaves it as it is.
+  [[nodiscard]] std::string identity() const;
+  // Whether it may be the tokenizer that a token file's header describes. 0 stands for unknown.
+  [[nodiscard]] bool matches(uint32_t file_checksum, uint32_t vocabulary_checksum) const;
+  [[nodiscard]] bool is_special(int64_t token) const { return special_.contains(token); }
+
+ private:
+  std::set<uint32_t> file_checksums_;
+  std::optional<uint32_t> vocabulary_checksum_;
+  std::set<int64_t> special_;
+};
+
+// Makes the generation config stop at these tokens too. It stays as it is if it already does.
+void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens,
+                     const std::string& config_json, const Path& folder);
+
+}  // namespace trainer

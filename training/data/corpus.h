@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "data/data_file.h"
+#include "data/document_file.h"
+#include "data/token_file.h"
+
+namespace trainer {
+
+// What a run of documents holds. A chat is a document that is trained only in part: its replies
+// depend on its prompts, so it must not be cut.
+struct DocumentSurvey {
+  // In places of a sequence, which are one fewer than the tokens.
+  int64_t places = 0;
+  int64_t longest = 0;
+  int64_t longest_chat = 0;
+  // Of a sample, how many documents end with each trained token.
+  std::map<int64_t, int64_t> chat_endings;
+  std::map<int64_t, int64_t> text_endings;
+};
+
+// A data file of any kind. Opening it reads it through, so that its faults show before training.
+class Corpus : Immovable {
+ public:
+  explicit Corpus(
+      const Path& path, const std::function<void()>& on_progress = [] {});
+
+  [[nodiscard]] const DataFile& file() const { return file_; }
+  // It is one of these two.
+  [[nodiscard]] const DocumentFile* documents() const {
+    return documents_ ? &*documents_ : nullptr;
+  }
+  [[nodiscard]] const TokenFile* tokens() const { return tokens_ ? &*tokens_ : nullptr; }
+
+  // What tells these data from others, wherever the file lies.
+  [[nodiscard]] std::string identity() const;
+  [[nodiscard]] int64_t largest_token() const { return largest_token_; }
+
+  // For a file of documents.
+  [[nodiscard]] DocumentSurvey survey(const Extent& members) const;
+  // Whether the whole file was read, and its training documents have no trained token.
+  [[nodiscard]] bool has_nothing_to_train() const;
+
+ private:
+  void scan_documents(const std::function<void()>& on_progress);
+  [[nodiscard]] bool is_chat(const Extent& document) const;
+
+  DataFile file_;
+  std::optional<DocumentFile> documents_;
+  std::optional<TokenFile> tokens_;
+  int64_t largest_token_ = 0;
+};
+
+}  // namespace trainer
