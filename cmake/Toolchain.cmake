@@ -36,11 +36,11 @@ endif()
 option(STEPFUSE_CUDA "Build the CUDA back end" ${cuda_found})
 
 # The first GPU's architecture. Where there is no GPU that the kernels support, an everyday build
-# takes Hopper's. pip's, which may be making an image for another machine, takes the fewest that run
-# on every supported GPU.
+# takes Hopper's. pip's, which may be making an image for another machine, takes the fewest that serve
+# every supported GPU. Ada can run sm_80's code, but that has no instruction to convert to FP8.
 function(stepfuse_local_architecture result)
   if(SKBUILD)
-    set(${result} 80-real 90 PARENT_SCOPE)
+    set(${result} 80-real 89-real 90 PARENT_SCOPE)
   else()
     set(${result} 90 PARENT_SCOPE)
   endif()
@@ -57,7 +57,7 @@ endfunction()
 
 if(STEPFUSE_CUDA)
   if(STEPFUSE_ALL_GPUS)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120-real 90-virtual)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100-real 120-real 90-virtual)
   elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     stepfuse_local_architecture(architecture)
     set(CMAKE_CUDA_ARCHITECTURES ${architecture} CACHE STRING "GPU architectures to compile for")

@@ -1,6 +1,7 @@
 """`cmake --install`, as projects outside the tree use it."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,13 @@ def test_missing_system_packages_are_named_together(tmp_path):
     result = attempt("cmake", "-GNinja", "-DSTEPFUSE_CUDA=OFF", *hidden, REPOSITORY, cwd=tmp_path)
     assert result.returncode != 0
     assert "apt-get install libcli11-dev libfmt-dev\n" in result.stderr
+
+
+def test_a_release_has_code_for_ada(tmp_path):
+    """sm_80's code runs there too, but converts to FP8 through doubles."""
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if not nvcc or "compute_120" not in run(nvcc, "--list-gpu-arch", cwd=tmp_path):
+        pytest.skip("a release needs CUDA 12.8")
+    options = ["-DSTEPFUSE_BUILD_TRAINER=OFF", "-DSTEPFUSE_BUILD_TESTS=OFF"]
+    run("cmake", "--preset=release", "-B", tmp_path, *options, cwd=REPOSITORY)
+    assert "arch=compute_89,code=[sm_89]" in (tmp_path / "compile_commands.json").read_text()
