@@ -1,5 +1,6 @@
 add_executable(stepfuse-trainer-tests
   config_file_test.cpp
+  control_test.cpp
   data_test.cpp
   memory_test.cpp
   packing_test.cpp

@@ -22,7 +22,7 @@ class Collectives : Immovable {
   virtual void all_reduce(const Tensor& values, Stream& stream) = 0;
 };
 
-// NCCL for GPU ranks and MPI for CPU ranks. The team has more than one rank.
+// NCCL for GPU ranks, and the team's world for CPU ranks. The team has more than one rank.
 std::unique_ptr<Collectives> open_collectives(Team& team, stepfuse_backend backend);
 
 // For one rank's share of a job that is not there: local copies of the same sizes stand in.

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "collectives/backends.h"
+#include "collectives/fault_poller.h"
 #include "common/error.h"
 #include "common/shared_library.h"
 
@@ -16,6 +17,8 @@ struct Nccl {
   decltype(::ncclAllGather)* ncclAllGather = TRAINER_IMPORT(library, ncclAllGather);
   decltype(::ncclAllReduce)* ncclAllReduce = TRAINER_IMPORT(library, ncclAllReduce);
   decltype(::ncclCommDestroy)* ncclCommDestroy = TRAINER_IMPORT(library, ncclCommDestroy);
+  decltype(::ncclCommGetAsyncError)* ncclCommGetAsyncError =
+      TRAINER_IMPORT(library, ncclCommGetAsyncError);
   decltype(::ncclCommInitRank)* ncclCommInitRank = TRAINER_IMPORT(library, ncclCommInitRank);
   decltype(::ncclGetErrorString)* ncclGetErrorString = TRAINER_IMPORT(library, ncclGetErrorString);
   decltype(::ncclGetLastError)* ncclGetLastError = TRAINER_IMPORT(library, ncclGetLastError);
@@ -28,10 +31,22 @@ const Nccl& nccl() {
   return instance;
 }
 
+std::string failure_text(ncclResult_t status, const char* action) {
+  return formatted("NCCL failed to {}: {}. {}", action, nccl().ncclGetErrorString(status),
+                   nccl().ncclGetLastError(nullptr));
+}
+
 void check_nccl(ncclResult_t status, const char* action) {
-  if (status == ncclSuccess) return;
-  fail("NCCL failed to {}: {}. {}", action, nccl().ncclGetErrorString(status),
-       nccl().ncclGetLastError(nullptr));
+  if (status != ncclSuccess) throw Error(failure_text(status, action));
+}
+
+// A network fault fails no call: the collective only never ends.
+std::optional<std::string> network_fault(ncclComm_t communicator) {
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t status = nccl().ncclCommGetAsyncError(communicator, &state);
+  if (status != ncclSuccess) return failure_text(status, "report its state");
+  if (state == ncclSuccess || state == ncclInProgress) return std::nullopt;
+  return failure_text(state, "finish a collective");
 }
 
 ncclDataType_t type_of(const Tensor& tensor) {
@@ -53,10 +68,12 @@ class NcclCollectives final : public Collectives {
     team.exchange({id.internal, sizeof id.internal})[0].copy(id.internal, sizeof id.internal);
     check_nccl(nccl().ncclCommInitRank(&communicator_, placement.ranks, id, placement.rank),
                "connect the ranks");
+    poller_.emplace(team, [this] { return network_fault(communicator_); });
   }
 
-  // After a fault this would wait for ranks that are not coming. The process is about to exit.
   ~NcclCollectives() override {
+    poller_.reset();
+    // After a fault this would wait for ranks that are not coming. The process is about to exit.
     if (std::uncaught_exceptions() == 0) nccl().ncclCommDestroy(communicator_);
   }
 
@@ -78,6 +95,7 @@ class NcclCollectives final : public Collectives {
 
  private:
   ncclComm_t communicator_ = nullptr;
+  std::optional<FaultPoller> poller_;
 };
 
 }  // namespace

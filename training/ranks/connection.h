@@ -23,6 +23,7 @@ enum class MessageKind : uint8_t {
   kValue,      // one rank's part of an exchange
   kOverdue,    // to rank 0: the sender's deadline has passed
   kAbort,      // from rank 0: why the receiver must exit
+  kProgress,   // either way: an activity in which some rank has got further
 };
 
 struct Message {

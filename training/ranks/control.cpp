@@ -16,7 +16,7 @@ constexpr int kMissedHeartbeatsOfASilentRank = 4;
 
 }  // namespace
 
-Control::Control(const Placement& placement, std::vector<Peer> peers, const Watchdog& watchdog)
+Control::Control(const Placement& placement, std::vector<Peer> peers, Watchdog& watchdog)
     : rank_(placement.rank),
       ranks_(placement.ranks),
       watchdog_(watchdog),
@@ -54,6 +54,11 @@ std::vector<std::string> Control::exchange(const std::string& value) {
   return values;
 }
 
+void Control::report_fault(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  if (!finished_) abort_job(formatted("{}: {}", watchdog_.activity(), cause));
+}
+
 void Control::finish() {
   exchange("");
   {
@@ -65,8 +70,10 @@ void Control::finish() {
 }
 
 std::string Control::next_value(Link& link, std::unique_lock<std::mutex>& lock) {
+  waiting_ = true;
   news_.wait(lock,
              [&] { return !link.values.empty() || (finished_ && !link.peer.connection.open()); });
+  waiting_ = false;
   if (link.values.empty()) return {};
   std::string value = std::move(link.values.front());
   link.values.pop_front();
@@ -101,6 +108,12 @@ void Control::read_from(Link& link) {
       link.values.push_back(std::move(message->text));
     } else if (message->kind == MessageKind::kHeartbeat) {
       link.activity = message->text;
+    } else if (message->kind == MessageKind::kProgress) {
+      if (rank_ == 0) {
+        progress_.insert(message->text);
+      } else {
+        hear_of_progress(message->text);
+      }
     } else if (message->kind == MessageKind::kOverdue) {
       abort_job(message->text + suspects(link.activity));
     } else if (message->kind == MessageKind::kAbort) {
@@ -114,15 +127,16 @@ void Control::read_from(Link& link) {
 }
 
 void Control::keep_time() {
+  if (now() - last_heartbeat_ >= heartbeat_interval_) {
+    if (rank_ != 0) links_[0].peer.connection.send(MessageKind::kHeartbeat, watchdog_.activity());
+    share_progress();
+    last_heartbeat_ = now();
+  }
   if (rank_ == 0) {
     if (watchdog_.overdue()) abort_job(watchdog_.timeout_text() + suspects(watchdog_.activity()));
     return;
   }
   Connection& rank_zero = links_[0].peer.connection;
-  if (now() - last_heartbeat_ >= heartbeat_interval_) {
-    rank_zero.send(MessageKind::kHeartbeat, watchdog_.activity());
-    last_heartbeat_ = now();
-  }
   if (!reported_overdue_ && watchdog_.overdue()) {
     rank_zero.send(MessageKind::kOverdue, watchdog_.timeout_text());
     reported_overdue_ = now();
@@ -132,10 +146,41 @@ void Control::keep_time() {
   }
 }
 
+void Control::share_progress() {
+  const std::optional<std::string> own = watchdog_.take_progress();
+  if (rank_ != 0) {
+    if (own) links_[0].peer.connection.send(MessageKind::kProgress, *own);
+    return;
+  }
+  if (own) progress_.insert(*own);
+  // One rank's progress must not hide that another has stopped.
+  if (!silent_ranks().empty()) return;
+  for (const std::string& activity : progress_) {
+    hear_of_progress(activity);
+    for (Link& link : links_) link.peer.connection.send(MessageKind::kProgress, activity);
+  }
+  progress_.clear();
+}
+
+// A rank that is still at its own share of the same work must make its own progress.
+void Control::hear_of_progress(const std::string& activity) {
+  if (waiting_ || activity != watchdog_.activity()) watchdog_.renew();
+}
+
+std::vector<int> Control::silent_ranks() const {
+  std::vector<int> silent;
+  for (const Link& link : links_) {
+    if (now() - link.last_heard > kMissedHeartbeatsOfASilentRank * heartbeat_interval_) {
+      silent.push_back(link.peer.rank);
+    }
+  }
+  return silent;
+}
+
 // A paused or cut-off rank is silent. One that is stuck still has a heartbeat, but may be
 // elsewhere.
 std::string Control::suspects(const std::string& overdue_activity) const {
-  std::vector<int> silent;
+  const std::vector<int> silent = silent_ranks();
   std::string elsewhere;
   const auto compare = [&](int rank, const std::string& activity) {
     if (elsewhere.empty() && activity != overdue_activity) {
@@ -143,12 +188,7 @@ std::string Control::suspects(const std::string& overdue_activity) const {
     }
   };
   compare(0, watchdog_.activity());
-  for (const Link& link : links_) {
-    if (now() - link.last_heard > kMissedHeartbeatsOfASilentRank * heartbeat_interval_) {
-      silent.push_back(link.peer.rank);
-    }
-    compare(link.peer.rank, link.activity);
-  }
+  for (const Link& link : links_) compare(link.peer.rank, link.activity);
   if (!silent.empty()) return ": no answer from " + ranks_text(silent);
   return elsewhere.empty() ? ": every rank is alive and has got this far" : elsewhere;
 }

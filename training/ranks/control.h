@@ -4,6 +4,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -18,11 +19,12 @@ namespace trainer {
 // everyone, so it finds the cause of a fault and tells the rest.
 class Control : Immovable {
  public:
-  Control(const Placement& placement, std::vector<Peer> peers, const Watchdog& watchdog);
+  Control(const Placement& placement, std::vector<Peer> peers, Watchdog& watchdog);
   ~Control();
 
   // As Team's.
   std::vector<std::string> exchange(const std::string& value);
+  void report_fault(const std::string& cause);
   void finish();
 
  private:
@@ -40,12 +42,15 @@ class Control : Immovable {
   void serve();
   void read_from(Link& link);
   void keep_time();
+  void share_progress();
+  void hear_of_progress(const std::string& activity);
+  [[nodiscard]] std::vector<int> silent_ranks() const;
   [[nodiscard]] std::string suspects(const std::string& overdue_activity) const;
   [[noreturn]] void abort_job(const std::string& reason);
 
   int rank_;
   int ranks_;
-  const Watchdog& watchdog_;
+  Watchdog& watchdog_;
   Seconds heartbeat_interval_;
   Descriptor wakeup_;
   std::mutex mutex_;
@@ -53,6 +58,8 @@ class Control : Immovable {
   std::vector<Link> links_;
   Moment last_heartbeat_{};
   std::optional<Moment> reported_overdue_;
+  std::set<std::string> progress_;  // activities that rank 0 has yet to pass on
+  bool waiting_ = false;            // for a value
   bool finished_ = false;
   bool closing_ = false;
   std::thread thread_;

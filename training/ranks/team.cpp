@@ -24,6 +24,7 @@ class LoneRank final : public Team {
  public:
   [[nodiscard]] const Placement& placement() const override { return placement_; }
   void begin(const std::string& /*activity*/) override {}
+  void report_fault(const std::string& cause) override { exit_rank(0, cause); }
   std::vector<std::string> exchange(const std::string& value) override { return {value}; }
   World& world() override { throw std::logic_error("one rank has no world"); }
   void finish() override {}
@@ -78,6 +79,7 @@ class ConnectedTeam final : public Team {
 
   [[nodiscard]] const Placement& placement() const override { return placement_; }
   void begin(const std::string& activity) override { watchdog_.begin(activity); }
+  void report_fault(const std::string& cause) override { control_->report_fault(cause); }
   std::vector<std::string> exchange(const std::string& value) override {
     return control_->exchange(value);
   }

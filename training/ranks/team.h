@@ -35,7 +35,12 @@ class Team : Immovable {
 
   // Says what this rank is now doing ("step 3"), and gives it the timeout to get to its next call.
   // Past that, or when another rank is lost, the process exits with a message that names it.
+  // Each call also renews the deadline of ranks that wait for this one: those in exchange(), and
+  // those at another activity, which may be in a collective.
   virtual void begin(const std::string& activity) = 0;
+
+  // From any thread: exits with this cause, unless the job has finished.
+  virtual void report_fault(const std::string& cause) = 0;
 
   // Every rank's value, by rank. All must call, so it is a barrier too. Never inside a GPU's step.
   virtual std::vector<std::string> exchange(const std::string& value) = 0;

@@ -40,6 +40,17 @@ void Watchdog::begin(const std::string& activity) {
   const std::lock_guard lock(mutex_);
   activity_ = activity;
   spent_ = Seconds(0);
+  progressed_ = true;
+}
+
+void Watchdog::renew() {
+  const std::lock_guard lock(mutex_);
+  spent_ = Seconds(0);
+}
+
+std::optional<std::string> Watchdog::take_progress() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(progressed_, false) ? std::optional(activity_) : std::nullopt;
 }
 
 std::string Watchdog::activity() const {

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -28,6 +29,10 @@ class Watchdog : Immovable {
   ~Watchdog();
 
   void begin(const std::string& activity);
+  // Gives the present activity the whole timeout again.
+  void renew();
+  // The activity, if begin() has been called since this was.
+  std::optional<std::string> take_progress();
 
   [[nodiscard]] Seconds timeout() const { return timeout_; }
   [[nodiscard]] std::string activity() const;
@@ -43,6 +48,7 @@ class Watchdog : Immovable {
   mutable std::mutex mutex_;
   std::condition_variable dismissal_;
   bool dismissed_ = false;
+  bool progressed_ = false;
   std::string activity_;
   Seconds spent_{0};
   std::thread thread_;
