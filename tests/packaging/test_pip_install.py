@@ -190,6 +190,11 @@ def test_python_commands_name_their_extra(from_wheel, tmp_path, name, flags):
     assert f"stepfuse[{name}]" in result.stderr
 
 
+def test_the_ranks_flag_needs_no_mpi(from_wheel, tmp_path):
+    run(from_wheel.trainer, *TINY, "--steps=2", "--metrics=log", "--ranks=2", cwd=tmp_path)
+    assert len(losses_in(tmp_path / "log")) == 2
+
+
 def test_cpu_ranks_meet_without_mpi(from_wheel, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

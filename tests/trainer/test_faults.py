@@ -61,7 +61,7 @@ def test_the_launcher_leaves_nothing_after_a_fault(
         launcher = job.start(ranks=2, steps=ENDLESS, timeout=timeout)
         job.await_step(3)
         job.signal_rank(1, fault)
-        assert re.search(r"rank 0: step \d+: .*rank 1", job.outcome(launcher, 1, 128 + fault))
+        assert re.search(r"rank 0: step \d+: .*rank 1", job.outcome(launcher, 1))
         assert not job.processes()
 
 

@@ -119,7 +119,6 @@ def test_port_in_use(job: Job) -> None:
         ({"WORLD_SIZE": "3", "RANK": "0"}, "--ranks 2 contradicts"),
         ({"WORLD_SIZE": "2", "RANK": "0"}, "--rendezvous HOST:PORT"),
         ({"WORLD_SIZE": "2", "RANK": "0", "MASTER_PORT": "65535"}, "MASTER_PORT=65535"),
-        ({"PATH": "/nonexistent"}, "cannot start mpirun"),
     ],
 )
 def test_bad_variables(job: Job, variables: dict[str, str], complaint: str) -> None:

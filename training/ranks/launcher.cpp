@@ -1,11 +1,9 @@
 // --ranks N: starts the ranks on this machine, passes on a request to stop, and outlives them all.
-#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <set>
@@ -17,7 +15,6 @@
 #include "ranks/stop_signal.h"
 #include "ranks/team.h"
 #include "ranks/variables.h"
-#include "ranks/world.h"
 
 namespace trainer {
 namespace {
@@ -36,8 +33,6 @@ class Launcher : Immovable {
  public:
   Launcher(const TeamOptions& options, std::vector<std::string> command)
       : options_(options), ranks_(*options.ranks), command_(std::move(command)) {
-    // Should mpirun die, its ranks become our children rather than init's.
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
     // An inherited SIG_IGN would discard the children's exit statuses.
     std::signal(SIGCHLD, SIG_DFL);
     catch_stop_signals();
@@ -51,8 +46,9 @@ class Launcher : Immovable {
     }
   }
 
-  // Each rank gets the variables that torchrun would give it.
-  void start_directly() {
+  // Each rank gets the variables that torchrun would give it. mpirun would do for CPU ranks, but it
+  // listens on every interface, whatever it is told.
+  void start() {
     Descriptor listener;
     if (options_.rendezvous.empty()) {
       const Address loopback{"127.0.0.1"};
@@ -66,32 +62,9 @@ class Launcher : Immovable {
     for (int rank = 0; rank < ranks_; ++rank) {
       set_variable("RANK", std::to_string(rank));
       set_variable("LOCAL_RANK", std::to_string(rank));
-      const pid_t child = spawn(command_, SIGKILL, rank == 0 ? listener.number() : -1);
+      const pid_t child = spawn(command_, rank == 0 ? listener.number() : -1);
       children_[child] = formatted("rank {}", rank);
     }
-  }
-
-  // Open MPI's settings go by variables, which other implementations ignore, as they would not
-  // flags.
-  void start_through_mpirun() {
-    require_mpi("--ranks on the CPU");
-    for (const char* name : {"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) unsetenv(name);
-    default_variable("OMP_NUM_THREADS", std::to_string(threads_per_rank(ranks_)));
-    default_variable("OMP_WAIT_POLICY", "passive");
-    default_variable("OMPI_ALLOW_RUN_AS_ROOT", "1");
-    default_variable("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
-    default_variable("OMPI_MCA_orte_execute_quiet", "1");
-    default_variable("OMPI_MCA_mpi_yield_when_idle", "1");
-    // Shared memory only, and without the system call that containers forbid.
-    default_variable("OMPI_MCA_pml", "ob1");
-    default_variable("OMPI_MCA_btl", "self,vader");
-    default_variable("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
-    std::vector<std::string> command{"mpirun", "-n", std::to_string(ranks_), "-bind-to", "none"};
-    // Naming the slots allows more ranks than cores.
-    command.insert(command.end(), {"-host", formatted("localhost:{}", ranks_)});
-    command.insert(command.end(), command_.begin(), command_.end());
-    // At SIGTERM mpirun kills its ranks, paused ones too, and removes its files.
-    children_[spawn(command, SIGTERM)] = "mpirun";
   }
 
   // The exit status of the first child to fail, or 0.
@@ -150,11 +123,7 @@ std::optional<int> launch_ranks(const TeamOptions& options, int argc, char** arg
   std::vector<std::string> command(argv, argv + argc);
   command[0] = own_program();
   Launcher launcher(options, std::move(command));
-  if (options.on_gpu) {
-    launcher.start_directly();
-  } else {
-    launcher.start_through_mpirun();
-  }
+  launcher.start();
   return launcher.supervise();
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -37,7 +38,7 @@ pid_t parent_of(pid_t process) {
 
 std::string own_program() { return std::filesystem::read_symlink(kOwnProgram); }
 
-pid_t spawn(const std::vector<std::string>& command, int orphan_signal, int descriptor) {
+pid_t spawn(const std::vector<std::string>& command, int descriptor) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
@@ -53,10 +54,10 @@ pid_t spawn(const std::vector<std::string>& command, int orphan_signal, int desc
   int cause = errno;
   if (child == 0) {
     setsid();
-    prctl(PR_SET_PDEATHSIG, orphan_signal);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (descriptor >= 0) fcntl(descriptor, F_SETFD, 0);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    if (getppid() == parent) execvp(words[0], words.data());
+    if (getppid() == parent) execv(words[0], words.data());
     cause = errno;
     [[maybe_unused]] const ssize_t written = write(writer.number(), &cause, sizeof cause);
     _exit(1);

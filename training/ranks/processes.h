@@ -10,9 +10,9 @@ namespace trainer {
 
 std::string own_program();
 
-// Runs a command, found on PATH, in a session of its own, so that a terminal's Ctrl-C does not
-// reach it. It gets `orphan_signal` if this process dies, and keeps `descriptor` open.
-pid_t spawn(const std::vector<std::string>& command, int orphan_signal, int descriptor = -1);
+// Runs a command in a session of its own, so that a terminal's Ctrl-C does not
+// reach it. It is killed if this process dies, and keeps `descriptor` open, unless that is -1.
+pid_t spawn(const std::vector<std::string>& command, int descriptor);
 
 // Children, their children, and so on.
 std::vector<pid_t> descendants();
