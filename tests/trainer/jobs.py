@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 import uuid
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 from trainer_cli import BINARY
@@ -24,6 +26,7 @@ SETTINGS = {
 }
 PATIENCE_SECONDS = 90
 ENDLESS = 10**6
+LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 Process = subprocess.Popen[bytes]
 
@@ -83,7 +86,10 @@ class Job:
         environment = os.environ | SETTINGS | {"TEST_JOB": self.mark} | (variables or {})
         log = self.folder / f"{self.mark}-{len(self.logs)}.log"
         with log.open("w") as file:
-            process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+            # A session of its own has no terminal, wherever the tests run.
+            process = subprocess.Popen(
+                command, env=environment, stdout=file, stderr=file, start_new_session=True
+            )
         self.logs[process] = log
         return process
 
@@ -119,6 +125,22 @@ class Job:
                 if f"TEST_JOB={self.mark}" in variables:
                     found[int(path.name)] = variables
         return found
+
+    def listening_hosts(self) -> set[str]:
+        """Where the job's processes accept TCP connections."""
+        sockets = set()
+        for pid in self.processes():
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    sockets.add(str(descriptor.readlink()))
+        hosts = set()
+        for table in Path("/proc/net").glob("tcp*"):
+            for fields in map(str.split, table.read_text().splitlines()[1:]):
+                if fields[3] == LISTENING and f"socket:[{fields[9]}]" in sockets:
+                    words = array("I", bytes.fromhex(fields[1].split(":")[0]))
+                    words.byteswap()
+                    hosts.add(str(ip_address(words.tobytes())))
+        return hosts
 
     def signal_rank(self, rank: int, number: signal.Signals) -> None:
         names = {f"{name}={rank}" for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")}

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
 
-from jobs import Job, torchrun, wait_until
+from jobs import ENDLESS, Job, Process, torchrun, wait_until
 from trainer_cli import BINARY, REPOSITORY, THREADS
 
 
@@ -65,6 +66,103 @@ def test_a_batch_script_is_not_a_rank(job: Job) -> None:
     variables = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
     job.outcome(job.start(variables=variables), 0)
     assert_matches_one_rank(job, 1)
+
+
+SRUN_SHELL = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000"}
+SRUN_SHELL |= {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
+IN_A_TERMINAL = [
+    sys.executable,
+    "-c",
+    "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))",
+]
+
+
+@pytest.mark.parametrize("ranks", [None, 1, 2, 4])
+def test_an_srun_shell_is_not_a_rank(job: Job, ranks: int | None) -> None:
+    job.outcome(job.start((), SRUN_SHELL, **({"ranks": ranks} if ranks else {})), 0)
+    assert_matches_one_rank(job, ranks or 1)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        SRUN_SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4"},
+        SRUN_SHELL | {"PMIX_RANK": "0"},
+        SRUN_SHELL | {"MASTER_ADDR": "127.0.0.1"},
+        SRUN_SHELL | {"SLURM_STEP_ID": "4294967290", "SLURM_PTY_PORT": ""},
+    ],
+    ids=["pmi2", "pmix", "address", "salloc"],
+)
+def test_other_slurm_shells_are_not_ranks(job: Job, variables: dict[str, str]) -> None:
+    job.outcome(job.start(IN_A_TERMINAL, variables), 0)
+    assert_matches_one_rank(job, 1)
+
+
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_srun_in_an_srun_shell_starts_ranks(job: Job, by_flag: bool) -> None:
+    step = SRUN_SHELL | {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {} if by_flag else {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port - 1)}
+    flags = {"rendezvous": f"127.0.0.1:{job.port}"} if by_flag else {}
+    for process in [job.start((), step | {"SLURM_PROCID": rank}, **flags) for rank in "01"]:
+        job.outcome(process, 0)
+    assert_matches_one_rank(job, 2)
+
+
+def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job: Job) -> None:
+    as_the_task = [*IN_A_TERMINAL, "sh", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "sh"]
+    assert "4 ranks need --rendezvous" in job.outcome(job.start(as_the_task, SRUN_SHELL), 1)
+
+
+@pytest.mark.parametrize(
+    ("rank_name", "count_name", "id_name"),
+    [
+        ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+        ("RANK", "WORLD_SIZE", "SLURM_JOB_ID"),
+        ("RANK", "WORLD_SIZE", "STEPFUSE_JOB_ID"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"),
+        ("PMI_RANK", "PMI_SIZE", "PMI_JOBID"),
+    ],
+)
+def test_a_rank_of_another_job_is_turned_away(
+    job: Job, rank_name: str, count_name: str, id_name: str
+) -> None:
+    def start(rank: str, job_id: str) -> Process:
+        variables = {rank_name: rank, count_name: "2", id_name: job_id}
+        return job.start(variables=variables, rendezvous=f"127.0.0.1:{job.port}")
+
+    first = start("0", "7")
+    assert "belongs to another job" in job.outcome(start("1", "8"), 1)
+    job.outcome(start("1", "7"), 0)
+    job.outcome(first, 0)
+    assert_matches_one_rank(job, 2)
+
+
+@pytest.mark.parametrize(
+    ("shared", "slurm_jobs"), [({}, ["7", ""]), ({"STEPFUSE_JOB_ID": "ours"}, ["7", "8"])]
+)
+def test_a_job_may_reach_beyond_one_of_slurms(
+    job: Job, shared: dict[str, str], slurm_jobs: list[str]
+) -> None:
+    shared = shared | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"MASTER_PORT": str(job.port - 1)}
+    own = [{"RANK": str(rank), "SLURM_JOB_ID": name} for rank, name in enumerate(slurm_jobs)]
+    for process in [job.start(variables=shared | variables) for variables in own]:
+        job.outcome(process, 0)
+    assert_matches_one_rank(job, 2)
+
+
+def test_rank_zero_listens_only_at_the_address_named(job: Job) -> None:
+    variables = {"RANK": "0", "WORLD_SIZE": "2"}
+    job.start(variables=variables, rendezvous=f"127.0.0.2:{job.port}")
+    wait_until(job.listening_hosts, "rank 0 to listen")
+    assert job.listening_hosts() == {"127.0.0.2"}
+
+
+def test_ranks_on_one_machine_listen_only_on_loopback(tmp_path: Path, device: str) -> None:
+    with Job(tmp_path, device) as job:
+        job.start(ranks=2, steps=ENDLESS)
+        job.await_step(1)
+        assert [host for host in job.listening_hosts() if not ip_address(host).is_loopback] == []
 
 
 def test_stray_connections_are_ignored(job: Job) -> None:

@@ -16,7 +16,7 @@
 namespace trainer {
 
 enum class MessageKind : uint8_t {
-  kHello,      // to rank 0: the protocol's name, the sender's rank and its count of ranks
+  kHello,      // to rank 0: the protocol's name, the sender's rank, count of ranks and job
   kWaiting,    // from rank 0: the ranks that have yet to join
   kWelcome,    // from rank 0: all have joined
   kHeartbeat,  // to rank 0: the sender's activity

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <random>
 #include <set>
 #include <thread>
 
@@ -52,11 +53,17 @@ class Launcher : Immovable {
     Descriptor listener;
     if (options_.rendezvous.empty()) {
       const Address loopback{"127.0.0.1"};
-      listener = listen_at(loopback, false);
+      listener = std::move(listen_at(loopback, false).front());
       set_variable("MASTER_ADDR", loopback.host);
       set_variable("MASTER_PORT", std::to_string(port_of(listener) - 1));
       set_variable(kListenerVariable, std::to_string(listener.number()));
     }
+    if (!options_.on_gpu) {
+      // BLAS reads these as it loads.
+      default_variable("OMP_NUM_THREADS", std::to_string(threads_per_rank(ranks_)));
+      default_variable("OMP_WAIT_POLICY", "passive");
+    }
+    set_variable(kJobVariable, std::to_string(std::random_device()()));
     set_variable("WORLD_SIZE", std::to_string(ranks_));
     set_variable("LOCAL_WORLD_SIZE", std::to_string(ranks_));
     for (int rank = 0; rank < ranks_; ++rank) {

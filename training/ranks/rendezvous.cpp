@@ -11,7 +11,7 @@
 namespace trainer {
 namespace {
 
-constexpr const char* kProtocol = "stepfuse-ranks-1";
+constexpr const char* kProtocol = "stepfuse-ranks-2";
 constexpr size_t kLongestGreeting = 256;
 // Beyond one for each rank. Past that, the connection that has been silent longest is dropped.
 constexpr size_t kMostStrangers = 64;
@@ -39,7 +39,8 @@ class Patience {
 
 class Lobby {
  public:
-  Lobby(const Descriptor& listener, int ranks) : listener_(listener), ranks_(ranks) {
+  Lobby(const std::vector<Descriptor>& listeners, int ranks, const JobId& job)
+      : listeners_(listeners), ranks_(ranks), job_(job) {
     for (int rank = 1; rank < ranks; ++rank) missing_.push_back(rank);
   }
 
@@ -65,16 +66,21 @@ class Lobby {
   [[nodiscard]] std::string missing_text() const { return ranks_text(missing_) + " never joined"; }
 
   void wait() const {
-    std::vector<pollfd> requests{{listener_.number(), POLLIN, 0}};
+    std::vector<pollfd> requests;
+    requests.reserve(listeners_.size() + strangers_.size());
+    for (const Descriptor& listener : listeners_)
+      requests.push_back({listener.number(), POLLIN, 0});
     for (const Connection& stranger : strangers_) requests.push_back(stranger.readiness());
     wait_for_any(std::move(requests), kRetryInterval);
   }
 
   void take_arrivals() {
-    while (strangers_.size() <= kMostStrangers + ranks_) {
-      Descriptor socket = accept_from(listener_);
-      if (!socket.open()) break;
-      strangers_.emplace_back(std::move(socket));
+    for (const Descriptor& listener : listeners_) {
+      while (strangers_.size() <= kMostStrangers + ranks_) {
+        Descriptor socket = accept_from(listener);
+        if (!socket.open()) break;
+        strangers_.emplace_back(std::move(socket));
+      }
     }
     const size_t joined_before = joined_.size();
     for (Connection& stranger : strangers_) {
@@ -93,9 +99,15 @@ class Lobby {
     std::string protocol;
     int rank = 0;
     int ranks = 0;
-    words >> protocol >> rank >> ranks;
+    JobId job;
+    words >> protocol >> rank >> ranks >> job.launch >> job.allocation;
     if (message.kind != MessageKind::kHello || !words || protocol != kProtocol) return;
-    if (ranks != ranks_) {
+    if (!job.matches(job_)) {
+      connection.send(MessageKind::kAbort,
+                      formatted("it belongs to another job; choose another --rendezvous, or if the "
+                                "two are one job, give all its ranks one {}",
+                                kJobVariable));
+    } else if (ranks != ranks_) {
       connection.send(MessageKind::kAbort,
                       formatted("its job has {} ranks, not {}", ranks_, ranks));
     } else if (std::erase(missing_, rank) == 0) {
@@ -105,8 +117,9 @@ class Lobby {
     }
   }
 
-  const Descriptor& listener_;
+  const std::vector<Descriptor>& listeners_;
   int ranks_;
+  JobId job_;
   std::vector<int> missing_;
   std::vector<Peer> joined_;
   std::deque<Connection> strangers_;
@@ -126,15 +139,17 @@ Connection reach(const Address& address, const Patience& patience) {
 
 }  // namespace
 
-std::vector<Peer> admit_ranks(const Descriptor& listener, int ranks, const Watchdog& watchdog) {
-  return Lobby(listener, ranks).fill(watchdog);
+std::vector<Peer> admit_ranks(const std::vector<Descriptor>& listeners, int ranks, const JobId& job,
+                              const Watchdog& watchdog) {
+  return Lobby(listeners, ranks, job).fill(watchdog);
 }
 
-Peer join_rank_zero(const Address& address, const Placement& placement, const Watchdog& watchdog) {
+Peer join_rank_zero(const Address& address, const Placement& placement, const JobId& job,
+                    const Watchdog& watchdog) {
   const Patience patience(watchdog);
   Connection connection = reach(address, patience);
-  connection.send(MessageKind::kHello,
-                  formatted("{} {} {}", kProtocol, placement.rank, placement.ranks));
+  connection.send(MessageKind::kHello, formatted("{} {} {} {} {}", kProtocol, placement.rank,
+                                                 placement.ranks, job.launch, job.allocation));
   std::string obstacle = formatted("what listens at {} does not answer as rank 0", address.text());
   while (true) {
     while (const std::optional<Message> message = connection.receive(kLongestGreeting)) {

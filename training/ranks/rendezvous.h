@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ranks/assignment.h"
 #include "ranks/connection.h"
 #include "ranks/team.h"
 #include "ranks/watchdog.h"
@@ -16,10 +17,12 @@ struct Peer {
 };
 
 // Rank 0's side. Returns the other ranks, in order.
-std::vector<Peer> admit_ranks(const Descriptor& listener, int ranks, const Watchdog& watchdog);
+std::vector<Peer> admit_ranks(const std::vector<Descriptor>& listeners, int ranks, const JobId& job,
+                              const Watchdog& watchdog);
 
 // Every other rank's side. Returns rank 0, once all have joined.
-Peer join_rank_zero(const Address& address, const Placement& placement, const Watchdog& watchdog);
+Peer join_rank_zero(const Address& address, const Placement& placement, const JobId& job,
+                    const Watchdog& watchdog);
 
 // "rank 2", "ranks 1, 3", or the first few and a count of the rest.
 std::string ranks_text(const std::vector<int>& ranks);

@@ -7,10 +7,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <set>
 
 #include "common/error.h"
 #include "ranks/variables.h"
@@ -37,13 +39,19 @@ void enable(const Descriptor& socket, int level, int option) {
   setsockopt(socket.number(), level, option, &on, sizeof on);
 }
 
-void widen_to_every_interface(sockaddr* address) {
-  if (address->sa_family == AF_INET6) {
-    reinterpret_cast<sockaddr_in6*>(address)->sin6_addr = in6addr_any;
-  } else {
-    reinterpret_cast<sockaddr_in*>(address)->sin_addr.s_addr = htonl(INADDR_ANY);
+// Without repeats, which /etc/hosts can give.
+std::vector<std::string> numeric_hosts(const Address& address) {
+  const Candidates candidates = resolve(address);
+  std::set<std::string> hosts;
+  for (const addrinfo* at = candidates.get(); at != nullptr; at = at->ai_next) {
+    std::array<char, NI_MAXHOST> host{};
+    getnameinfo(at->ai_addr, at->ai_addrlen, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+    hosts.insert(host.data());
   }
+  return {hosts.begin(), hosts.end()};
 }
+
+bool is_loopback(const std::string& host) { return host.starts_with("127.") || host == "::1"; }
 
 // The outcome as an errno value.
 int await_connection(const Descriptor& socket, Seconds patience) {
@@ -76,23 +84,40 @@ Descriptor::~Descriptor() {
   if (open()) close(number_);
 }
 
-Descriptor listen_at(const Address& address, bool for_other_machines) {
-  const bool loopback =
-      address.host == "localhost" || address.host == "::1" || address.host.starts_with("127.");
-  const Candidates candidates = resolve(address);
+bool needs_every_interface(const std::string& host, const std::vector<std::string>& its_addresses,
+                           bool for_other_machines) {
+  const bool asks_for_loopback = is_loopback(host) || host.find("localhost") != std::string::npos;
+  return for_other_machines && !asks_for_loopback &&
+         std::all_of(its_addresses.begin(), its_addresses.end(), is_loopback);
+}
+
+std::vector<Descriptor> listen_at(const Address& address, bool for_other_machines) {
+  std::vector<std::string> hosts = numeric_hosts(address);
+  if (needs_every_interface(address.host, hosts, for_other_machines)) hosts = {"0.0.0.0", "::"};
+  std::vector<Descriptor> listeners;
   int cause = 0;
-  // Falling back from a port in use would leave the other ranks talking to its owner.
-  for (addrinfo* at = candidates.get(); at != nullptr && cause != EADDRINUSE; at = at->ai_next) {
-    if (for_other_machines && !loopback) widen_to_every_interface(at->ai_addr);
+  for (const std::string& host : hosts) {
+    const Candidates at = resolve({host, listeners.empty() ? address.port : port_of(listeners[0])});
     Descriptor listener(socket(at->ai_family, SOCK_STREAM | kSocketFlags, 0));
     if (listener.open()) {
       enable(listener, SOL_SOCKET, SO_REUSEADDR);
-      if (bind(listener.number(), at->ai_addr, at->ai_addrlen) == 0 &&
-          listen(listener.number(), SOMAXCONN) == 0) {
-        return listener;
-      }
+      // Or "::" would claim the IPv4 port too.
+      if (hosts.size() > 1 && host == "::") enable(listener, IPPROTO_IPV6, IPV6_V6ONLY);
     }
-    cause = errno;
+    if (listener.open() && bind(listener.number(), at->ai_addr, at->ai_addrlen) == 0 &&
+        listen(listener.number(), SOMAXCONN) == 0) {
+      listeners.push_back(std::move(listener));
+    } else if (cause != EADDRINUSE) {
+      cause = errno;
+    }
+  }
+  // Going on without a port in use would leave some ranks talking to its owner.
+  if (!listeners.empty() && cause != EADDRINUSE) return listeners;
+  if (cause == EADDRNOTAVAIL) {
+    fail(
+        "rank 0 cannot listen at {}, which is not an address of {}; if it leads there through NAT, "
+        "give rank 0 --rendezvous 0.0.0.0:{}",
+        address.text(), host_name(), address.port);
   }
   fail("rank 0 cannot listen at {}: {}; choose another --rendezvous", address.text(),
        std::strerror(cause));

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ranks/watchdog.h"
 
@@ -40,9 +41,13 @@ class Descriptor {
   int number_;
 };
 
-// Port 0 takes a free one. Other machines may know this one by another address than it does itself,
-// so for them it listens on every interface, unless the host is spelled as loopback.
-Descriptor listen_at(const Address& address, bool for_other_machines);
+// Debian has a machine resolve its own name to loopback, which leaves unknown the address that
+// other machines have for it. Only that calls for listening on every interface.
+bool needs_every_interface(const std::string& host, const std::vector<std::string>& its_addresses,
+                           bool for_other_machines);
+
+// One for each of the host's addresses that this machine has. Port 0 takes a free one.
+std::vector<Descriptor> listen_at(const Address& address, bool for_other_machines);
 int port_of(const Descriptor& listener);
 // Not open if nobody is waiting.
 Descriptor accept_from(const Descriptor& listener);

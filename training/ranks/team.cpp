@@ -10,6 +10,7 @@
 #include "common/error.h"
 #include "ranks/assignment.h"
 #include "ranks/control.h"
+#include "ranks/nccl_settings.h"
 #include "ranks/variables.h"
 #include "ranks/world.h"
 
@@ -93,13 +94,15 @@ class ConnectedTeam final : public Team {
 
  private:
   void meet(const Address& address, const Assignment& assignment) {
-    Descriptor listener;
+    std::vector<Descriptor> listeners;
     if (placement_.rank == 0) {
-      const std::optional<int> inherited = integer_variable(kListenerVariable, 0, INT_MAX);
-      listener =
-          inherited ? Descriptor(*inherited) : listen_at(address, !assignment.on_one_machine());
+      if (const std::optional<int> inherited = integer_variable(kListenerVariable, 0, INT_MAX)) {
+        listeners.emplace_back(*inherited);
+      } else {
+        listeners = listen_at(address, !assignment.on_one_machine());
+      }
     }
-    connect(listener, address);
+    connect(listeners, address, assignment.job);
   }
 
   // Rank 0 takes any free port, and MPI tells the others which.
@@ -110,25 +113,25 @@ class ConnectedTeam final : public Team {
            placement_.ranks);
     }
     Address address{assignment.on_one_machine() ? "127.0.0.1" : host_name()};
-    Descriptor listener;
+    std::vector<Descriptor> listeners;
     if (placement_.rank == 0) {
-      listener = listen_at(address, !assignment.on_one_machine());
-      address.port = port_of(listener);
+      listeners = listen_at(address, !assignment.on_one_machine());
+      address.port = port_of(listeners.front());
     }
     std::string own = address.text();
     own.resize(kAddressBytes);
     std::string all(placement_.ranks * kAddressBytes, '\0');
     world_->all_gather(own.data(), all.data(), kAddressBytes);
     begin("start-up");
-    connect(listener, parse_address(all.substr(0, all.find('\0'))).value());
+    connect(listeners, parse_address(all.substr(0, all.find('\0'))).value(), assignment.job);
   }
 
-  void connect(const Descriptor& listener, const Address& address) {
+  void connect(const std::vector<Descriptor>& listeners, const Address& address, const JobId& job) {
     std::vector<Peer> peers;
     if (placement_.rank == 0) {
-      peers = admit_ranks(listener, placement_.ranks, watchdog_);
+      peers = admit_ranks(listeners, placement_.ranks, job, watchdog_);
     } else {
-      peers.push_back(join_rank_zero(address, placement_, watchdog_));
+      peers.push_back(join_rank_zero(address, placement_, job, watchdog_));
     }
     begin("start-up");
     control_.emplace(placement_, std::move(peers), watchdog_);
@@ -150,23 +153,12 @@ class ConnectedTeam final : public Team {
   bool finished_ = false;
 };
 
-// NCCL refuses two ranks on one GPU unless it takes them for different machines.
-void pose_as_own_machine(int rank) {
-  set_variable("NCCL_HOSTID", formatted("stepfuse-rank-{}", rank));
-  set_variable("NCCL_SOCKET_IFNAME", "lo");
-  set_variable("NCCL_IB_DISABLE", "1");
-}
-
 }  // namespace
 
 std::unique_ptr<Team> join_team(const TeamOptions& options) {
   const std::optional<Assignment> assignment = read_assignment(options);
   if (!assignment) return std::make_unique<LoneRank>();
-  if (options.on_gpu) {
-    if (options.share_gpu) pose_as_own_machine(assignment->placement.rank);
-    // NCCL then takes its buffers at once, before memory is planned, and not in the first step.
-    default_variable("NCCL_RUNTIME_CONNECT", "0");
-  }
+  if (options.on_gpu) set_nccl_variables(options, *assignment);
   auto team = std::make_unique<ConnectedTeam>(options, *assignment);
   if (!variable("OMP_NUM_THREADS")) {
     omp_set_num_threads(threads_per_rank(team->placement().local_ranks));

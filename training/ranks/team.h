@@ -22,6 +22,7 @@ struct TeamOptions {
   std::string rendezvous;    // --rendezvous; may be empty
   bool share_gpu = false;    // --share-gpu
   bool on_gpu = false;
+  bool deterministic = false;    // --deterministic
   double timeout_seconds = 600;  // --timeout
 };
 
