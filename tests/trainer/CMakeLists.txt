@@ -2,6 +2,7 @@ add_executable(stepfuse-trainer-tests
   config_file_test.cpp
   control_test.cpp
   data_test.cpp
+  launch_test.cpp
   memory_test.cpp
   packing_test.cpp
   safetensors_test.cpp

@@ -1,7 +1,8 @@
 #include "cli/target.h"
 
 #include <algorithm>
-#include <cstdlib>
+
+#include "ranks/gpu_choice.h"
 
 namespace trainer {
 namespace {
@@ -10,21 +11,6 @@ namespace {
 constexpr size_t kCudaOverheadBytes = size_t{542} << 20U;
 // NCCL's kernels and buffers for two ranks on loopback. They grow with the number of links.
 constexpr size_t kNcclOverheadBytes = size_t{400} << 20U;
-
-int gpu_index(const Options& options, const Placement& place) {
-  if (options.team.share_gpu || place.local_rank == 0) return 0;
-  const int count = gpu_count();
-  // A scheduler may show each rank only its own GPU.
-  if (count == 1 && !options.team.ranks && secure_getenv("CUDA_VISIBLE_DEVICES") != nullptr)
-    return 0;
-  if (place.local_rank >= count) {
-    fail(
-        "local rank {} has no GPU of its own, of the {} visible; start fewer ranks, or pass "
-        "--share-gpu",
-        place.local_rank, count);
-  }
-  return place.local_rank;
-}
 
 // The ranks whose memory comes from the same place as this one's.
 size_t sharing_ranks(const Options& options, const Placement& place) {
@@ -42,7 +28,7 @@ Target open_target(const Options& options, const Placement& place) {
   if (options.backend == STEPFUSE_BACKEND_CPU) return {open_cpu(), "CPU"};
   const std::optional<std::string> obstacle = why_no_gpu();
   if (!obstacle) {
-    Target gpu{open_gpu(gpu_index(options, place)), ""};
+    Target gpu{open_gpu(choose_gpu(options.team, place, {gpu_count(), allowed_gpus()})), ""};
     gpu.description = gpu.device->name();
     if (options.fp8 && !gpu.device->multiplies_fp8()) {
       fail("--fp8 needs a GPU of compute capability 8.9 or later, which the {} is not",
