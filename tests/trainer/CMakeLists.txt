@@ -1,4 +1,5 @@
 add_executable(stepfuse-trainer-tests
+  attention_test.cpp
   config_file_test.cpp
   control_test.cpp
   data_test.cpp

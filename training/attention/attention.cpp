@@ -1,25 +1,20 @@
 #include "attention/attention.h"
 
-#include "attention/fused_attention.h"
+#include "attention/choice.h"
 #include "attention/plain_attention.h"
 
 namespace trainer {
 namespace {
 
 std::unique_ptr<Attention> choose(const AttentionRequest& request,
-                                  FusedKernels (*make_kernels)(const AttentionRequest&)) {
+                                  const std::function<FusedKernels()>& make_kernels) {
   if (request.backend == STEPFUSE_BACKEND_CPU) {
     return std::make_unique<PlainAttention>(request.shape, "plain");
   }
   if (request.dtype == kF32) {
     return std::make_unique<PlainAttention>(request.shape, "plain (cuDNN has no fp32 attention)");
   }
-  try {
-    return std::make_unique<FusedAttention>(request.shape, make_kernels(request));
-  } catch (const Error& error) {
-    return std::make_unique<PlainAttention>(
-        request.shape, formatted("plain, which is slower and larger ({})", error.what()));
-  }
+  return fused_or_plain(request.shape, make_kernels);
 }
 
 }  // namespace
@@ -35,12 +30,17 @@ Heads AttentionShape::unpack(const Tensor& qkv) const {
           .v = all.slice(2, heads + kv_heads, kv_heads)};
 }
 
-std::unique_ptr<Attention> make_attention(const AttentionRequest& request) {
-  return choose(request, build_cudnn_kernels);
+std::unique_ptr<Attention> make_attention(const AttentionRequest& request, Device& device) {
+  return choose(request, [&] { return trusted_kernels(request, device, build_cudnn_kernels); });
 }
 
 std::unique_ptr<Attention> make_dry_attention(const AttentionRequest& request) {
-  return choose(request, bound_cudnn_kernels);
+  return choose(request, [&] {
+    if (request.deterministic && request.shape.documents) {
+      fail("few GPUs and versions of cuDNN take packed documents with --deterministic");
+    }
+    return bound_cudnn_kernels(request);
+  });
 }
 
 }  // namespace trainer

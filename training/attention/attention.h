@@ -69,11 +69,12 @@ struct AttentionRequest {
   stepfuse_backend backend = STEPFUSE_BACKEND_CPU;
   DType dtype = kF32;
   bool deterministic = false;
+  bool always_check = false;  // on Hopper too
 };
 
-// cuDNN's attention, on the current GPU, where it can serve. Otherwise the plain one, whose
-// description says why.
-std::unique_ptr<Attention> make_attention(const AttentionRequest& request);
+// cuDNN's attention where it can serve, which on any GPU but Hopper includes matching the plain one
+// on a tiny batch. Otherwise the plain one, whose description says why.
+std::unique_ptr<Attention> make_attention(const AttentionRequest& request, Device& device);
 
 // The same choice for dry passes alone. It needs no GPU, and takes a bound for cuDNN's workspace.
 std::unique_ptr<Attention> make_dry_attention(const AttentionRequest& request);

@@ -1,10 +1,12 @@
 // The only file that sees cuDNN and its frontend.
 #include <cudnn_frontend.h>
 
+#include <cstdlib>
 #include <unordered_map>
 #include <utility>
 
 #include "attention/fused_attention.h"
+#include "attention/fused_support.h"
 
 namespace trainer {
 namespace {
@@ -59,13 +61,17 @@ fe::DataType_t cudnn_type(DType dtype) {
   return dtype == kF32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16;
 }
 
-// Ampere, Ada and their successors of compute capability 12 take only padded statistics.
-bool has_statistics_by_token(const AttentionShape& shape) {
+int current_capability() {
   int device = 0;
   int major = 0;
   check_cuda(cudaGetDevice(&device));
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  return shape.documents && major != 8 && major != 12;
+  return major;
+}
+
+// Ampere's kernels take only padded statistics.
+bool has_statistics_by_token(const AttentionShape& shape) {
+  return shape.documents && !has_ampere_kernels(current_capability());
 }
 
 // A graph's operands, with no data, as cuDNN indexes them: [batch, heads, seq, head_dim].
@@ -195,19 +201,6 @@ std::unordered_map<int64_t, void*> pointers_of(const FusedOperands& operands) {
   return pointers;
 }
 
-// The frontend itself refuses what a version lacks on this GPU.
-void check_packing_works(const AttentionRequest& request, size_t version) {
-  // Earlier ones can ask for hundreds of GiB.
-  constexpr size_t kFirstDeterministic = 92500;
-  constexpr int64_t kMostDocuments = 65535;  // a grid dimension
-  if (request.deterministic && version < kFirstDeterministic) {
-    fail("packed documents with --deterministic need cuDNN 9.25");
-  }
-  if (fused_batch(request.shape).front() > kMostDocuments) {
-    fail("cuDNN takes at most {} documents in a micro-batch", kMostDocuments);
-  }
-}
-
 FusedKernel compile(const Handle& handle, const Graph& graph) {
   check_cudnn(graph->build(handle.get(), {fe::HeurMode_t::A}));
   int64_t workspace_bytes = 0;
@@ -241,10 +234,14 @@ FusedKernels build_cudnn_kernels(const AttentionRequest& request) {
   check_cudnn(cudnnCreate(&created));
   const Handle handle(created, cudnnDestroy);
   const size_t version = cudnnGetVersion();
-  if (request.shape.documents) check_packing_works(request, version);
+  check_supported(request, {current_capability(), version, CUDNN_FRONTEND_VERSION});
+  if (request.deterministic && request.shape.documents) {
+    // The frontend's only switch for ordering the sums, rather than storing the scores' gradient.
+    setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0", 1);
+  }
   return {
-      .description = formatted("cuDNN {}.{}.{}{}", version / 10000, version / 100 % 100,
-                               version % 100, request.deterministic ? ", deterministic" : ""),
+      .description = formatted("cuDNN {}{}", version_text(version),
+                               request.deterministic ? ", deterministic" : ""),
       .statistics = statistics_shape(request.shape, has_statistics_by_token(request.shape)),
       .forward = compile(handle, forward_graph(request)),
       .backward = with_sound_workspace(compile(handle, backward_graph(request)), request, version)};

@@ -97,6 +97,7 @@ class CudaDevice final : public Device {
     const cudaDeviceProp gpu = properties();
     return 10 * gpu.major + gpu.minor >= 89;
   }
+  [[nodiscard]] int major_capability() const override { return properties().major; }
   [[nodiscard]] size_t available_bytes() const override {
     return std::max(gpu_memory().free, kDriverReserveBytes) - kDriverReserveBytes;
   }
