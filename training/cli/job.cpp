@@ -138,7 +138,8 @@ void open_device(Job& job, Team& team) {
   on_every_rank(team, [&] {
     job.target = open_target(job.options, team.placement());
     const AttentionRequest request = job.settings.attention_request();
-    job.attention = job.target.device ? make_attention(request) : make_dry_attention(request);
+    job.attention = job.target.device ? make_attention(request, *job.target.device)
+                                      : make_dry_attention(request);
   });
   if (job.options.dry_run) return;
   if (job.options.projected_ranks) {
