@@ -132,6 +132,15 @@ def test_a_label_out_of_range_raises_on_the_cpu(training, label):
             each(**batch)
 
 
+def test_logits_may_be_changed_in_place_before_backward():
+    def gradients(model):
+        output = model.eval()(**make_batch())
+        total = output.loss + output.logits.div_(2).square().mean()
+        return dict(enumerate(torch.autograd.grad(total, list(model.parameters()))))
+
+    assert_match(gradients(patched_twin(make_model())), gradients(make_model()))
+
+
 def test_arguments_may_be_given_by_position():
     model, batch = make_model(), make_batch()
     arguments = batch["input_ids"], batch["attention_mask"], None, None, None, batch["labels"]
@@ -196,6 +205,14 @@ def test_compiles_as_one_graph(device):
     twin = patched_twin(model)
     twin.compile(fullgraph=True, backend="aot_eager")
     assert_match(results(twin, batch | {"use_cache": False}), results(model, batch))
+
+
+def test_compiles_with_checkpoints_and_dynamic_shapes():
+    model, batch = make_model(), make_batch() | {"use_cache": False}
+    twin = patched_twin(model)
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
+    twin.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_match(results(twin, batch), results(model, batch))
 
 
 def test_qwen3s_head_norms_join_the_rotation():

@@ -82,7 +82,9 @@ def _loss_and_logits(
     logits = head(hidden)
     if fuses and are_fusable(logits):
         fields = _loss_fields(labels, options, logits.device)
-        return _operators.cross_entropy(logits.flatten(0, -2), **fields), logits
+        loss = _operators.cross_entropy(logits.flatten(0, -2), **fields)
+        # Backward reads the logits, which a caller who wants them may change in place.
+        return loss, logits.clone() if logits.requires_grad and not skip_logits else logits
     vocab_size = model.config.vocab_size
     return model.loss_function(logits, labels, vocab_size=vocab_size, **options), logits
 

@@ -1,4 +1,8 @@
-"""The fused operators that a patched model calls, each with its formula."""
+"""The fused operators that a patched model calls, each with its formula.
+
+Float defaults are spelt out: torch.compile(dynamic=True) makes one symbol of a default, which then
+cannot be shared between checkpointed layers.
+"""
 
 from functools import partial
 from typing import Any
@@ -30,7 +34,7 @@ def _norm_formula(eps: float, x: Tensor, weight: Tensor, **_: Any) -> list[Tenso
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y = fused.rms_norm(x, weight.shape, weight, eps, rounding="llama")
+    y = fused.rms_norm(x, weight.shape, weight, eps, weight_offset=0.0, rounding="llama")
     back_with(partial(_norm_formula, eps), rms_norm_forward, y)
     return y
 
@@ -40,7 +44,7 @@ def swiglu_formula(gate: Tensor, up: Tensor) -> list[Tensor]:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    y = fused.swiglu(gate, up)
+    y = fused.swiglu(gate, up, gate_multiplier=1.0, down_multiplier=1.0)
     back_with(swiglu_formula, swiglu_forward, y)
     return y
 
@@ -65,7 +69,9 @@ def qk_norm_rope(
 ) -> tuple[Tensor, Tensor]:
     # Under autocast, transformers does not round between the norm and the rotation.
     rounding: Any = "llama" if q_weight.dtype == q.dtype else "once"
-    q, k = fused.qk_norm_rope(q, k, cos, sin, q_weight, k_weight, eps, rounding=rounding)
+    q, k = fused.qk_norm_rope(
+        q, k, cos, sin, q_weight, k_weight, eps, weight_offset=0.0, rounding=rounding
+    )
     back_with(partial(_qk_norm_rope_formula, eps), qk_norm_rope_forward, q)
     return q, k
 
