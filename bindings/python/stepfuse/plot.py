@@ -128,6 +128,14 @@ def draw(runs: dict[str, Run]) -> "Figure":
     return figure
 
 
+def _save(figure: "Figure", path: Path, kind: str) -> None:
+    from matplotlib import rc_context
+
+    # Rasterised in one piece, a long run's lines take gigabytes.
+    with rc_context({"agg.path.chunksize": 10_000}):
+        figure.savefig(path, format=kind, metadata={_CREATOR_KEYS[kind]: _CREATOR})
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="stepfuse-plot", description=__doc__)
     parser.add_argument("metrics", nargs="+", type=Path, help="one file for each run")
@@ -143,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ours = f"a plot of {parser.prog}"
         with replacing(options.output, options.metrics, ours, _is_plot) as partial:
             figure = draw({str(path): read_run(path) for path in options.metrics})
-            figure.savefig(partial, format=kind, metadata={_CREATOR_KEYS[kind]: _CREATOR})
+            _save(figure, partial, kind)
         print(f"wrote {options.output}")
 
 
