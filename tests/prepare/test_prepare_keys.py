@@ -132,6 +132,7 @@ def test_ignored_reasoning_is_left_out(prepare):
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, 'this one has "prompt", "chosen"'),
         (ALPACA | {"history": [["Q", "A"]]}, '"history"'),
         (PAIR | {"System": "Be brief."}, '"System"'),
+        (PAIR | {"image_url": "a.png"}, '"image_url"'),
         (PAIR | {"score": 0}, '"score"'),
         (PAIR | {"split": "test"}, '"split"'),
         (PAIR | {"label": 0}, 'the "label" of the record must be true or false'),

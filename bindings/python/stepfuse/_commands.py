@@ -31,6 +31,7 @@ def prepare() -> None:
     # than all the rest. A tokenizer needs none of it, and this is Python's way to hide a module.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from stepfuse.prepare import main
 
     main()

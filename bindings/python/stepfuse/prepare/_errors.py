@@ -22,7 +22,7 @@ def located(place: str) -> Iterator[None]:
 
 def quoted(value: Any) -> str:
     """The start of a value, as JSON spells it."""
-    return json.dumps(value, default=str)[:60]
+    return json.dumps(value, ensure_ascii=False, default=str)[:60]
 
 
 def expect(value: Any, kind: type, name: str, expected: str) -> Any:

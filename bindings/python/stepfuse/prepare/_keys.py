@@ -9,7 +9,8 @@ from stepfuse.prepare._errors import RecordError, expect, quoted
 
 # Keys that say where a record is from, or how it is filed. Any other might be meant for the model.
 _BOOKKEEPING = re.compile(
-    r"(.*[_ .-])?(id|uid|uuid|idx|index|hash|url|timestamp|version|count)"
+    r"(.*[_ .-])?(id|uid|uuid|hash|timestamp|version)"
+    r"|((row|sample|original)_)?(idx|index)|(source_)?url|(token|word)_count"
     r"|(data_?)?source|dataset|subset|origin|author|license|model|meta|metadata"
     r"|file|file_?name|(file_?)?path|date|(created|updated)(_at)?|lang|language"
     r"|category|domain|tags?|topic|__index_level_0__|parallel_tool_calls",
