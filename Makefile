@@ -13,6 +13,9 @@ tests_as_before = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTEPFUSE_BUILD_TES
 complete_wheel = -DSTEPFUSE_CUDA=ON -DSTEPFUSE_ALL_GPUS=ON \
 	-DCMAKE_REQUIRE_FIND_PACKAGE_CudnnFrontend=ON -DCMAKE_REQUIRE_FIND_PACKAGE_NCCL=ON
 
+# A pass over the whole corpus would take minutes on a CPU.
+demo_length = $(if $(findstring --epochs,$(ARGS))$(findstring --resume,$(ARGS)),,--steps 200)
+
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
 peers = PYTHONPATH="bench:bindings/python$${PYTHONPATH:+:$$PYTHONPATH}" \
@@ -31,7 +34,7 @@ all:
 
 train: all
 	scripts/corpus.sh > $(BUILD)/corpus.txt
-	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(ARGS)
+	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(demo_length) $(ARGS)
 
 test:
 	@$(SETUP) build gtest bench pytest pip packaging

@@ -91,7 +91,7 @@ def measure(options: argparse.Namespace, extra: Sequence[str], folder: Path) -> 
         "--metrics": metrics,
     }
     words = [str(word) for flag in flags.items() for word in flag]
-    command = [options.trainer, *words, "--profile", *extra]
+    command = [options.trainer, *words, "--profile", "--no-save", *extra]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise RunError(result.stderr.strip() or f"failed with status {result.returncode}")

@@ -180,10 +180,10 @@ fetch_cudnn_frontend() {
     rm -rf $wheel
 }
 
-# Only several ranks on the CPU need MPI, so the build goes on without it.
+# Only ranks that mpirun starts use MPI, so the build goes on without it.
 prepare_mpi() {
   { has_program mpicc && has_program mpirun; } || apt_install libopenmpi-dev openmpi-bin ||
-    say "warning: no MPI, so the trainer will refuse --ranks on the CPU"
+    say "warning: no MPI, so ranks that mpirun starts will need --rendezvous"
 }
 
 prepare_cuda() {

@@ -6,8 +6,8 @@ add_library(stepfuse-trainer STATIC ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
-  PUBLIC stepfuse fmt::fmt-header-only
-  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
+  PUBLIC stepfuse fmt::fmt-header-only nlohmann_json::nlohmann_json
+  PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-trainer PRIVATE device/cuda_device.cpp)

@@ -55,8 +55,6 @@ def test_c_example(prefix, tmp_path):
 def test_multi_gpu_example_on_two_cpu_ranks(tmp_path):
     command = [EXAMPLES / "multi_gpu/train.sh", README, "run", "--seq-len=32"]
     result = attempt(*command, cwd=tmp_path, DEVICE="cpu", RANKS="2", STEPS="10", **VARIABLES)
-    if "needs MPI" in result.stderr:
-        pytest.skip("the trainer was built without MPI")
     assert result.returncode == 0, result.stdout + result.stderr
     steps = list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
     assert [step["step"] for step in steps] == list(range(1, 11))

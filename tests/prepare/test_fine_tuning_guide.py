@@ -1,57 +1,20 @@
 """docs/fine-tuning.md as it is written, on a real checkpoint, against transformers on the CPU."""
 
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from preparing import REPOSITORY, install_commands, read_token_file
+from preparing import REPOSITORY, read_token_file
+from real_model import SMALL_MODEL, available_model, run_blocks
 from stepfuse.prepare import main
 
 PAGE = (REPOSITORY / "docs/fine-tuning.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.S | re.M)
 INSTALL, *STEPS = [(language, code) for language, code in BLOCKS if language != "text"]
 REPORT, ANSWER = [code for language, code in BLOCKS if language == "text"]
-
-PAGES_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = ["Qwen/Qwen3-0.6B", PAGES_MODEL]
-TRAINER = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train"))
-
-
-def available_model():
-    reasons = []
-    for name in MODELS:
-        try:
-            get_hf_file_metadata(hf_hub_url(name, "model.safetensors"))
-        except Exception as error:  # Refused, offline, or any of the HTTP client's own errors.
-            reasons.append(f"{name} ({type(error).__name__})")
-        else:
-            return name
-    return pytest.skip(f"cannot download {' or '.join(reasons)}")
-
-
-def follow_the_page(folder, model):
-    """What the steps print."""
-    environment = install_commands(folder / "bin") | {"CUDA_VISIBLE_DEVICES": ""}
-    environment["OMP_WAIT_POLICY"] = "passive"  # Spinning would starve tests that run beside it.
-    (folder / "bin/stepfuse-train").symlink_to(TRAINER.resolve())
-    printed = []
-    for language, code in STEPS:
-        interpreter = {"sh": ["bash", "-e"], "python": [sys.executable]}[language]
-        command = [*interpreter, "-c", code.replace(PAGES_MODEL, model)]
-        result = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1800
-        )
-        assert result.returncode == 0, code + result.stdout + result.stderr
-        printed.append(result.stdout)
-    return printed
 
 
 @torch.no_grad()
@@ -72,10 +35,12 @@ def reference_loss(folder, chats):
 
 
 def test_the_page_leads_to_a_trained_answer(tmp_path):
-    model = available_model()
-    printed = follow_the_page(tmp_path, model)
+    model = available_model(["Qwen/Qwen3-0.6B", SMALL_MODEL])
+    printed = run_blocks(
+        [(kind, code.replace(SMALL_MODEL, model)) for kind, code in STEPS], tmp_path
+    )
     assert printed[-1].endswith(ANSWER)
-    if model == PAGES_MODEL:
+    if model == SMALL_MODEL:
         assert REPORT in printed
     assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
 

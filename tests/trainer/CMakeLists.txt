@@ -3,6 +3,7 @@ add_executable(stepfuse-trainer-tests
   config_file_test.cpp
   control_test.cpp
   data_test.cpp
+  disk_room_test.cpp
   launch_test.cpp
   memory_test.cpp
   packing_test.cpp

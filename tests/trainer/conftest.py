@@ -18,7 +18,9 @@ def why_no_gpu() -> str | None:
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> Path:
+def working_folder(
+    tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+) -> Path:
     """Where a run with no --output saves."""
     folder = tmp_path_factory.mktemp("cwd")
     monkeypatch.chdir(folder)

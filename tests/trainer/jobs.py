@@ -1,5 +1,6 @@
 """Starts jobs of several ranks in the background, and finds their processes."""
 
+import fcntl
 import json
 import os
 import signal
@@ -9,8 +10,8 @@ import sys
 import time
 import uuid
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -97,6 +98,20 @@ class Job:
         """With no launcher, so that nothing but the rank itself can end it."""
         variables = {"RANK": str(rank), "WORLD_SIZE": str(of)}
         return self.start(variables=variables, rendezvous=f"127.0.0.1:{self.port}", **flags)
+
+    @contextmanager
+    def held_in_training(self, **flags: object) -> Iterator[Process]:
+        """A run that has taken a step and goes on after the block: its metrics find a full pipe."""
+        os.mkfifo(self.metrics)
+        pipe = os.open(self.metrics, os.O_RDWR)
+        capacity = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+        os.write(pipe, bytes(capacity))
+        process = self.start(**flags)
+        wait_until(lambda: "\nstep " in self.logs[process].read_text(), "a step")
+        yield process
+        os.read(pipe, capacity)
+        process.wait(PATIENCE_SECONDS)
+        os.close(pipe)
 
     def outcome(self, process: Process, *statuses: int) -> str:
         """What the process printed, once it has exited with one of the statuses."""

@@ -4,8 +4,8 @@
 
 #include "helpers.h"
 #include "ranks/gpu_choice.h"
-#include "ranks/nccl_settings.h"
 #include "ranks/variables.h"
+#include "ranks/variables_for_nccl.h"
 
 namespace trainer {
 namespace {

@@ -27,6 +27,15 @@ TEST(Safetensors, ReadsWhatItWrites) {
   EXPECT_EQ(file.tensors().at("a").bytes, "456789");
 }
 
+// With a parse that is quadratic in the tensors, this alone would take minutes.
+TEST(Safetensors, ReadsAHeaderOfManyTensors) {
+  constexpr size_t kTensors = 100'000;
+  std::vector<TensorEntry> entries(kTensors, {"", kBF16, {1}});
+  for (size_t i = 0; i < kTensors; ++i) entries[i].name = formatted("[[\"{}", i);
+  const TemporaryFile file(safetensors_header(entries) + std::string(2 * kTensors, 'x'));
+  EXPECT_EQ(SafetensorsFile(file.path()).tensors().size(), kTensors);
+}
+
 TEST(Safetensors, NamesEachFault) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "truncated"},
@@ -35,6 +44,7 @@ TEST(Safetensors, NamesEachFault) {
       {file_with("{", 0), "not valid JSON"},
       {file_with("[]", 0), "must be a JSON object"},
       {file_with(std::string(1000, '['), 0), "nested"},
+      {file_with("{}" + std::string(16 << 20, ' '), 0), "the most is 16.00 MiB"},
       {file_with(R"({"w": 3})", 0), "tensor w has dtype null"},
       {file_with_tensor("I8", "[8]", "[0, 8]"), R"(dtype "I8")"},
       {file_with_tensor("F32", "[-2]", "[0, 8]"), "not a list of sizes"},

@@ -16,7 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from jobs import ENDLESS, Job, wait_until
 from reference_model import Problem, relative_error, weights_of
-from saved_state import checkpoint, checkpoint_names, contents_of, read_manifest, read_state, rewrite_manifest
+from saved_state import (
+    checkpoint,
+    checkpoint_names,
+    contents_of,
+    read_manifest,
+    read_state,
+    rewrite_manifest,
+)
 from trainer_cli import BINARY, SMALL, Run, Tensors, refusal, succeed, summary_row, train
 
 # Written by the first release, on two ranks. It must never be regenerated.
@@ -263,7 +270,9 @@ def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
 ) -> None:
     before = contents_of(output / "model")
     with Job(tmp_path) as job:
-        with job.held_in_training(output=output, resume=True, keep_checkpoints=0) as process:
+        with job.held_in_training(
+            output=output, resume=True, steps=7, keep_checkpoints=0
+        ) as process:
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
         assert "model.safetensors: File too large" in job.outcome(process, 1)
     assert contents_of(output / "model") == before

@@ -132,7 +132,12 @@ def rewrite(path: Path) -> None:
 
 @pytest.mark.parametrize(
     ("kind", "change", "ranks"),
-    [("text", shorten, 1), ("text", rewrite, 2), ("documents", shorten, 2), ("held-out", shorten, 1)],
+    [
+        ("text", shorten, 1),
+        ("text", rewrite, 2),
+        ("documents", shorten, 2),
+        ("held-out", shorten, 1),
+    ],
 )
 def test_data_that_changes_under_a_run_costs_no_step(
     tmp_path: Path, text: Path, device: str, kind: str, change: Callable[[Path], None], ranks: int
@@ -156,7 +161,9 @@ def test_data_that_changes_under_a_run_costs_no_step(
     succeed(output=tmp_path / "run", resume=True, dry_run=True, **SMALL, **flags)
 
 
-def test_data_that_is_only_touched_or_renamed_over_stops_nothing(tmp_path: Path, text: Path) -> None:
+def test_data_that_is_only_touched_or_renamed_over_stops_nothing(
+    tmp_path: Path, text: Path
+) -> None:
     with Job(tmp_path) as job:
         process = job.start(data=text, no_save=True, steps=ENDLESS)
         job.await_step(1)

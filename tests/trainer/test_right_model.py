@@ -202,7 +202,9 @@ def test_text_is_refused_for_a_model_that_was_fetched_without_its_tokenizer() ->
 def test_a_chat_is_never_cut(split: str) -> None:
     text = random_documents([200], trained_share=1, vocab=256)
     short, long = chats(3, length=20) + text, chats(2, length=40) + chats(1, length=50)
-    data = write_documents(Path("tokens"), *((long, short) if split == "training" else (short, long)))
+    data = write_documents(
+        Path("tokens"), *((long, short) if split == "training" else (short, long))
+    )
     flags = SMALL | {"data": data, "dry_run": True}
     message = refusal(**flags | {"seq_len": 32})
     assert "has a chat of 50 tokens" in message
@@ -219,7 +221,9 @@ def test_a_run_that_began_by_cutting_chats_can_still_be_resumed() -> None:
     assert "3 cut" in succeed(data="tokens", resume=True, **flags | {"seq_len": 16})
 
 
-@pytest.mark.parametrize("generation", [None, {"eos_token_id": END_OF_TEXT, "repetition_penalty": 2}])
+@pytest.mark.parametrize(
+    "generation", [None, {"eos_token_id": END_OF_TEXT, "repetition_penalty": 2}]
+)
 def test_the_export_stops_at_the_token_that_ends_a_turn(
     tied: Problem, generation: dict[str, int] | None
 ) -> None:

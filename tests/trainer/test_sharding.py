@@ -156,7 +156,9 @@ def test_a_step_with_everything_ignored_has_no_gradient(
 def test_gradients_are_summed_in_fp32_above_eight_ranks(ranks: int, dtype: str) -> None:
     flags = {"model": "tiny", "device": "cuda", "ranks": ranks, "dry_run": True}
     assert summary_row(succeed(**flags), "precision").endswith(f"reduction {dtype}")
-    assert summary_row(succeed(reduce_dtype="bf16", **flags), "precision").endswith("reduction bf16")
+    assert summary_row(succeed(reduce_dtype="bf16", **flags), "precision").endswith(
+        "reduction bf16"
+    )
 
 
 def test_state_falls_as_one_over_the_rank_count() -> None:

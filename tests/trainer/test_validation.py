@@ -116,7 +116,9 @@ def test_another_file_takes_the_place_of_the_validation_documents(
         write_documents(path, sequences[:2], sequences[2:])
 
     data = write_documents(tmp_path / "short.bin", sequences[:1], sequences[1:2])
-    changes = {"data": data, "validation_data": path} | ({"validation_sequences": limit} if limit else {})
+    changes = {"data": data, "validation_data": path} | (
+        {"validation_sequences": limit} if limit else {}
+    )
     run = train(tmp_path / "run", **packed.flags | FROZEN | changes)
     assert run.validation_losses == {1: pytest.approx(loss_of(packed, sequences[:limit]), rel=1e-5)}
 

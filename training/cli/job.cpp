@@ -137,7 +137,8 @@ void open_device(Job& job, Team& team) {
   team.begin("opening the device");
   on_every_rank(team, [&] {
     job.target = open_target(job.options, team.placement());
-    const AttentionRequest request = job.settings.attention_request();
+    AttentionRequest request = job.settings.attention_request();
+    request.always_check = job.options.check_attention;
     job.attention = job.target.device ? make_attention(request, *job.target.device)
                                       : make_dry_attention(request);
   });

@@ -51,6 +51,7 @@ int run(int argc, char** argv) {
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   options->team.on_gpu = wants_gpu(*options);
   TeamOptions team_options = options->team;
+  team_options.deterministic = options->deterministic;
   if (options->dry_run) {
     team_options.ranks.reset();
   } else if (!options->projected_ranks) {

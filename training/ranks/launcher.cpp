@@ -7,8 +7,8 @@
 #include <cstring>
 #include <map>
 #include <random>
-#include <set>
 #include <thread>
+#include <utility>
 
 #include "common/error.h"
 #include "ranks/assignment.h"
@@ -41,8 +41,8 @@ class Launcher : Immovable {
 
   ~Launcher() {
     const Moment deadline = now() + kLongestWaitForTheKilled;
+    for (const auto& child : children_) kill(child.first, SIGKILL);
     while (waitpid(-1, nullptr, WNOHANG) >= 0 && now() < deadline) {
-      for (const pid_t process : descendants()) kill(process, SIGKILL);
       std::this_thread::sleep_for(kPollInterval);
     }
   }
@@ -94,12 +94,9 @@ class Launcher : Immovable {
   }
 
  private:
-  // Straight to the ranks: mpirun would pass the signal on, but kill them before they have saved.
   void pass_on_stop() {
-    if (told_to_stop_.size() >= static_cast<size_t>(ranks_)) return;
-    for (const pid_t process : descendants()) {
-      if (runs_own_program(process) && told_to_stop_.insert(process).second) pass_stop_to(process);
-    }
+    if (std::exchange(told_to_stop_, true)) return;
+    for (const auto& child : children_) pass_stop_to(child.first);
   }
 
   void note_exit(const std::string& name, int outcome) {
@@ -116,7 +113,7 @@ class Launcher : Immovable {
   int ranks_;
   std::vector<std::string> command_;
   std::map<pid_t, std::string> children_;
-  std::set<pid_t> told_to_stop_;
+  bool told_to_stop_ = false;
   std::optional<Moment> deadline_;
   int status_ = 0;
 };

@@ -6,37 +6,16 @@
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
-#include <map>
-#include <sstream>
 
 #include "common/error.h"
 #include "ranks/socket.h"
-#include "ranks/variables.h"
 
 namespace trainer {
-namespace {
 
-constexpr const char* kOwnProgram = "/proc/self/exe";
-
-// The line reads "pid (name) state parent ...", and the name may hold anything.
-pid_t parent_of(pid_t process) {
-  std::string line;
-  std::getline(std::ifstream(formatted("/proc/{}/stat", process)), line);
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
-  char state = 0;
-  pid_t parent = 0;
-  fields >> state >> parent;
-  return parent;
-}
-
-}  // namespace
-
-std::string own_program() { return std::filesystem::read_symlink(kOwnProgram); }
+std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
 pid_t spawn(const std::vector<std::string>& command, int descriptor) {
   std::vector<char*> words;
@@ -67,26 +46,6 @@ pid_t spawn(const std::vector<std::string>& command, int descriptor) {
     fail("cannot start {}: {}", command[0], std::strerror(cause));
   }
   return child;
-}
-
-std::vector<pid_t> descendants() {
-  std::map<pid_t, std::vector<pid_t>> children;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (const std::optional<int> process = parse_integer(entry.path().filename(), 1, INT_MAX)) {
-      children[parent_of(*process)].push_back(*process);
-    }
-  }
-  std::vector<pid_t> found = children[getpid()];
-  for (size_t i = 0; i < found.size(); ++i) {
-    const std::vector<pid_t>& more = children[found[i]];
-    found.insert(found.end(), more.begin(), more.end());
-  }
-  return found;
-}
-
-bool runs_own_program(pid_t process) {
-  std::error_code gone;
-  return std::filesystem::equivalent(formatted("/proc/{}/exe", process), kOwnProgram, gone);
 }
 
 }  // namespace trainer

@@ -1,4 +1,4 @@
-// Starting and finding this process's children.
+// Starting this process's children.
 #pragma once
 
 #include <sys/types.h>
@@ -13,9 +13,5 @@ std::string own_program();
 // Runs a command in a session of its own, so that a terminal's Ctrl-C does not
 // reach it. It is killed if this process dies, and keeps `descriptor` open, unless that is -1.
 pid_t spawn(const std::vector<std::string>& command, int descriptor);
-
-// Children, their children, and so on.
-std::vector<pid_t> descendants();
-bool runs_own_program(pid_t process);
 
 }  // namespace trainer

@@ -10,8 +10,8 @@
 #include "common/error.h"
 #include "ranks/assignment.h"
 #include "ranks/control.h"
-#include "ranks/nccl_settings.h"
 #include "ranks/variables.h"
+#include "ranks/variables_for_nccl.h"
 #include "ranks/world.h"
 
 namespace trainer {

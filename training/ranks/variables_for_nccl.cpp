@@ -1,4 +1,4 @@
-#include "ranks/nccl_settings.h"
+#include "ranks/variables_for_nccl.h"
 
 #include "common/text.h"
 #include "ranks/variables.h"
