@@ -4,6 +4,7 @@ add_executable(stepfuse-trainer-tests
   control_test.cpp
   data_test.cpp
   disk_room_test.cpp
+  divergence_test.cpp
   launch_test.cpp
   memory_test.cpp
   packing_test.cpp

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
-import torch
 
 from documents import random_documents, write_documents
 from jobs import ENDLESS, Job, wait_until
@@ -254,13 +253,13 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
     assert contents_of(tmp_path / "run") == before
 
 
-@pytest.mark.parametrize(("steps", "lr"), [(300, 1e5), (3, 1e5), (1, 1e9)])
+@pytest.mark.parametrize(("steps", "lr"), [(300, 1e5), (3, 1e5), (30, 10), (10, 0.5), (1, 1e9)])
 def test_a_new_run_that_diverges_exports_nothing(tmp_path: Path, steps: int, lr: float) -> None:
     flags = {"steps": steps, "lr": lr, "save_every": 1, "weight_decay": 1e9 if steps == 1 else 0.1}
     assert "training has diverged" in refusal(output=tmp_path, **SMALL, **flags)
     assert not (tmp_path / "model").exists()
     for folder in tmp_path.glob("checkpoints/*"):
-        assert all(torch.isfinite(tensor).all() for tensor in read_state(folder).values())
+        assert read_state(folder)["weights/lm_head.weight"].abs().max() < 1
 
 
 def test_a_run_with_no_trained_token_exports_nothing(tmp_path: Path) -> None:

@@ -72,21 +72,24 @@ def test_a_folder_wins_over_the_preset_of_its_name(tied: Problem) -> None:
 
 def test_a_preset_never_stands_in_for_a_folder(tied: Problem) -> None:
     Path("qwen3-4b").mkdir()
-    assert "qwen3-4b/config.json: No such file" in refusal(model="qwen3-4b", dry_run=True)
+    assert "a folder here, which has no config.json" in refusal(model="qwen3-4b", dry_run=True)
     altered_copy(tied, Path("Qwen3-0.6B"))
     assert "write --model Qwen3-0.6B" in refusal(model="qwen3-0.6b", dry_run=True)
     assert "hf download" in refusal(model="Qwen/Qwen3-0.6B")
 
 
 def test_a_presets_own_run_may_have_its_name() -> None:
-    succeed(output="tiny", steps=1, **SMALL)
-    succeed(output="tiny", steps=2, resume=True, **SMALL)
-    assert "random weights" in succeed(dry_run=True, **SMALL)
+    for output in ("tiny", "tiny/first"):
+        succeed(output=output, steps=1, **SMALL)
+        succeed(output=output, steps=2, resume=True, **SMALL)
+    assert "is both a preset" in refusal(output="next", **SMALL)
 
 
-def test_prepared_chats_are_not_trained_into_a_presets_random_weights(tied: Problem) -> None:
+def test_chats_are_not_trained_into_a_presets_random_weights(tied: Problem) -> None:
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"))
-    assert "is a preset with random weights" in refusal(model="qwen3-0.6b", data=data)
+    Path("chats.jsonl").write_text('{"text": "a few words"}\n')
+    for file in (data, "chats.jsonl"):
+        assert "is a preset with random weights" in refusal(model="qwen3-0.6b", data=file)
 
 
 def test_a_folder_is_not_trained_on_noise_and_saved(tied: Problem) -> None:
@@ -159,6 +162,23 @@ def test_a_resume_is_refused_with_other_weights_but_not_with_other_files(tied: P
     succeed(resume=True, **flags | {"model": "sharded"})
 
 
+def test_a_resume_may_name_the_runs_own_export(tied: Problem) -> None:
+    flags = tied.flags | {"device": "cpu", "output": "run"}
+    succeed(**flags | {"steps": 1})
+    assert "its model is run/model" in refusal(model="run")
+    succeed(resume=True, **flags | {"model": "run/model", "steps": 2})
+    succeed(resume=True, **flags | {"steps": 3})
+
+
+def test_ranks_that_differ_only_in_what_they_take_from_a_checkpoint_are_refused() -> None:
+    succeed(output="run", steps=1, lr=0.005, **SMALL)
+    with Job(Path.cwd()) as job:
+        flags = [{}, {"lr": 0.001}]
+        ranks = [job.start_rank(r, of=2, output="run", resume=True, **flags[r]) for r in range(2)]
+        for process in ranks:
+            assert "--lr is 0.005 on rank 0, but 0.001 on rank 1" in job.outcome(process, 1)
+
+
 def test_a_resume_is_refused_with_another_tokenizer(tied: Problem) -> None:
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"))
     flags = {"data": data, "device": "cpu", "output": "run", "seq_len": 64, "steps": 2}
@@ -192,10 +212,12 @@ def test_a_tokenizer_that_was_saved_again_is_the_same(tied: Problem) -> None:
     succeed(model="base", data=data, device="cpu", dry_run=True)
 
 
-def test_text_is_refused_for_a_model_that_was_fetched_without_its_tokenizer() -> None:
+def test_a_model_that_was_fetched_without_its_tokenizer_is_refused(tied: Problem) -> None:
     random_model(tied=True, vocab_size=2048, eos_token_id=1).save_pretrained("base")
     Path("chats.jsonl").write_text('{"text": "a few words"}\n')
     assert "needs its tokenizer" in refusal(model="base", data="chats.jsonl", seq_len=8)
+    data = prepared_for(with_tokenizer(tied, Path("other")), Path("chats.tokens"))
+    assert "base has no tokenizer files" in refusal(model="base", data=data)
 
 
 @pytest.mark.parametrize("split", ["training", "validation"])
@@ -222,7 +244,7 @@ def test_a_run_that_began_by_cutting_chats_can_still_be_resumed() -> None:
 
 
 @pytest.mark.parametrize(
-    "generation", [None, {"eos_token_id": END_OF_TEXT, "repetition_penalty": 2}]
+    "generation", [None, {"eos_token_id": END_OF_TEXT}, {"repetition_penalty": 2}]
 )
 def test_the_export_stops_at_the_token_that_ends_a_turn(
     tied: Problem, generation: dict[str, int] | None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from jobs import ENDLESS, Job
@@ -60,6 +61,11 @@ def test_metrics_that_were_saved_again_keep_their_history(
     run = train(output, resume=True, steps=7, **SMALL)
     assert run.metrics[:6] == finished.metrics
     assert [step["step"] for step in run.metrics] == list(range(1, 8))
+
+
+@pytest.mark.parametrize("name", ["model", "checkpoints", "model/config.json"])
+def test_metrics_cannot_take_the_place_of_the_runs_own_files(name: str) -> None:
+    assert "--metrics lies where" in refusal(output="run", metrics=f"run/{name}", **SMALL)
 
 
 def test_two_runs_cannot_write_one_metrics_file(tmp_path: Path) -> None:
@@ -132,7 +138,9 @@ def test_what_no_run_of_ours_wrote_is_never_offered_for_overwriting(
 
 def test_weights_that_the_user_saved_over_an_export_are_not_replaced(output: Path) -> None:
     path = output / "model/model.safetensors"
-    save_file({name: 2 * weight for name, weight in load_file(path).items()}, path)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    save_file({name: 2 * weight for name, weight in load_file(path).items()}, path, metadata)
     assert "was not written by" in refusal(output=output, resume=True, steps=7, **SMALL)
 
 
@@ -152,7 +160,8 @@ def test_overwrite_deletes_nothing_before_its_replacement_is_whole(
     with Job(tmp_path) as job:
         job.start(output=output, overwrite=True, steps=ENDLESS)
         job.await_step(3)
-    assert contents_of(output) == before
+    assert contents_of(output) == before | {".stepfuse-overwriting": b""}
+    assert "are the earlier run's" in refusal(output=output, resume=True, **SMALL)
 
     succeed(output=output, overwrite=True, steps=9, stop_after=4, seed=1, **SMALL)
     assert checkpoint_names(output) == ["step-00000004"]

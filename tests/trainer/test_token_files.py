@@ -84,9 +84,12 @@ def test_zeroed_tokens_do_not_match_the_checksum(tmp_path: Path, first: int) -> 
 def test_zeroed_tokens_are_found_in_a_file_with_no_checksum(tmp_path: Path) -> None:
     path = write_documents(tmp_path / "tokens.bin", DOCUMENTS)
     whole = path.read_bytes()
-    path.write_bytes(whole[:HEADER_BYTES] + bytes(STARTS - HEADER_BYTES) + whole[STARTS:])
-    assert "zeros have taken the place of its tokens" in refusal(data=path, **TINY)
-    assert "all of its tokens are 0" in refusal(data=write_token_file(path, [0] * 99), **TINY)
+    message = "zeros have taken the place of its tokens"
+    for first in (HEADER_BYTES, STARTS - 4 * 6):
+        path.write_bytes(whole[:first] + bytes(STARTS - first) + whole[STARTS:])
+        assert message in refusal(data=path, **TINY)
+    for tokens in ([0] * 99, [1] * 99 + [0] * 2**19):
+        assert message in refusal(data=write_token_file(path, tokens), **TINY)
 
 
 def test_a_bad_llm_c_token_is_found_before_the_first_step(tmp_path: Path) -> None:

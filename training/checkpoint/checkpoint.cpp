@@ -17,6 +17,12 @@ namespace fs = std::filesystem;
 constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kPartialSuffix = ".partial";
 
+// Only this may send a resume back to an earlier checkpoint.
+class DamageError : public SharedError {
+ public:
+  using SharedError::SharedError;
+};
+
 std::string shard_file_name(size_t rank, int ranks) {
   return formatted("rank-{:05}-of-{:05}.safetensors", rank, ranks);
 }
@@ -81,10 +87,9 @@ size_t CheckpointFolder::stored_bytes() const {
   return bytes;
 }
 
-// Only damage may send a resume back to an earlier checkpoint, so other faults are no SharedError.
 void CheckpointFolder::check_on_every_rank(const std::function<void()>& work) const {
   std::string other_fault;
-  std::exception_ptr damage;
+  std::string damage;
   try {
     on_every_rank(team_, [&] {
       try {
@@ -95,13 +100,13 @@ void CheckpointFolder::check_on_every_rank(const std::function<void()>& work) co
         other_fault = error.what();
       }
     });
-  } catch (const SharedError&) {
-    damage = std::current_exception();
+  } catch (const SharedError& error) {
+    damage = error.what();
   }
   for (const std::string& fault : team_.exchange(other_fault)) {
-    if (!fault.empty()) throw Error(fault);
+    if (!fault.empty()) throw SharedError(fault);
   }
-  if (damage) std::rethrow_exception(damage);
+  if (!damage.empty()) throw DamageError(damage);
 }
 
 void CheckpointFolder::read_files(Checkpoint& checkpoint, int64_t step, size_t first_shard,
@@ -132,7 +137,7 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
   try {
     open_together();
     return checkpoint;
-  } catch (const SharedError&) {
+  } catch (const DamageError&) {
     if (place.ranks == 1) throw;
   }
 
@@ -145,8 +150,9 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
   try {
     retry_together(team_, patience_, open_together);
   } catch (const SharedError& error) {
-    fail("{} is whole on rank 0, but not on every rank; all ranks must share --output: {}",
-         path_of(step).string(), error.what());
+    throw SharedError(
+        formatted("{} is whole on rank 0, but not on every rank; all ranks must share --output: {}",
+                  path_of(step).string(), error.what()));
   }
   return checkpoint;
 }
@@ -157,14 +163,16 @@ Checkpoint CheckpointFolder::open_latest(
   std::string listed;
   on_first_rank(team_, [&] {
     for (const int64_t step : steps()) listed += formatted("{} ", step);
-    if (listed.empty()) fail("--resume: there is no checkpoint in {}", folder_.string());
+    if (listed.empty())
+      fail("--resume: there is no checkpoint in {}; to start a run, leave --resume out",
+           folder_.string());
   });
   std::istringstream candidates(team_.exchange(listed).front());
   std::string faults;
   for (int64_t step = 0; candidates >> step;) {
     try {
       return open(step);
-    } catch (const SharedError& error) {
+    } catch (const DamageError& error) {
       on_damage(error.what());
       faults += formatted("{}{}", faults.empty() ? "" : "; ", error.what());
     }

@@ -1,5 +1,6 @@
 #include "checkpoint/export_folder.h"
 
+#include <map>
 #include <optional>
 #include <set>
 
@@ -33,14 +34,29 @@ std::string weights_header(const ModelLayout& layout, DType dtype, const ModelEx
   return safetensors_header(entries, record);
 }
 
+std::string header_as_we_write_it(const SafetensorsFile& file) {
+  std::map<const char*, TensorEntry> by_place;
+  for (const auto& [name, tensor] : file.tensors()) {
+    by_place[tensor.bytes.data()] = {name, tensor.dtype, tensor.shape};
+  }
+  std::vector<TensorEntry> entries;
+  entries.reserve(by_place.size());
+  for (const auto& entry : by_place) entries.push_back(entry.second);
+  return safetensors_header(entries, file.metadata());
+}
+
 // The checksums of the files that were written with the folder's weights, if we wrote those.
 std::optional<Metadata> read_record(const Path& folder) {
   try {
     const SafetensorsFile weights(folder / kWeightsFileName);
-    if (weights.metadata().contains(record_key(kConfigFileName))) return weights.metadata();
+    const MappedFile stored(folder / kWeightsFileName);
+    if (weights.metadata().contains(record_key(kConfigFileName))) {
+      // A tool that saves the weights again may pass the record on, but not our header's layout.
+      if (stored.bytes().starts_with(header_as_we_write_it(weights))) return weights.metadata();
+      return std::nullopt;
+    }
     // Release 0.1.0 kept no record, but no other writer gives its header byte for byte.
     const ModelLayout layout(parse_config(MappedFile(folder / kConfigFileName).bytes(), ""));
-    const MappedFile stored(folder / kWeightsFileName);
     for (const DType dtype : {kF32, kBF16}) {
       if (stored.bytes().starts_with(weights_header(layout, dtype, {}))) return Metadata();
     }
@@ -134,6 +150,8 @@ std::vector<Path> ExportFolder::install(const Path& partial, const ModelExtras& 
   }
 
   const Metadata record = read_record(folder_).value_or(Metadata());
+  // With no record, a tokenizer that is there may be that of a run since overwritten.
+  replacing.tokenizer |= found == Contents::kOurModel && record.empty();
   const std::vector<Path> extras = model_extra_names(folder_);
   std::set<Path> names(extras.begin(), extras.end());
   for (const auto& file : files) names.insert(file.first);

@@ -35,6 +35,7 @@ OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team, Second
 }
 
 OutputFolder::~OutputFolder() {
+  remove_overwrite_mark();
   // It fails unless the run wrote nothing.
   if (created_) rmdir(folder_.c_str());
 }
@@ -56,6 +57,13 @@ void OutputFolder::check_contents() const {
     fail("{} was not written by stepfuse-train; move it, or choose another --output",
          model_path().string());
   }
+  if (existing_ == ExistingRun::kResume && resumable && exists(overwrite_mark())) {
+    fail(
+        "--resume: a run with --overwrite was killed before it saved, so the checkpoints in {} are "
+        "the earlier run's. Start again with --overwrite, or to go on with the earlier run, delete "
+        "{}",
+        folder_.string(), overwrite_mark().string());
+  }
   if (existing_ != ExistingRun::kRefuse || !(resumable || model == Contents::kOurModel)) return;
   fail("{} already holds a run; {}choose another --output, or pass --overwrite to replace it",
        folder_.string(), resumable ? "pass --resume to go on with it, " : "");
@@ -76,8 +84,18 @@ void OutputFolder::claim(WritePlan plan) {
     plan.stored_bytes = checkpoints_.stored_bytes();
     plan.replaces_all = holds_old_checkpoints_;
     check_disk_room(plan, checkpoints_.path(), model_path());
+    marked_ = holds_old_checkpoints_ && plan.stored_bytes > 0;
+    if (marked_) {
+      write_file(overwrite_mark(), "");
+    } else {
+      remove(overwrite_mark());
+    }
   });
   if (team_.placement().ranks > 1) check_every_rank_sees_it();
+}
+
+void OutputFolder::remove_overwrite_mark() {
+  if (std::exchange(marked_, false)) unlink(overwrite_mark().c_str());
 }
 
 void OutputFolder::check_every_rank_sees_it() const {
@@ -110,6 +128,7 @@ void OutputFolder::save(const Manifest& manifest, const ModelLayout& layout,
                         const std::vector<StateShard>& state, Transfer& transfer, size_t kept) {
   checkpoints_.save(manifest, layout, state, transfer, holds_old_checkpoints_ ? 0 : kept - 1);
   holds_old_checkpoints_ = false;
+  remove_overwrite_mark();
 }
 
 std::vector<Path> OutputFolder::export_model(const ModelExtras& files, const ModelLayout& layout,

@@ -42,6 +42,8 @@ class OutputFolder : Immovable {
  private:
   void check_contents() const;
   void check_every_rank_sees_it() const;
+  [[nodiscard]] Path overwrite_mark() const { return folder_ / ".stepfuse-overwriting"; }
+  void remove_overwrite_mark();
 
   Path folder_;
   ExistingRun existing_;
@@ -52,6 +54,7 @@ class OutputFolder : Immovable {
   bool holds_old_checkpoints_;
   std::optional<WriteLock> lock_;  // held by rank 0
   bool created_ = false;           // by rank 0
+  bool marked_ = false;            // the same
 };
 
 }  // namespace trainer

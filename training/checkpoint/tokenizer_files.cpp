@@ -91,10 +91,14 @@ void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens,
   Json generation = parse_extra(extras, kGenerationConfig, folder, kMaxConfigBytes);
   // With no generation config, transformers takes these from the model's.
   if (generation.is_null()) {
-    for (const char* key : {"bos_token_id", "pad_token_id", kStopKey}) {
+    for (const char* key : {"bos_token_id", "pad_token_id"}) {
       if (!member(model, key).is_null()) generation[key] = model[key];
     }
   }
+  // A generation config that names no stop does not fall back on the model's.
+  const bool lacks_stops =
+      extras.contains(kGenerationConfig) && member(generation, kStopKey).is_null();
+  if (member(generation, kStopKey).is_null()) generation[kStopKey] = member(model, kStopKey);
   Json stops = Json::array();
   // Iterating over a number gives that number.
   for (const Json& stop : member(generation, kStopKey)) stops.push_back(stop);
@@ -102,7 +106,7 @@ void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens,
   for (const int64_t token : tokens) {
     if (std::find(stops.begin(), stops.end(), token) == stops.end()) stops.push_back(token);
   }
-  if (stops.size() == known) return;
+  if (stops.size() == known && !lacks_stops) return;
   generation[kStopKey] = stops;
   // Or transformers would rebuild it from the model's config.
   generation.erase("_from_model_config");

@@ -14,6 +14,13 @@ void check_tokenizer(const Corpus& corpus, const ModelSource& model, const std::
          path, name);
   }
   const DocumentFile& documents = *corpus.documents();
+  if (documents.tokenizer_checksum() != 0 && model.needs_tokenizer() &&
+      !TokenizerFiles::any_in(model.extras)) {
+    fail(
+        "{} has no tokenizer files, so nothing shows that {} was prepared for it; download them "
+        "too",
+        name, path);
+  }
   if (model.tokenizer.matches(documents.tokenizer_checksum(), documents.vocabulary_checksum())) {
     return;
   }
@@ -23,12 +30,17 @@ void check_tokenizer(const Corpus& corpus, const ModelSource& model, const std::
 
 // A preset is named like a published model, so chats for it mean that its weights were expected.
 void check_chats_have_a_pretrained_model(const DataPart& part, const Options& options) {
-  if (!options.model_is_preset || options.model == "tiny" || !options.saves() || options.dry_run ||
-      part.survey.longest_chat == 0 || part.corpus->documents()->tokenizer_checksum() == 0) {
+  if (!options.model_is_preset || options.model == "tiny" || !options.saves() || options.dry_run) {
     return;
   }
+  const std::string extension = Path(options.data).extension();
+  const bool raw = extension == ".jsonl" || extension == ".json" || extension == ".ndjson";
+  const bool prepared =
+      part.survey.longest_chat > 0 && part.corpus->documents()->tokenizer_checksum() != 0;
+  if (!raw && !prepared) return;
   fail(
-      "{} holds chats, but --model {} is a preset with random weights. To fine-tune, download the "
+      "{} is data for fine-tuning, but --model {} is a preset with random weights. To fine-tune, "
+      "download the "
       "model and give its folder. To start from random weights, write them to a folder with "
       "--steps 0",
       options.data, options.model);

@@ -56,6 +56,12 @@ void open_checkpoint(Job& job, Team& team) {
     if (team.placement().rank == 0) print_summary_row("damaged", fault);
   });
   on_every_rank(team, [&] {
+    // The run's own export may have replaced its source, and has the same files beside the weights.
+    const Settings& saved = job.resumed->manifest.identities;
+    if (std::error_code absent; saved.contains("model") &&
+                                equivalent(job.output->model_path(), job.options.model, absent)) {
+      job.identities["model"] = saved.at("model");
+    }
     job.options =
         resumed_options(job.options, job.model.config, job.data, job.identities, *job.resumed);
   });
@@ -158,6 +164,8 @@ void prepare(Job& job, Team& team) {
   read_inputs(job, team);
   if (job.options.resume) open_checkpoint(job, team);
   on_every_rank(team, [&] { settle_data(job, planned_ranks(job.options, team.placement())); });
+  // Again, since a flag that one rank left out may have followed the checkpoint or the data.
+  check_ranks_agree(team, job.options, job.model.config, job.data);
   job.settings = step_settings(job, team.placement());
   if (job.output) on_every_rank(team, [&] { settle_export_files(job); });
   open_device(job, team);

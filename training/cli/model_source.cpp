@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "checkpoint/config_file.h"
 #include "checkpoint/json.h"
 
 namespace trainer {
@@ -15,6 +16,10 @@ ModelSource ModelSource::open(const Options& options) {
         "--model {} is neither a folder nor a preset ({}). A preset has random weights; to "
         "fine-tune, fetch a model with `hf download NAME --local-dir DIR` and give that folder",
         options.model, preset_names());
+  }
+  if (const Path inner = Path(options.model) / "model";
+      !exists(Path(options.model) / kConfigFileName) && is_regular_file(inner / kConfigFileName)) {
+    fail("--model {} is a run's folder; its model is {}", options.model, inner.string());
   }
   auto pretrained = std::make_unique<PretrainedModel>(options.model);
   ModelSource source{pretrained->config(), nullptr, pretrained.get(),

@@ -26,15 +26,26 @@ ModelDefaults defaults_for(const Options& options) {
   return options.model == "tiny" ? ModelDefaults{128, 8, 1e-3} : ModelDefaults{2048, 1, 3e-4};
 }
 
-// Nobody who has a folder of that name expects random weights, unless it is a preset's own run.
+// Or is that folder. Neither need exist.
+bool lies_in(const Path& path, const Path& folder) {
+  if (path.empty()) return false;
+  std::error_code unknown;
+  const Path within = relative(absolute(path), absolute(folder), unknown);
+  return !within.empty() && *within.begin() != "..";
+}
+
+// Nobody who has a folder of that name expects random weights, unless the run itself writes there.
 bool names_a_preset(const Options& options) {
   if (!model_presets().contains(options.model)) return false;
   const Path folder = options.model;
   std::error_code unknown;
   if (is_directory(folder, unknown) || is_symlink(folder, unknown)) {
-    return !exists(folder / kConfigFileName, unknown) &&
-           (equivalent(folder, options.output, unknown) || exists(folder / "model", unknown) ||
-            exists(folder / "checkpoints", unknown));
+    if (exists(folder / kConfigFileName, unknown)) return false;
+    if (lies_in(options.output, folder)) return true;
+    throw UsageError(formatted(
+        "--model {0} is both a preset with random weights and a folder here, which has no {1}. "
+        "Name the folder that holds the model, or for the preset, rename {0}",
+        options.model, kConfigFileName));
   }
   for (const auto& entry : std::filesystem::directory_iterator(".", unknown)) {
     const std::string name = entry.path().filename();
@@ -70,6 +81,12 @@ void check_output_flags(const Options& options) {
        {"--save-every", "--save-minutes", "--keep-checkpoints", "--stop-after"}) {
     if (options.gave(flag) && !options.saves()) {
       throw UsageError(formatted("{} requires --output, since this run saves nothing", flag));
+    }
+  }
+  for (const char* name : {"model", "checkpoints"}) {
+    const Path own = Path(options.output) / name;
+    if (!options.output.empty() && lies_in(options.metrics, own)) {
+      throw UsageError(formatted("--metrics lies where the run writes {}", own.string()));
     }
   }
   if (!options.model_is_preset && options.data.empty() && !options.output.empty() &&

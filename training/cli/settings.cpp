@@ -31,10 +31,6 @@ std::string identity_of(const DataPart& part) {
   return part.corpus ? part.corpus->identity() : "not given";
 }
 
-const char* presence(const Options& options, const char* flag) {
-  return options.gave(flag) ? "" : " by default";
-}
-
 std::string identity_label(const std::string& key) {
   return key == "tokenizer" ? "the model's tokenizer" : "--" + key;
 }
@@ -67,8 +63,6 @@ Settings job_settings(const Options& options, const ModelConfig& config, const J
        {"dry-run", exact_text(options.dry_run)}});
   Settings settings;
   for (const auto& [flag, value] : flags) settings["--" + flag] = value;
-  // Left out, these two follow the data.
-  for (const char* flag : {"--steps", "--seq-len"}) settings[flag] += presence(options, flag);
   for (const auto& [key, value] : config_values(config)) settings["the model's " + key] = value;
   return settings;
 }
@@ -96,8 +90,8 @@ void require_agreement(Team& team, const Settings& settings) {
 void require_same(const std::string& name, const std::string& given, const std::string& saved,
                   const Checkpoint& checkpoint) {
   if (given == saved) return;
-  fail("--resume: {} is {}, but {} was saved with {}", name, given, checkpoint.folder.string(),
-       saved);
+  fail("--resume: {} is {}, but {} was saved with {}; give the same again, or start a new run",
+       name, given, checkpoint.folder.string(), saved);
 }
 
 }  // namespace
@@ -169,11 +163,14 @@ Options resumed_options(const Options& given, const ModelConfig& config, const J
     require_same(identity_label(key), value, saved->second, checkpoint);
   }
 
+  const auto interval = manifest.flags.find("save-every");
+  const bool leaves_the_clock =
+      given.save_every > 0 && (interval == manifest.flags.end() || interval->second == "0");
   std::vector<std::string> defaults;
   for (const auto& flag : training_flags(given)) {
     const auto saved = manifest.flags.find(flag.first);
     if (saved == manifest.flags.end() || (given.epochs && flag.first == "steps") ||
-        (given.gave("--save-every") && flag.first == "save-minutes")) {
+        (leaves_the_clock && flag.first == "save-minutes")) {
       continue;
     }
     defaults.push_back(formatted("--{}={}", flag.first, saved->second));

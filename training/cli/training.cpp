@@ -156,10 +156,9 @@ class Training : Immovable {
     }
   }
 
-  // Weights that have diverged never take the place of a checkpoint.
+  // A resume would take weights that have diverged for its baseline, so they are never saved.
   void save(const RunPosition& position, Health health) {
-    const bool first = !saved_step_ && !options_.overwrite;
-    if (health == Health::kNotFinite || (health == Health::kDiverged && !first)) {
+    if (health != Health::kSound) {
       return say(formatted("step {} is not saved: its weights have diverged", position.step));
     }
     Transfer transfer(device_, *stream_, team_, formatted("saving step {}", position.step));
@@ -176,7 +175,6 @@ class Training : Immovable {
     job_.output->save(manifest, step_.layout(), step_.state(), transfer,
                       std::max<int64_t>(options_.keep_checkpoints, 1));
     saved_step_ = position.step;
-    saved_soundly_ = health == Health::kSound;
     say("saved " + job_.output->checkpoints().path_of(position.step).string());
   }
 
@@ -192,7 +190,10 @@ class Training : Immovable {
 
   [[nodiscard]] std::string resume_text() const {
     if (!saved_step_) return "nothing was saved";
-    return formatted("--resume --output {} goes on from there", job_.output->path().string());
+    return formatted("to go on, run the same command with --resume{}",
+                     options_.output.empty() ? " --output " + job_.output->path().string()
+                     : options_.overwrite    ? " in place of --overwrite"
+                                             : "");
   }
 
   [[nodiscard]] std::string divergence_text(const RunPosition& end) const {
@@ -200,11 +201,11 @@ class Training : Immovable {
         loop_.diverged()
             ? formatted("{} steps in a row had a gradient that is not finite or a huge loss",
                         DivergenceWatch::kMostBadStepsInARow)
-            : "the latest weights give a loss that is huge or not finite";
-    const std::string remains = saved_step_ && saved_soundly_
+            : "the latest weights are huge, not finite, or far worse than at the start";
+    const std::string remains = saved_step_
                                     ? "The last good checkpoint is " +
                                           job_.output->checkpoints().path_of(*saved_step_).string()
-                                    : "There is no good checkpoint";
+                                    : "No checkpoint was saved";
     return formatted(
         "step {}: training has diverged, so no model was written: {}. {}. Try a lower --lr",
         end.step, symptom, remains);
@@ -237,7 +238,6 @@ class Training : Immovable {
   TrainingLoop loop_;
   RunPosition start_;
   std::optional<int64_t> saved_step_;  // of this run's latest checkpoint
-  bool saved_soundly_ = true;
   int64_t trained_targets_ = 0;
   std::optional<MetricsFile> metrics_;
   std::optional<Profile> profile_;

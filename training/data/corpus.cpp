@@ -25,6 +25,11 @@ int64_t largest_word(std::string_view bytes, Word mask) {
   return largest;
 }
 
+[[noreturn]] void refuse_zeros(const Path& path) {
+  fail("{} is damaged: zeros have taken the place of its tokens; make or copy it again",
+       path.string());
+}
+
 struct TokenScan {
   int64_t largest = 0;
   bool has_blank_block = false;
@@ -61,15 +66,15 @@ Corpus::Corpus(const Path& path, const std::function<void()>& on_progress) : fil
     return;
   }
   const TokenFile& tokens = tokens_.emplace(path, file_.bytes());
-  const auto scan = [&](auto mask) {
-    largest_token_ = scan_tokens(file_, tokens.stored(), mask, on_progress).largest;
+  TokenScan scan;
+  const auto scan_as = [&](auto mask) {
+    scan = scan_tokens(file_, tokens.stored(), mask, on_progress);
   };
-  if (tokens.token_bytes() == 1) scan(uint8_t{UINT8_MAX});
-  if (tokens.token_bytes() == 2) scan(uint16_t{UINT16_MAX});
-  if (tokens.token_bytes() == 4) scan(uint32_t{UINT32_MAX});
-  if (largest_token_ == 0 && tokens.size() > 0 && file_.scan_stride() == 1) {
-    fail("{} is damaged: all of its tokens are 0", path.string());
-  }
+  if (tokens.token_bytes() == 1) scan_as(uint8_t{UINT8_MAX});
+  if (tokens.token_bytes() == 2) scan_as(uint16_t{UINT16_MAX});
+  if (tokens.token_bytes() == 4) scan_as(uint32_t{UINT32_MAX});
+  largest_token_ = scan.largest;
+  if (scan.has_blank_block || (scan.largest == 0 && tokens.size() > 0)) refuse_zeros(path);
 }
 
 void Corpus::scan_documents(const std::function<void()>& on_progress) {
@@ -82,9 +87,19 @@ void Corpus::scan_documents(const std::function<void()>& on_progress) {
   if (expected && read_whole && expected->value() != file_.checksum().value()) {
     fail("{} is damaged: its contents do not match its checksum; prepare or copy it again", name);
   }
-  if (read_whole ? scan.largest == 0 && largest_token_ > 0 : expected && scan.has_blank_block) {
-    fail("{} is damaged: zeros have taken the place of its tokens; prepare or copy it again", name);
+  if (expected ? scan.has_blank_block : read_whole && has_blank_document()) refuse_zeros(name);
+  if (read_whole && scan.largest == 0 && largest_token_ > 0) refuse_zeros(name);
+}
+
+bool Corpus::has_blank_document() const {
+  constexpr size_t kTokenBytes = 4;
+  for (int64_t index = 0; index < documents_->all_documents().count; ++index) {
+    const Extent document = documents_->document(index);
+    const std::string_view stored =
+        documents_->stored().substr(document.first * kTokenBytes, document.count * kTokenBytes);
+    if (stored.find_first_not_of('\0') == std::string_view::npos) return true;
   }
+  return false;
 }
 
 std::string Corpus::identity() const {

@@ -47,6 +47,7 @@ class Corpus : Immovable {
 
  private:
   void scan_documents(const std::function<void()>& on_progress);
+  [[nodiscard]] bool has_blank_document() const;
   [[nodiscard]] bool is_chat(const Extent& document) const;
 
   DataFile file_;

@@ -28,6 +28,7 @@ MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choice
   step.run(/*step=*/1, Batch(), /*learning_rate=*/0, /*requests=*/nullptr,
            [](const Tensor& /*summed*/) {});
   step.evaluate(Batch(), /*micro_batch=*/0, /*requests=*/nullptr);
+  step.sum_squared_weights(/*requests=*/nullptr);
   return arena.plan();
 }
 

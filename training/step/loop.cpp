@@ -2,7 +2,9 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 #include "device/trace.h"
 #include "ranks/watchdog.h"
@@ -57,7 +59,7 @@ TrainingLoop::TrainingLoop(Device& device, Stream& stream, TrainingStep& step,
                  device.make_event(), device.make_event()});
   };
   for (auto& slot : slots_) slot = make_slot();
-  last_sound_ = make_slot();
+  last_ordinary_ = make_slot();
 }
 
 TrainingLoop::~TrainingLoop() = default;
@@ -83,6 +85,7 @@ RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& contr
   int64_t reported = step;
   read(step + 1);
   read(step + 2);
+  watch_.start(weight_norm());
   // All ranks see it turn true at the same point.
   bool stopping = control.any_rank_stops();
   const auto report_through = [&](int64_t last) {
@@ -152,13 +155,21 @@ StepReport TrainingLoop::await(int64_t step) {
       .tokens = batch.tokens,
       .targets = batch.kept_targets};
   if ((report.targets > 0 || report.skipped) && watch_.add(report.loss, report.skipped)) {
-    std::swap(slots_[step % slots_.size()], last_sound_);
+    std::swap(slots_[step % slots_.size()], last_ordinary_);
   }
   return report;
 }
 
+double TrainingLoop::weight_norm() {
+  const Tensor sums = step_.sum_squared_weights(&own_requests_);
+  std::vector<float> values(sums.shape[0]);
+  stream_.copy(values.data(), sums.data, sums.bytes());
+  stream_.synchronize();
+  return std::sqrt(std::accumulate(values.begin(), values.end(), 0.0));
+}
+
 Health TrainingLoop::check_weights() {
-  Staging& staging = last_sound_->staging;
+  Staging& staging = last_ordinary_->staging;
   const int64_t targets = staging.batch().kept_targets;
   if (targets == 0) return watch_.last_step_was_bad() ? Health::kNotFinite : Health::kSound;
   double sum = 0;
@@ -168,8 +179,7 @@ Health TrainingLoop::check_weights() {
     stream_.synchronize();
     sum += staging.result().loss;
   }
-  if (!std::isfinite(sum)) return Health::kNotFinite;
-  return watch_.is_sound(sum / static_cast<double>(targets)) ? Health::kSound : Health::kDiverged;
+  return watch_.judge(sum / static_cast<double>(targets), weight_norm());
 }
 
 }  // namespace trainer

@@ -53,9 +53,6 @@ struct LoopControl {
   std::function<void(int64_t)> before_step;
 };
 
-// What the weights are worth, judged by their loss on the latest batch whose step was sound.
-enum class Health : uint8_t { kSound, kDiverged, kNotFinite };
-
 // Runs the schedule's steps. The host queues each step while the device makes the update of the one
 // before, so the device is never idle, and yet a stop costs only the step in hand.
 class TrainingLoop : Immovable {
@@ -69,7 +66,8 @@ class TrainingLoop : Immovable {
   RunPosition run(const Schedule& schedule, const LoopControl& control);
 
   [[nodiscard]] bool diverged() const { return watch_.diverged(); }
-  // Costs a forward pass, with the device idle. Every rank must call.
+  // By their norm, and their loss on the latest batch that had an ordinary one. It costs a forward
+  // pass, with the device idle. Every rank must call.
   Health check_weights();
 
  private:
@@ -78,6 +76,7 @@ class TrainingLoop : Immovable {
   InFlight& slot_of(int64_t step);
   void enqueue(int64_t step, double learning_rate);
   StepReport await(int64_t step);
+  double weight_norm();
 
   Stream& stream_;
   TrainingStep& step_;
@@ -90,7 +89,7 @@ class TrainingLoop : Immovable {
   // The step in hand and the two after it. A step can ask for a stop only if the data of the next
   // have been read before it is queued.
   std::array<std::unique_ptr<InFlight>, 3> slots_;
-  std::unique_ptr<InFlight> last_sound_;
+  std::unique_ptr<InFlight> last_ordinary_;
   DivergenceWatch watch_;
 };
 

@@ -93,6 +93,18 @@ void TrainingStep::evaluate(const Batch& batch, int64_t micro_batch, const Reque
   });
 }
 
+Tensor TrainingStep::sum_squared_weights(const Requests* requests) {
+  const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
+  executor_.arena().run_pass("the weights' norm", [&] {
+    std::vector<Tensor> weights;
+    for (const StateShard& shard : state()) weights.push_back(shard.weights);
+    fill(executor_, result_, 0);
+    optimizer_.sum_squares(weights, sums);
+    sum_over_ranks(0, requests);
+  });
+  return sums;
+}
+
 Tensor TrainingStep::result_field(size_t offset, DType dtype) const {
   return {result_.select(0, static_cast<int64_t>(offset)).data, dtype, {}};
 }

@@ -88,6 +88,9 @@ class TrainingStep : Immovable {
   // else.
   void evaluate(const Batch& batch, int64_t micro_batch, const Requests* requests);
 
+  // Returns one F32 for each unit, over all ranks. The next step reuses them.
+  Tensor sum_squared_weights(const Requests* requests);
+
   // The bytes of the latest step's StepResult.
   [[nodiscard]] const Tensor& result() const { return result_; }
   [[nodiscard]] const Attention& attention() const { return attention_; }
