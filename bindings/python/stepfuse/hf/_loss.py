@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from stepfuse.hf import _operators
 from stepfuse.hf._forwards import replaces
 from stepfuse.hf._fusable import are_fusable, is_dense
+from stepfuse.hf._output import OutputWithoutLogits
 from stepfuse.hf._releases import CACHE_NAME, slice_logits_to_keep
 from stepfuse.hf._stock import has_stock_loss
 from stepfuse.torch._bypass import is_plain_linear
@@ -48,7 +49,7 @@ def causal_lm_forward(
     return_dict = kwargs.pop("return_dict", None)
     return_dict = self.config.return_dict if return_dict is None else return_dict
     if skip_logits is None:
-        # A tuple has no place for None: what follows the logits would be taken for them.
+        # A plain tuple could not say why its logits are missing.
         skip_logits = self.training and return_dict
     body = self.model(**inputs, **kwargs, return_dict=True)
     hidden = body.last_hidden_state
@@ -57,14 +58,17 @@ def causal_lm_forward(
         hidden = slice_logits_to_keep(hidden, logits_to_keep)
 
     loss, logits = _loss_and_logits(self, hidden, labels, kwargs, skip_logits)
-    output = CausalLMOutputWithPast(
+    kind: Any = OutputWithoutLogits if logits is None else CausalLMOutputWithPast
+    output = kind(
         loss=loss,
         logits=logits,
         hidden_states=body.hidden_states,
         attentions=body.attentions,
         **{CACHE_NAME: getattr(body, CACHE_NAME)},
     )
-    return output if return_dict else output.to_tuple()
+    if return_dict:
+        return output
+    return output.by_position() if logits is None else output.to_tuple()
 
 
 def _loss_and_logits(
