@@ -97,7 +97,7 @@ def launch(
             break
     if type(first) is tuple:
         first = first[0]
-    if first.is_meta or type(first) is FakeTensor:
+    if not has_values(first):
         return
     operator = _operator_on(name, first.device)
     while True:
@@ -118,6 +118,10 @@ def launch(
             if not isinstance(refused, Tensor) or not refused._is_zerotensor():
                 raise
             fields[field] = refused.new_zeros(refused.shape)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and type(tensor) is not FakeTensor
 
 
 def is_readable(tensor: Tensor) -> bool:

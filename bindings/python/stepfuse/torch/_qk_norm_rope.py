@@ -12,10 +12,10 @@ from stepfuse.torch._launch import empty_as, launch
 from stepfuse.torch._rms_norm import Rounding
 from stepfuse.torch._rope import (
     Style,
-    as_tables,
     by_token,
     check_positions,
     check_ranks,
+    columns_of,
     empty_heads,
     with_tables,
 )
@@ -36,16 +36,16 @@ class _NormAndRotation(NamedTuple):
 def qk_norm_rope_forward(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    q_out, k_out = empty_heads(q), empty_heads(k)
+    q_out, k_out, heads = empty_heads(q), empty_heads(k), by_token(q)
     launch(
         "qk_norm_rope_forward",
         {"q_out": by_token(q_out), "k_out": by_token(k_out)},
         max_workspace_bytes=0,
-        q=by_token(q),
+        q=heads,
         k=by_token(k),
         q_weight=q_weight,
         k_weight=k_weight,
-        **with_tables(fields(_NormAndRotation, options)),
+        **with_tables(fields(_NormAndRotation, options), heads),
     )
     check_positions("qk_norm_rope_forward", *options[:3])
     return q_out, k_out
@@ -75,7 +75,7 @@ def qk_norm_rope_backward(
         outputs[f"d{name}"] = None if dx is None else by_token(dx)
         outputs[f"d{name}_weight"] = dweight
     if outputs:
-        rotation = with_tables(fields(_NormAndRotation, options))
+        rotation = with_tables(fields(_NormAndRotation, options), inputs["q"])
         launch("qk_norm_rope_backward", outputs, **inputs, **rotation)
     return tuple(gradients)
 
@@ -98,7 +98,7 @@ def qk_norm_rope(
     """`rms_norm` over each head and then `rope`, in one pass. head_dim is at most 512."""
     check_ranks(q, k)
     q_weight, k_weight = as_parameter(q_weight, q), as_parameter(k_weight, k)
-    cos, sin, columns = as_tables(cos, sin, style, full_width)
+    columns = columns_of(style, full_width)
     return qk_norm_rope_forward(
         q, k, q_weight, k_weight, cos, sin, positions, style, columns, eps, weight_offset, rounding
     )

@@ -11,7 +11,8 @@ from stepfuse._indices import check_indices
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._autograd import Gradients, backward_of
 from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._launch import View, empty_as, is_readable, launch
+from stepfuse.torch._interleaved_tables import by_channel
+from stepfuse.torch._launch import View, empty_as, has_values, is_readable, launch
 
 Style = Literal["half", "interleaved"]
 Layout = Literal["bhsd", "bshd"]
@@ -31,14 +32,14 @@ class _Rotation(NamedTuple):
 
 @custom_op(returns="q_out k_out", options=_Rotation)
 def rope_forward(q: Tensor, k: Tensor, layout: str, *options: Any) -> tuple[Tensor, Tensor]:
-    q_out, k_out = empty_heads(q), empty_heads(k)
+    q_out, k_out, heads = empty_heads(q), empty_heads(k), by_token(q, layout)
     launch(
         "rope_forward",
         {"q_out": by_token(q_out, layout), "k_out": by_token(k_out, layout)},
         max_workspace_bytes=0,
-        q=by_token(q, layout),
+        q=heads,
         k=by_token(k, layout),
-        **_rotation_fields(options),
+        **_rotation_fields(options, heads),
     )
     check_positions("rope_forward", *options[:3])
     return q_out, k_out
@@ -64,7 +65,7 @@ def rope_backward(
         dk = dk_out.new_empty_strided(dk_out.shape, k_out_strides)
         inputs["dk_out"], outputs["dk"] = by_token(dk_out, layout), by_token(dk, layout)
     if outputs:
-        inputs |= _rotation_fields(options)
+        inputs |= _rotation_fields(options, outputs.get("dq") or outputs["dk"])
         launch("rope_backward", outputs, max_workspace_bytes=0, **inputs)
     return dq, dk
 
@@ -92,36 +93,18 @@ def check_positions(name: str, cos: Tensor, sin: Tensor, positions: Tensor | Non
         check_indices(f"stepfuse_{name}: positions", positions, cos.shape[-2])
 
 
-def as_tables(
-    cos: Tensor, sin: Tensor, style: str, full_width: bool | None
-) -> tuple[Tensor, Tensor, str]:
-    """The tables, and what their columns stand for, as `with_tables` takes it."""
-    if full_width is None and style == "interleaved" and _are_tables(cos, sin):
-        cos, sin = _by_channel(torch.stack((cos, sin))).unbind()
-    return cos, sin, "repeated" if full_width is False else "channel"
+def columns_of(style: str, full_width: bool | None) -> str:
+    """What the tables' columns stand for, as `with_tables` takes it."""
+    if full_width is None:
+        return "either" if style == "interleaved" else "channel"
+    return "channel" if full_width else "repeated"
 
 
-def _are_tables(cos: Tensor, sin: Tensor) -> bool:
-    """Any others go on as they are, to be refused by name."""
-    alike = (cos.shape, cos.dtype, cos.device) == (sin.shape, sin.dtype, sin.device)
-    return alike and cos.dim() >= 2 and cos.shape[-1] % 2 == 0
-
-
-def _by_channel(tables: Tensor) -> Tensor:
-    """Interleaved heads come with angles a a b b (Cohere, FLUX) or a b a b (GLM, `rope_table`).
-
-    Only the values tell which, so the choice is made on the device.
-    """
-    half = tables.shape[-1] // 2
-    first, second = tables[..., :half], tables[..., half:]
-    repeated = (first == second).all() & (tables[..., ::2] != tables[..., 1::2]).any()
-    return torch.where(repeated, torch.stack((first, first), -1).flatten(-2), tables)
-
-
-def with_tables(inputs: dict[str, Any]) -> dict[str, Any]:
+def with_tables(inputs: dict[str, Any], heads: View) -> dict[str, Any]:
     """Sets rotary_dim from the tables, whose `columns` are one for each "pair" or each "channel".
 
-    Or they are "repeated": a column for each pair, and then the same again.
+    Or they are "repeated": a column for each pair, and then the same again. With "either", the
+    values choose between the last two. That happens here, so that autograd saves no copy.
     """
     cos, sin, columns = inputs["cos"], inputs["sin"], inputs.pop("columns")
     shape = tuple(cos.shape)
@@ -131,7 +114,10 @@ def with_tables(inputs: dict[str, Any]) -> dict[str, Any]:
             " expected [1 or batch, rows, rotary_dim] for both"
         )
     inputs["rotary_dim"] = 2 * shape[-1] if columns == "pair" else shape[-1]
-    if columns == "channel":
+    if columns == "either" and has_values(cos):
+        in_use = by_channel(cos, sin, inputs["positions"], seq=heads[1][-3])
+        inputs["cos"], inputs["sin"], inputs["positions"] = in_use
+    if columns in ("channel", "either"):
         inputs["full_width"] = True
     elif columns == "repeated":
         half = (*shape[:-1], shape[-1] // 2)
@@ -139,11 +125,11 @@ def with_tables(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs
 
 
-def _rotation_fields(options: Sequence[Any]) -> dict[str, Any]:
+def _rotation_fields(options: Sequence[Any], heads: View) -> dict[str, Any]:
     inputs = fields(_Rotation, options)
     if sections := inputs.pop("sections"):
         inputs.update(zip(_SECTIONS, sections, strict=True))
-    return with_tables(inputs)
+    return with_tables(inputs, heads)
 
 
 def rope(
@@ -166,8 +152,8 @@ def rope(
     and k are.
 
     Args:
-        style: "interleaved" pairs channels 2i and 2i + 1. Tables whose halves are equal, and whose
-            neighbouring columns are not, then give column i to pair i, as in GLM.
+        style: "interleaved" pairs channels 2i and 2i + 1. A row of the tables whose halves are
+            equal, and whose neighbouring columns are not, then gives column i to pair i, as in GLM.
         layout: "bshd" for heads that are [batch, seq, heads, head_dim].
         full_width: True if each channel has its own column, and False if the second half repeats
             the first and need not be read. Either spares "interleaved" a look at the tables.
@@ -177,7 +163,7 @@ def rope(
     check_ranks(q, k, layout)
     if mrope_section is not None and len(mrope_section) != len(_SECTIONS):
         raise InvalidArgumentError(f"mrope_section is {list(mrope_section)}, expected three counts")
-    cos, sin, columns = as_tables(cos, sin, style, full_width)
+    columns = columns_of(style, full_width)
     return rope_forward(q, k, layout, cos, sin, positions, style, columns, mrope_section)
 
 
