@@ -1,5 +1,6 @@
 """Threads, forks, streams, CUDA graphs and several GPUs."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -180,6 +181,55 @@ def test_captured_calls_free_nothing_until_the_driver_destroys_the_graph(monkeyp
     driver.destructors.pop()()
     wait_for_releases()
     assert [array() for array in allocated] == [None] * 8
+
+
+def _reversed_input(track):
+    stepfuse.softmax_forward(track(X.copy())[::-1])
+
+
+def _input_that_the_library_refuses(track):
+    stepfuse.softmax_forward(track(np.asfortranarray(X)))
+
+
+def _gradient_copied_twice(track):
+    x = np.ones((2, 3, 4), "float32").transpose(0, 2, 1)
+    statistic = np.ones((2, 2), "float32")
+    dy = track(np.ones(x.shape, "float32"))[::-1]
+    stepfuse.group_norm_backward(dy, x, 2, None, mean=statistic, rstd=statistic)
+
+
+def _input_of_a_refused_call(track):
+    with pytest.raises(stepfuse.InvalidArgumentError):
+        stepfuse.softmax_forward(track(X.copy())[::-1], out=np.empty(1, "float32"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        _reversed_input,
+        _input_that_the_library_refuses,
+        _gradient_copied_twice,
+        _input_of_a_refused_call,
+    ],
+)
+def test_a_graph_holds_both_ends_of_each_copy(call, monkeypatch):
+    driver, arrays, dense_copy = Driver(), [], stepfuse._arrays.dense_copy
+
+    def track(array):
+        arrays.append(weakref.ref(array))
+        return array
+
+    monkeypatch.setattr("stepfuse._arrays.dense_copy", lambda array: track(dense_copy(array)))
+    monkeypatch.setattr("stepfuse._capture._driver", lambda: driver)
+    monkeypatch.setattr("stepfuse._arrays.is_capturing", lambda gpu: True)
+    monkeypatch.setattr("stepfuse._arrays.is_pooled", lambda value: True)
+    call(track)
+    gc.collect()
+    alive = [array() is not None for array in arrays]
+    driver.destructors.pop()()
+    wait_for_releases()
+    assert alive == [True, True]
+    assert all(array() is None for array in arrays)
 
 
 def test_a_captured_graph_reads_new_values(cupy):

@@ -123,6 +123,7 @@ class Call:
         """Replaces an input with a copy in `array`, for its layout."""
         with _arrays.array_module(self._gpu):
             array[...] = self[field]
+        self._hold(self[field], array)
         self._fields[field] = array
 
     def write(self, **arrays: Array | None) -> None:
@@ -194,16 +195,24 @@ class Call:
         # safe: CuPy's pool hands a block out again only to later work on the same stream.
         workspace = self.empty((size,), "uint8") if size else None
         address = 0 if workspace is None else _arrays.address_of(workspace)
-        stream = _arrays.current_stream(self._gpu)
+        self._hold(workspace, *self._fields.values())
+        operator.run(context, args, _arrays.current_stream(self._gpu), address, size)
+
+    def _hold(self, *values: object) -> None:
+        """Keeps the arrays that captured work uses, for as long as its graph lives."""
         if _arrays.is_capturing(self._gpu):
-            hold_for_graph(stream, filter(_arrays.is_pooled, (workspace, *self._fields.values())))
-        operator.run(context, args, stream, address, size)
+            hold_for_graph(_arrays.current_stream(self._gpu), filter(_arrays.is_pooled, values))
+
+    def _dense_copy(self, array: Array) -> Array:
+        copy = _arrays.dense_copy(array)
+        self._hold(array, copy)  # every replay copies again, even if the call is then refused
+        return copy
 
     def _read(self, field: str, array: Any) -> None:
         if array is not None:
             self.check(field, array)
             if _arrays.storage_fault(array):
-                array = _arrays.dense_copy(array)
+                array = self._dense_copy(array)
             self._inputs.add(field)
         self._fields[field] = array
 
@@ -230,7 +239,7 @@ class Call:
                 copyable = field in self._inputs and not self[field].flags.c_contiguous
                 if not (copyable and isinstance(error, UnsupportedError)):
                     raise self.error(field, problem, type(error)) from None
-            self._fields[field] = _arrays.dense_copy(self[field])
+            self._fields[field] = self._dense_copy(self[field])
 
 
 def _plain(value: Any) -> Any:
