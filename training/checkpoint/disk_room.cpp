@@ -34,9 +34,10 @@ Disk disk_of(const Path& folder) {
 void require_room(const WritePlan& plan, size_t needed, const Disk& disk, const Path& folder) {
   if (needed <= disk.free_bytes) return;
   const std::string remedy =
-      plan.saves == 0 ? ""
-                      : formatted(" and each checkpoint {}. A lower --keep-checkpoints needs less",
-                                  byte_size_text(plan.checkpoint_bytes));
+      needed == plan.model_bytes
+          ? ""
+          : formatted(" and each checkpoint {}. A lower --keep-checkpoints needs less",
+                      byte_size_text(plan.checkpoint_bytes));
   fail("no room on the disk for {}: the run needs {}, and {} is free. The model takes {}{}",
        folder.string(), byte_size_text(needed), byte_size_text(disk.free_bytes),
        byte_size_text(plan.model_bytes), remedy);
