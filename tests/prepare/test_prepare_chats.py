@@ -200,7 +200,7 @@ def test_shows_samples_and_totals(prepare):
 
 def test_a_variable_that_the_template_lacks_is_refused(preparer):
     refusal = preparer(THINKING).refusal([chat("Q", "A")], "--template-variable=enable_thinkng=0")
-    assert "has no enable_thinkng" in refusal
+    assert 'has no "enable_thinkng"; it takes "enable_thinking"' in refusal
 
 
 def test_empty_values_of_other_forms_are_passed_over(prepare):
@@ -214,3 +214,41 @@ def test_an_empty_reply_is_trained_only_if_it_is_marked(prepare):
     assert prepare.marked([chat("Q", " "), marked]) == [f"{SYSTEM}{ASK}«<end>»"]
     assert "not trained 1 chat with an empty reply" in prepare.log
     assert "dropped     1 record with no reply" in prepare.log
+
+
+@pytest.mark.parametrize(("template", "prompt"), [(TOOLS, ASK), (None, "Q")])
+def test_a_records_mark_trains_its_empty_reply(preparer, template, prompt):
+    empty = {"prompt": "Q", "completion": ""}
+    assert preparer(template).marked([empty, empty | {"label": True}]) == [f"{prompt}«<end>»"]
+
+
+def test_a_replys_mark_outweighs_its_records(prepare):
+    record = chat("Q", "A", "Q", "B", weight=1)
+    record["messages"][1]["weight"] = 0
+    assert prepare.marked([record]) == [f"{SYSTEM}{ASK}A<end>\n{ASK}«B<end>»"]
+
+
+@pytest.mark.parametrize("instruction", ["Add.", "Add.\n\n"])
+def test_with_no_template_an_output_starts_on_its_own_line(preparer, instruction):
+    record = {"instruction": instruction, "input": "", "output": "Five."}
+    assert preparer(None).marked([record]) == ["Add.\n\n«Five.<end>»"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["End with </think> and answer.", "Use <think>, </think>.", "<think>A</think>B</think>B"],
+)
+def test_a_stray_think_tag_is_text(preparer, reply):
+    record = chat("Q", reply, "Q", "B")
+    assert preparer(TOOLS).marked([record]) == [f"{ASK}«{reply}<end>»\n{ASK}«B<end>»"]
+    record["messages"][1]["weight"] = 0
+    refusal = preparer(THINKING).refusal([record])
+    assert 'message 2 of "messages", as it takes its </think> for reasoning' in refusal
+
+
+def test_a_reply_may_close_the_reasoning_that_its_prompt_opens(preparer):
+    prepare = preparer(THINKING.replace("else '')", "else '<think>')"))
+    assert prepare.marked([chat("Q", "hm</think>A", "Q", "so</think>B")]) == [
+        f"{ASK}<think>«hm</think>A<end>»",
+        f"{ASK}A<end>\n{ASK}<think>«so</think>B<end>»",
+    ]

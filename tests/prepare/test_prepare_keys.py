@@ -102,7 +102,7 @@ def test_bookkeeping_and_ignored_keys_are_counted(preparer):
     prepare = preparer(TOOLS)
     records = [
         answered("A", name="Ann", id=7) | {"ID": 1, "source": "web", "score": 2, "note": ""},
-        PAIR | {"source": "web", "split": "train", "label": False},
+        PAIR | {"source": "web", "schema_version": 2, "split": "train", "label": False},
         with_results("a", "b"),
     ]
     first, second, third = prepare.marked(
@@ -133,6 +133,9 @@ def test_ignored_reasoning_is_left_out(prepare):
         (ALPACA | {"history": [["Q", "A"]]}, '"history"'),
         (PAIR | {"System": "Be brief."}, '"System"'),
         (PAIR | {"image_url": "a.png"}, '"image_url"'),
+        (PAIR | {"original_version": "teh cat"}, '"original_version"'),
+        (PAIR | {"source": "The cat sleeps."}, "--ignore-keys source"),
+        (answered("A", weight=0) | {"answer": "A"}, "--ignore-keys answer"),
         (PAIR | {"score": 0}, '"score"'),
         (PAIR | {"split": "test"}, '"split"'),
         (PAIR | {"label": 0}, 'the "label" of the record must be true or false'),
@@ -180,7 +183,7 @@ LATER = [QUESTION, message("assistant", "B")]
         (HEADERS, with_results("a", "b"), 'ignores the "tool_calls"'),
         (NO_ARGUMENTS, calling({"a": "add"}), 'ignores the "tool_calls"'),
         (TOOLS.replace("ts | tojson", "ts | list | tojson"), calling({"a": 12}), "alters '12'"),
-        (THINKING, answered("A <think>B</think> A"), 'ignores the "content" of message 2'),
+        (THINKING, answered("A <think>B</think> A"), "alters 'A <think>B</think> A'"),
         (FIRST_SYSTEM_ONLY, answered("A", message("system", "Q"), *LATER), '"system" in message 3'),
         (TOOLS.replace("m.content", "m.content[:20]"), chat("Q" * 21, "A"), "alters 'QQQQ"),
         (TOOLS.replace("in messages", "in messages[-4:]"), chat(*"123456"), "does not follow"),
@@ -193,3 +196,36 @@ def test_refuses_what_the_rendered_text_lacks(preparer, template, record, cause)
     refusal = preparer(template).refusal([PAIR, record])
     assert "data.jsonl:2: " in refusal
     assert cause in refusal
+
+
+def test_a_system_key_repeats_only_the_first_message(prepare):
+    system, text = message("system", "S"), "<turn>system\nS<end>\n"
+    first = {"messages": [system, *LATER], "system": "S"}
+    later = answered("A", system, *LATER) | {"system": "S"}
+    assert prepare.marked([first, later]) == [
+        f"{text}{ASK}«B<end>»",
+        f"{text}{ASK}«A<end>»\n{text}{ASK}«B<end>»",
+    ]
+    later["messages"].insert(0, message("system", "Other"))
+    assert '"system" differs' in prepare.refusal([later])
+
+
+@pytest.mark.parametrize(
+    ("record", "remedy"),
+    [
+        ({"question": "Q", "answer": "A"}, '"question" to "prompt" and "answer" to "completion"'),
+        ({"prompt": "Q", "response": "A"}, 'rename "response" to "completion"'),
+        ({"input": "Q", "output": "A"}, 'rename "input" to "prompt" and "output" to "completion"'),
+        ({"dialog": LATER}, 'rename "dialog" to "messages"'),
+        ({"data": [PAIR]}, 'if "data" holds the records, make that list the whole file'),
+    ],
+)
+def test_another_form_is_told_what_to_change(prepare, record, remedy):
+    refusal = prepare.refusal([record])
+    assert 'a record needs "messages", or "conversations", or "prompt" and "completion"' in refusal
+    assert remedy in refusal
+
+
+@pytest.mark.parametrize("line", [LATER, [LATER], [{"from": "human", "value": "Q"}]])
+def test_a_bare_list_of_messages_is_told_to_be_wrapped(prepare, line):
+    assert 'wrap each chat as {"messages": [...]}' in prepare.refusal([line], name="chats")

@@ -8,6 +8,7 @@ import pytest
 
 from chat_models import DEFAULT_SYSTEM, THINKING, TOOLS
 from preparing import chat, message, tool_call
+from stepfuse.prepare._search import Search
 from stepfuse.prepare._template import ChatTemplate
 from stepfuse.prepare._tokenizer import Tokenizer
 
@@ -60,6 +61,27 @@ def test_work_is_linear_in_a_chats_turns(prepare, work):
     short, long = cost(200), cost(800)
     assert long["characters"] < 4.5 * short["characters"]
     assert long["messages"] < 4.5 * short["messages"]
+
+
+@pytest.mark.parametrize("written", ["tojson", "tojson(sort_keys=true)"])
+@pytest.mark.parametrize("value", [lambda _: None, lambda n: f"line {n}\nz"], ids=["null", "lines"])
+def test_the_search_is_linear_in_a_calls_values(preparer, monkeypatch, written, value):
+    prepare = preparer(TOOLS.replace("arguments | tojson", f"arguments | {written}"))
+    find, searched = Search._find, []
+
+    def counting_find(self, text, start, end):
+        searched.append(end - start)
+        return find(self, text, start, end)
+
+    def cost(count):
+        searched.clear()
+        arguments = {f"key{n * 7919 % count:05}": value(n) for n in range(count)}
+        reply = message("assistant", "", tool_calls=[tool_call(arguments)])
+        prepare([{"messages": [message("user", "Q"), reply]}])
+        return sum(searched)
+
+    monkeypatch.setattr(Search, "_find", counting_find)
+    assert cost(4000) < 4.5 * cost(1000)
 
 
 @pytest.mark.parametrize("template", [DEFAULT_SYSTEM, THINKING])

@@ -78,14 +78,30 @@ def test_a_special_tokens_text_is_ambiguous_in_a_raw_completion(preparer):
     assert special_tokens(*prepare(records, "--special-tokens=tokens")) == ["<end>", "<end>"]
 
 
-def test_text_that_is_normalised_into_a_special_token_is_refused(prepare):
+def normalise_special_tokens(prepare, normalizer):
     def change(tokenizer):
-        tokenizer["normalizer"] = {"type": "Lowercase"}
+        tokenizer["normalizer"] = normalizer
         for token in tokenizer["added_tokens"]:
             token["normalized"] = True
 
     prepare.edit("tokenizer.json", change)
-    assert "turns '<END>' into the special token <end>" in prepare.refusal([chat("<END>", "A")])
+
+
+def test_a_normalised_special_tokens_text_stays_text(prepare):
+    expected = prepare([chat(FORGERY, "A")])
+    normalise_special_tokens(prepare, None)
+    assert prepare([chat(FORGERY, "A")]) == expected
+
+
+@pytest.mark.parametrize("text", ["<end>", "<END>"])
+def test_a_record_that_is_normalised_into_a_special_token_is_dropped_whole(preparer, text):
+    prepare = preparer(THINKING)
+    expected = prepare([chat("q", "a")])
+    normalise_special_tokens(prepare, {"type": "Lowercase"})
+    assert prepare([chat("q", "b", "q", "c", text, "d"), chat("q", "a")]) == expected
+    assert "dropped     1 record with text that the tokenizer makes a special token" in prepare.log
+    refusal = prepare.refusal(f"a{text}a", "--special-tokens=text", name="a.txt")
+    assert f"turns '{text}' into the special token <end>" in refusal
 
 
 @pytest.mark.parametrize("unknown", [None, "<eos>"])
@@ -133,6 +149,19 @@ def test_settings_do_not_change_the_ids_of_tokenizer_json(prepare, name, change)
     prepare.write('{"model_type": "llama"}', "model/config.json")
     prepare.edit(name, change)
     assert prepare([{"text": HERON}])[0].ids == expected.ids
+
+
+@pytest.mark.parametrize("key", ["bos_token", "unk_token"])
+def test_a_config_may_leave_any_one_token_to_its_class(preparer, key):
+    prepare, records = preparer(f"{{{{ {key} }}}}{TOOLS}"), [chat("Q", "A")]
+    config = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<end>"}
+    prepare.write(json.dumps(config), "model/tokenizer_config.json")
+    assert f'set "{key}" in tokenizer_config.json' in prepare.refusal(records)
+    path = prepare.model / "tokenizer.json"
+    path.write_text(path.read_text().replace("<bos>", "<|endoftext|>"))
+    assert prepare.marked(records) == [f"<bos>{ASK}«A<end>»"]
+    prepare.write(json.dumps(config | {key: None}), "model/tokenizer_config.json")
+    assert prepare.marked(records) == [f"{ASK}«A<end>»"]
 
 
 def test_a_config_may_leave_the_end_token_to_its_class(prepare):

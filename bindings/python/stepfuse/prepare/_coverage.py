@@ -14,8 +14,9 @@ from stepfuse.prepare._chat import RenderedChat, Turn
 from stepfuse.prepare._errors import RecordError
 from stepfuse.prepare._json import leaves, mapped
 from stepfuse.prepare._keys import advice
-from stepfuse.prepare._messages import REASONING_KEYS, THINK_TAG, Message
+from stepfuse.prepare._messages import END_THINK, REASONING_KEYS, Message
 from stepfuse.prepare._records import Chat
+from stepfuse.prepare._search import Search
 from stepfuse.prepare._template import ChatTemplate
 from stepfuse.prepare._tokenizer import ESCAPE
 
@@ -44,7 +45,7 @@ def _with_values(message: Message, is_reply: bool, change: Callable[[str, Any], 
             ]
             said[key] = [c | {"function": f} for c, f in zip(value, functions, strict=True)]
         elif key == "content":
-            parts = THINK_TAG.split(value) if message.role == "assistant" else [value]
+            parts = message.content_parts()
             for index in range(len(parts) - 1 if is_history else 0, len(parts), 2):
                 if parts[index].strip():
                     parts[index] = change(key, parts[index])
@@ -88,30 +89,16 @@ def _remedy(key: str) -> str:
     return advice([key])
 
 
-class _Search:
-    """Goes on from its last find, so that values that are in order take linear time."""
-
-    def __init__(self, text: str) -> None:
-        self._text, self._position = text, 0
-
-    def require(self, scalars: Iterable[_Scalar]) -> None:
-        """Each may be trimmed, or quoted as JSON."""
-        for value, key, name in scalars:
-            if not self._find(plain := str(value).strip()):
-                text = json.dumps(value, ensure_ascii=False)
-                if not self._find(text[1:-1].strip() if isinstance(value, str) else text):
-                    shown = plain.replace(ESCAPE, "")[:40]
-                    raise RecordError(
-                        f"the chat template drops or alters {shown!r} in {name}; {_remedy(key)}"
-                    )
-
-    def _find(self, text: str) -> bool:
-        position = self._text.find(text, self._position)
-        if position < 0:
-            position = self._text.find(text, 0, self._position + len(text))
-        if position >= 0:
-            self._position = position + len(text)
-        return position >= 0
+def _require(search: Search, scalars: Iterable[_Scalar]) -> None:
+    """Each may be trimmed, or quoted as JSON."""
+    for value, key, name in scalars:
+        plain, text = str(value).strip(), json.dumps(value, ensure_ascii=False)
+        if not search.finds(plain, text[1:-1].strip() if isinstance(value, str) else text):
+            shown = plain.replace(ESCAPE, "")[:40]
+            cause = f", as it takes its {END_THINK} for reasoning" if END_THINK in plain else ""
+            raise RecordError(
+                f"the chat template drops or alters {shown!r} in {name}{cause}; {_remedy(key)}"
+            )
 
 
 class Coverage:
@@ -126,14 +113,13 @@ class Coverage:
             self._probe(chat, rendered.excerpt(previous, index))
             history += [_scalars(each, False) for each in chat.messages[len(history) : index]]
             goes_on = bool(text) and prompt.startswith(text)
-            search = _Search(prompt[len(text) :] if goes_on else prompt)
+            search = Search(prompt[len(text) :] if goes_on else prompt)
             if not goes_on:
-                search.require(
-                    _Scalar(each, "tools", '"tools"') for each in _tool_texts(chat.tools)
-                )
+                tools = _tool_texts(chat.tools)
+                _require(search, (_Scalar(each, "tools", '"tools"') for each in tools))
             for scalars in history[previous + 1 if goes_on else 0 :]:
-                search.require(scalars)
-            _Search(reply).require(_scalars(chat.messages[index], True))
+                _require(search, scalars)
+            _require(Search(reply), _scalars(chat.messages[index], True))
             yield prompt, reply
             text, previous = prompt + reply, index
 

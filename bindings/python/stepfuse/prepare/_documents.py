@@ -7,7 +7,7 @@ import numpy as np
 from stepfuse._text_file import chunked
 from stepfuse.prepare._chat import RenderedChat
 from stepfuse.prepare._coverage import Coverage
-from stepfuse.prepare._errors import RecordError, quoted
+from stepfuse.prepare._errors import RecordError, SpecialTokenError, quoted
 from stepfuse.prepare._keys import advice
 from stepfuse.prepare._literal import Escaper
 from stepfuse.prepare._records import Chat, Excluded, Record, Text
@@ -45,6 +45,17 @@ class DocumentMaker:
 
     def documents(self, place: str, record: Record) -> Iterator[Document]:
         """Each must be read to its end before the next is asked for."""
+        documents = self._documents(place, record)
+        is_file = isinstance(record, Text) and record.is_file
+        if is_file or not self._tokenizer.may_force_special_tokens:
+            return documents
+        try:  # All at once, so that no part of a dropped record is written.
+            return iter([list(document) for document in documents])
+        except SpecialTokenError:
+            self._report.count(Event.FORCED_TOKEN, place)
+            return iter([])
+
+    def _documents(self, place: str, record: Record) -> Iterator[Document]:
         escaper = Escaper(self._tokenizer, self._special_tokens)
         if isinstance(record, Excluded):
             self._report.count(Event.MARKED, place)
@@ -92,12 +103,12 @@ class DocumentMaker:
         for key, value in (others | answer.said).items():
             if value and key != "content":
                 raise RecordError(f"{quoted(key)} needs a chat template; {advice([key])}")
-        if not answer.said["content"]:
+        if not answer.said["content"] and not answer.mark:
             return
         prompt = escaper.stream(chunked(question.said["content"]), question.name, self._bos, None)
         reply = escaper.stream(chunked(answer.said["content"]), answer.name, None, self._eos)
         encoder = TurnEncoder(self._tokenizer, self._max_length)
-        prompt_ids, reply_ids = encoder.encode("".join(prompt), "".join(reply))
+        prompt_ids, reply_ids = encoder.encode("".join(prompt) + chat.separator, "".join(reply))
         # A reply that was not encoded to its end is too long, so it loses this end token again.
         end = np.array(self._tokenizer.missing_end(reply_ids[-1:].tolist()), "<u4")
         start = np.array(self._tokenizer.with_start(prompt_ids.tolist()), "<u4")
@@ -106,6 +117,7 @@ class DocumentMaker:
     def _chat_turns(self, place: str, chat: Chat, escaper: Escaper) -> Iterator[EncodedTurn]:
         self._template.check_serves(chat)
         if replies := self._replies(place, chat):
+            chat = self._template.with_open_reasoning(chat)
             rendered = RenderedChat(self._template, escaper.chat(chat), replies)
             encoder = TurnEncoder(self._tokenizer, self._max_length)
             for prompt, reply in self._coverage.checked_turns(rendered):

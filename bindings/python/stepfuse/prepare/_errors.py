@@ -12,6 +12,10 @@ class RecordError(Exception):
     """A fault in a record, raised where its place is not known."""
 
 
+class SpecialTokenError(RecordError):
+    """The tokenizer cannot be kept from making a special token of some text."""
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     try:

@@ -9,18 +9,27 @@ from stepfuse.prepare._errors import RecordError, expect, quoted
 
 # Keys that say where a record is from, or how it is filed. Any other might be meant for the model.
 _BOOKKEEPING = re.compile(
-    r"(.*[_ .-])?(id|uid|uuid|hash|timestamp|version)"
+    r"(.*[_ .-])?(id|uid|uuid|hash|timestamp)"
+    r"|((api|data|dataset|format|model|schema)[_ .-])?version"
     r"|((row|sample|original)_)?(idx|index)|(source_)?url|(token|word)_count"
     r"|(data_?)?source|dataset|subset|origin|author|license|model|meta|metadata"
     r"|file|file_?name|(file_?)?path|date|(created|updated)(_at)?|lang|language"
     r"|category|domain|tags?|topic|__index_level_0__|parallel_tool_calls",
     re.IGNORECASE,
 )
+# A "source" may also be the text to be translated or summed up.
+_SENTENCE_END = re.compile(r"\s\w+\s+\w+[.?!](\s|$)|[\n\u3002]")
 _MARKS = ("weight", "train", "label")
 
 
 def is_empty(value: Any) -> bool:
     return value in (None, "", [], {})
+
+
+def _is_bookkeeping(key: str, value: Any) -> bool:
+    if key.lower() == "source" and isinstance(value, str) and _SENTENCE_END.search(value.strip()):
+        return False
+    return bool(_BOOKKEEPING.fullmatch(key)) or (key, value) == ("split", "train")
 
 
 def advice(keys: Collection[str]) -> str:
@@ -57,11 +66,7 @@ class Keys:
         return fields
 
     def take_bookkeeping(self, fields: dict[str, Any]) -> dict[str, Any]:
-        keys = [
-            key
-            for key, value in fields.items()
-            if _BOOKKEEPING.fullmatch(key) or (key, value) == ("split", "train")
-        ]
+        keys = [key for key, value in fields.items() if _is_bookkeeping(key, value)]
         self.passed_over.update(keys)
         return {key: fields.pop(key) for key in keys}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfuse.prepare._errors import RecordError
 from stepfuse.prepare._json import mapped
-from stepfuse.prepare._messages import THINK_TAG, Message
+from stepfuse.prepare._messages import Message
 from stepfuse.prepare._records import Chat
 from stepfuse.prepare._tokenizer import ESCAPE, Tokenizer
 
@@ -64,8 +64,8 @@ class Escaper:
         said = {}
         for key, value in message.said.items():
             name = message.name_of(key)
-            if (message.role, key) == ("assistant", "content"):
-                parts = THINK_TAG.split(value)
+            if key == "content":
+                parts = message.content_parts()
                 parts[::2] = [self._string(part, name) for part in parts[::2]]
                 said[key] = "".join(parts)
             else:

@@ -1,6 +1,5 @@
 """How a JSON value becomes a chat's message."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ from stepfuse.prepare._keys import Keys, is_empty, take_mark
 MAX_MESSAGES = 10_000
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # A reply's content may hold its reasoning, between these tags.
-THINK_TAG = re.compile("(</?think>)")
+THINK, END_THINK = "<think>", "</think>"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
@@ -25,10 +24,23 @@ class Message:
     said: dict[str, Any]  # What the template must show. There is always a "content".
     bookkeeping: dict[str, Any] = field(default_factory=dict)  # What it may.
     mark: bool | None = None
+    starts_in_reasoning: bool = False  # Its prompt ends with the opening tag.
 
     @property
     def is_blank(self) -> bool:
         return len(self.said) == 1 and not self.said["content"].strip()
+
+    def content_parts(self) -> list[str]:
+        """Texts, with the tags of the reasoning between them. Anywhere else, a tag is text."""
+        content: str = self.said["content"]
+        space, opening, rest = content.partition(THINK)
+        if self.role == "assistant" and opening and not space.strip():
+            parts = [space, opening]
+        elif self.starts_in_reasoning:
+            parts, rest = [], content
+        else:
+            return [content]
+        return parts + (list(rest.partition(END_THINK)) if END_THINK in rest else [rest])
 
     def name_of(self, key: str) -> str:
         is_string = key == "content" and not self.name.startswith("message")

@@ -119,11 +119,35 @@ def _load(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # The class that the config names would rebuild the tokenizer, and may get it wrong.
     pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
-    if pretrained.eos_token is None:  # GPT-2's config leaves these to that class.
-        named = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        vocabulary = pretrained.get_vocab()
-        defaults = {key: getattr(named, key) for key in ("bos_token", "eos_token")}
-        pretrained.add_special_tokens(
-            {key: token for key, token in defaults.items() if token in vocabulary}
-        )
+    _fill_special_tokens(pretrained, folder)
     return pretrained
+
+
+def _fill_special_tokens(pretrained: Any, folder: Path) -> None:
+    """A config may leave any of them to its class, as GPT-2's does. A null says there is none."""
+    from transformers import AutoTokenizer
+
+    left_out = [
+        key
+        for key in pretrained.SPECIAL_TOKENS_ATTRIBUTES
+        if getattr(pretrained, key) is None and key not in pretrained.init_kwargs
+    ]
+    rendered = [key for key in left_out if key in str(pretrained.chat_template)]
+    # Loading the class takes time, so tokens that nothing would use are not worth it.
+    if not rendered and not {"bos_token", "eos_token"}.intersection(left_out):
+        return
+    try:
+        named = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # Such as a class of the model's own, which is never run.
+        if rendered or "eos_token" in left_out:
+            raise
+        return
+    vocabulary = pretrained.get_vocab()
+    for key in left_out:
+        if (token := getattr(named, key)) in vocabulary:
+            pretrained.add_special_tokens({key: token})
+        elif token is not None and key in rendered:
+            raise RecordError(
+                f"the chat template's {key} would be {token}, which tokenizer.json lacks; "
+                f'set "{key}" in tokenizer_config.json'
+            )

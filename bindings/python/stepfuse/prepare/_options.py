@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepfuse.prepare._records import FORMS_IN_WORDS
+from stepfuse.prepare._forms import FORMS_IN_WORDS
 from stepfuse.prepare._split import DEFAULT_FRACTION, DEFAULT_MAX_RECORDS
 
 COMMAND = "stepfuse-prepare"

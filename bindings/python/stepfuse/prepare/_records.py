@@ -11,29 +11,20 @@ from typing import Any
 from stepfuse._command_line import InputError
 from stepfuse._text_file import CHUNK_CHARACTERS, chunked, read_chunks
 from stepfuse.prepare._errors import RecordError, expect, located, quoted
+from stepfuse.prepare._forms import FORMS, no_form, refuse_bare_messages
 from stepfuse.prepare._json import unwrapped
 from stepfuse.prepare._json_stream import JsonStream
 from stepfuse.prepare._keys import Keys, is_empty, take_mark
 from stepfuse.prepare._messages import Message, pair_tool_results, parse_messages, take_reasoning
 
-_FORMS = (
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("text",),
-)
-FORMS_IN_WORDS = ", or ".join(" and ".join(map(quoted, form)) for form in _FORMS)
-
 # Data sets often repeat a message under one of these keys.
 _REPEATS = {
-    "system": ("system",),
     "user": ("prompt", "instruction", "question"),
     "assistant": ("completion", "output", "response", "answer"),
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 
 
 @dataclass
@@ -49,6 +40,7 @@ class Chat:
     tools: list[Any] | None
     variables: dict[str, Any]
     is_pair: bool  # Given as two strings, which can be joined with no template.
+    separator: str  # What then goes between them.
 
 
 class Excluded:
@@ -89,14 +81,13 @@ def read_records(
 
 
 def _parse(value: Any, keys: Keys) -> Record:
+    if isinstance(value, list):
+        refuse_bare_messages(value)
     fields = keys.fields(value, "a record")
-    forms = [form for form in _FORMS if fields.keys() >= set(form)]
+    forms = [form for form in FORMS if fields.keys() >= set(form)]
     if not forms:
-        notes = {key: " (null)" if item is None else " (ignored)" for key, item in value.items()}
-        found = [quoted(key) + ("" if key in fields else notes[key]) for key in list(value)[:20]]
-        raise RecordError(
-            f"a record needs {FORMS_IN_WORDS}; this one has {', '.join(found) or 'no keys'}"
-        )
+        refuse_bare_messages(value)
+        raise no_form(value, fields)
     # Merged tables fill the forms that a record does not have with empty values.
     form = max(forms, key=lambda form: any(not is_empty(fields[key]) for key in form))
     record: Record
@@ -109,6 +100,9 @@ def _parse(value: Any, keys: Keys) -> Record:
         record = _chat(fields, form, keys)
     mark = take_mark(fields, "the record")
     keys.finish(fields, f"a record with {' and '.join(map(quoted, form))}")
+    if mark and isinstance(record, Chat):
+        for message in record.messages:
+            message.mark = message.mark is not False
     return Excluded() if mark is False else record
 
 
@@ -123,27 +117,36 @@ def _chat(fields: dict[str, Any], form: tuple[str, ...], keys: Keys) -> Chat:
     else:
         context = _turns(fields.pop(form[0]), quoted(form[0]), "user", keys)
         rest = _turns(fields.pop(form[1]), quoted(form[1]), "assistant", keys)
-    for message in context + rest:
-        for key in _REPEATS.get(message.role, ()):
+    replies = [message for message in rest if message.role == "assistant"]
+    questions = [message for message in context + rest if message.role == "user"]
+    for message in questions + [reply for reply in replies if reply.mark is not False]:
+        for key in _REPEATS[message.role]:
             if fields.get(key) and fields[key] == message.said["content"]:
                 keys.passed_over.add(key)
                 del fields[key]
     if not is_empty(system := fields.pop("system", None)):
-        if any(message.role == "system" for message in (context + rest)[:1]):
-            raise RecordError('"system" differs from the system message beside it; keep one')
         content = expect(system, str, '"system"', "a string")
-        context.insert(0, Message('"system"', "system", {"content": content}))
-    replies = [message for message in rest if message.role == "assistant"]
+        first = next(iter(context + rest), None)
+        if first is None or first.role != "system":
+            context.insert(0, Message('"system"', "system", {"content": content}))
+        elif first.said["content"] == content:
+            keys.passed_over.add("system")
+        else:
+            raise RecordError('"system" differs from the system message beside it; keep one')
     if len(replies) == 1:
         take_reasoning(fields, replies[0])
     pair_tool_results(context + rest, keys)
     tools = _container(fields, "tools", list, "a list")
+    variables = _container(fields, "chat_template_kwargs", dict, "an object")
+    # A completion goes on from its prompt, but an output would run into its instruction.
+    runs_on = is_pair and form[0] == "instruction" and context[-1].said["content"][-1:] != "\n"
     return Chat(
         context + rest,
         len(context),
         [expect(tool, dict, "a tool", "an object") for tool in tools] or None,
-        _container(fields, "chat_template_kwargs", dict, "an object"),
+        {name: value for name, value in variables.items() if value is not None},
         is_pair,
+        "\n\n" if runs_on else "",
     )
 
 

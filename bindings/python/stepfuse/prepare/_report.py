@@ -23,6 +23,7 @@ class Event(Enum):
     TRUNCATED = "truncated", "record", " to --max-length"
     NO_ROOM = "dropped", "record", " whose prompt fills --max-length"
     MARKED = "dropped", "record", ' marked as not to be trained, by "label", "train" or "weight"'
+    FORCED_TOKEN = "dropped", "record", " with text that the tokenizer makes a special token"
     NOTHING_TO_TRAIN = "dropped", "record", " with no reply or text"
     LONG_TEXT = "kept whole", "text", " beyond --max-length, for the trainer to cut"
     DIVIDED = "divided", "chat", " into several documents, as later prompts change earlier turns"

@@ -1,29 +1,33 @@
 """A model's chat template, and the form in which it takes a message."""
 
+import inspect
 import json
-import re
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepfuse._command_line import InputError
-from stepfuse.prepare._errors import RecordError, quoted
-from stepfuse.prepare._messages import REASONING_KEYS, Message
+from stepfuse.prepare._errors import RecordError, located
+from stepfuse.prepare._messages import END_THINK, REASONING_KEYS, THINK, Message
 from stepfuse.prepare._records import Chat
 from stepfuse.prepare._tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stepfuse.prepare._variables import Variables
 
 # Content that no template has of its own, and that none alters.
 _PROBE = "StepfuseProbe"
 _QUESTION = {"role": "user", "content": "Hello"}
+# What transformers gives a template, beside the arguments of apply_chat_template.
+_GIVEN_NAMES = ("messages", "raise_exception", "strftime_now")
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self._tokenizer, self._variables = tokenizer, variables
         self._source = tokenizer.pretrained.chat_template
-        self._words = frozenset(re.findall(r"\w+", str(self._source).replace("\\n", " ")))
-        if name := self._first_unknown(variables):
-            raise InputError(f"--template-variable: the chat template has no {name}")
+        if variables:
+            with located("--template-variable"):
+                self._known_variables.check(variables)
 
     @property
     def exists(self) -> bool:
@@ -35,10 +39,25 @@ class ChatTemplate:
                 "the model has no chat template; take its instruction-tuned version, "
                 "or put a chat_template.jinja in its folder"
             )
-        if (name := self._first_unknown(chat.variables)) is not None:
-            raise RecordError(
-                f'the chat template has no {quoted(name)}; remove it from "chat_template_kwargs"'
-            )
+        if chat.variables:
+            try:
+                self._known_variables.check(chat.variables)
+            except RecordError as error:
+                raise RecordError(f'"chat_template_kwargs": {error}') from error
+
+    def with_open_reasoning(self, chat: Chat) -> Chat:
+        """Where a prompt opens the reasoning, a reply need only close it."""
+
+        def closes(message: Message) -> bool:
+            return message.role == "assistant" and END_THINK in message.said["content"]
+
+        if not any(map(closes, chat.messages)):
+            return chat
+        prompt = self._render([_QUESTION], chat.tools, chat.variables, as_prompt=True)
+        if not prompt.rstrip().endswith(THINK):
+            return chat
+        messages = [replace(each, starts_in_reasoning=closes(each)) for each in chat.messages]
+        return replace(chat, messages=messages)
 
     def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
         """The messages, with the chat's tools and variables."""
@@ -75,8 +94,13 @@ class ChatTemplate:
         text = json.dumps(arguments)
         return text not in rendered(arguments) and text in rendered(text)
 
-    def _first_unknown(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if name not in self._words), None)
+    @cached_property
+    def _known_variables(self) -> "Variables":
+        from stepfuse.prepare._variables import Variables  # It needs jinja2, which is optional.
+
+        sources = self._source.values() if isinstance(self._source, dict) else [self._source or ""]
+        arguments = inspect.signature(self._tokenizer.pretrained.apply_chat_template).parameters
+        return Variables(sources, {*_GIVEN_NAMES, *arguments} - {"documents"})
 
     def _given(self, message: Message) -> dict[str, Any]:
         given = {"role": message.role, **message.said, **message.bookkeeping}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepfuse._text_file import chunked
-from stepfuse.prepare._errors import RecordError
+from stepfuse.prepare._errors import RecordError, SpecialTokenError
 from stepfuse.prepare._token_file import Tokens
 
 # Inside a special token's text, this noncharacter keeps it from being matched. The normalizer,
@@ -30,7 +30,7 @@ def _folded(text: str) -> str:
 
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
-        from tokenizers import models, normalizers
+        from tokenizers import AddedToken, models, normalizers
 
         if not pretrained.is_fast:
             raise RecordError("its tokenizer needs a tokenizer.json")
@@ -45,9 +45,16 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])
 
         added = backend.get_added_tokens_decoder().items()
+        # These are matched once the escape is gone. With nothing to normalize, they need not be.
+        late = [token for _, token in added if token.special and token.normalized]
+        self.may_force_special_tokens = bool(late and own)
+        if late and not own:
+            early = [AddedToken(**token.__getstate__() | {"normalized": False}) for token in late]
+            backend.add_special_tokens(early)
         special = {number: token.content for number, token in added if token.special}
         if unknown := getattr(backend.model, "unk_token", None):
             special[backend.token_to_id(unknown)] = unknown
+        self._unknown = unknown
         self._special_ids = frozenset(special)
         texts = sorted(special.values(), key=len, reverse=True)
         self.special_tokens = re.compile("|".join(map(re.escape, texts)) or "(?!)")
@@ -157,7 +164,8 @@ class Tokenizer:
         if count and count > len(self.special_tokens.findall(text)):
             for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
                 if self.is_special(token) and not self.special_tokens.search(text[start:end]):
-                    raise RecordError(
+                    is_unknown = self._backend.id_to_token(token) == self._unknown
+                    raise (RecordError if is_unknown else SpecialTokenError)(
                         f"the tokenizer turns {text[start:end].replace(ESCAPE, '')[:40]!r} into "
                         f"the special token {self.decode([token])}; remove or replace that text"
                     )
