@@ -6,9 +6,10 @@
 namespace stepfuse::cuda {
 
 enum class TableForm {
-  kPlain,      // a column a pair and no sections, for kernels with no register to spare
-  kPairs,      // a column a pair
-  kFullWidth,  // a column a channel
+  kPlain,           // a column a pair and no sections, for kernels with no register to spare
+  kPairs,           // a column a pair
+  kFullWidth,       // a column a channel
+  kFullWidth16Bit,  // the same in aligned packets of BF16 or F16, as transformers has them
 };
 
 template <TableForm kForm, class T, bool kAligned>
@@ -26,14 +27,15 @@ class AngleReader {
   __device__ __forceinline__ ChannelAngles of_channels(Direction direction) const {
     // Adjacent channels come by the packet, in which case they are sorted into pairs afterwards.
     const bool mixed = kAligned && rotary_.interleaved && has_packets();
-    const auto side = [&](int half) {
-      return read([&](int i) {
-        if (mixed) return lane_.channel(half * kLanePairs + i);
-        return rotary_.interleaved ? 2 * lane_.pair(i) + half
-                                   : lane_.pair(i) + half * lane_.rotary_pairs();
-      });
+    const auto column = [&](int half, int i) {
+      if (mixed) return lane_.channel(half * kLanePairs + i);
+      return rotary_.interleaved ? 2 * lane_.pair(i) + half
+                                 : lane_.pair(i) + half * lane_.rotary_pairs();
     };
-    ChannelAngles angles{side(0), side(1)};
+    const auto side = [&](int half) { return read([&](int i) { return column(half, i); }); };
+    ChannelAngles angles = kForm == TableForm::kFullWidth16Bit
+                               ? read_packets(column(0, 0), column(1, 0))
+                               : ChannelAngles{side(0), side(1)};
     if (mixed) {
       unzip(angles.u.cos, angles.v.cos);
       unzip(angles.u.sin, angles.v.sin);
@@ -48,8 +50,14 @@ class AngleReader {
   __device__ bool has_packets() const {
     return kAligned && (lane_.teams().tables == TableAccess::kPackets || is_complex());
   }
+  __device__ bool is_defined() const { return row_ >= 0 && lane_.turns(0); }
   __device__ bool is_complex() const {
     return kForm == TableForm::kPairs && lane_.teams().tables == TableAccess::kComplex;
+  }
+
+  __device__ __forceinline__ static Angles undefined() {
+    const auto values = generate<kLanePairs>([](int) { return kNaN; });
+    return {values, values};
   }
 
   __device__ __forceinline__ static Run negated(const Run& values) {
@@ -70,13 +78,27 @@ class AngleReader {
     return rotary_.row_for(table, token_, row_, lane_.pair(0));
   }
 
+  __device__ __forceinline__ static Packet packet(const Values& row, int column) {
+    return *reinterpret_cast<const Packet*>(static_cast<const BF16*>(row.data) + column);
+  }
+
+  // All four loads come before any is widened. Two reads in a row would take a fifth longer.
+  __device__ __forceinline__ ChannelAngles read_packets(int u, int v) const {
+    if (!is_defined()) return {undefined(), undefined()};
+    const Values cos = first_row(rotary_.cos);
+    const Values sin = first_row(rotary_.sin);
+    const std::array packets{packet(cos, u), packet(sin, u), packet(cos, v), packet(sin, v)};
+    const auto widened = [&]<class Stored>(Stored) {
+      return ChannelAngles{{unpack<Stored>(packets[0]), unpack<Stored>(packets[1])},
+                           {unpack<Stored>(packets[2]), unpack<Stored>(packets[3])}};
+    };
+    return cos.dtype == DType::kF16 ? widened(F16()) : widened(BF16());
+  }
+
   // The entries in column(i), each from the plane of the lane's i-th pair.
   template <class Column>
   __device__ __forceinline__ Angles read(const Column& column) const {
-    if (row_ < 0 || !lane_.turns(0)) {
-      const auto undefined = generate<kLanePairs>([](int) { return kNaN; });
-      return {undefined, undefined};
-    }
+    if (!is_defined()) return undefined();
     const Values cos = first_row(rotary_.cos);
     const Values sin = first_row(rotary_.sin);
     // Both loads go in one branch, or the second would wait for the first to be widened.
@@ -101,10 +123,7 @@ class AngleReader {
       return angles;
     }
     if (cos.dtype == DType::kF32) return {floats(cos, column(0)), floats(sin, column(0))};
-    const auto packet = [&](const Values& row) {
-      return *reinterpret_cast<const Packet*>(static_cast<const BF16*>(row.data) + column(0));
-    };
-    const std::array packets{packet(cos), packet(sin)};
+    const std::array packets{packet(cos, column(0)), packet(sin, column(0))};
     if (cos.dtype == DType::kF16) return {unpack<F16>(packets[0]), unpack<F16>(packets[1])};
     return {unpack<BF16>(packets[0]), unpack<BF16>(packets[1])};
   }
@@ -120,7 +139,7 @@ template <TableForm kForm = TableForm::kPlain, class T, bool kAligned>
 __device__ __forceinline__ auto read_angles(const HeadLane<T, kAligned>& lane, Token token,
                                             Direction direction) {
   const AngleReader<kForm, T, kAligned> reader(lane, token);
-  if constexpr (kForm == TableForm::kFullWidth) {
+  if constexpr (kForm == TableForm::kFullWidth || kForm == TableForm::kFullWidth16Bit) {
     return reader.of_channels(direction);
   } else {
     return reader.of_pairs(direction);

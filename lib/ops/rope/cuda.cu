@@ -51,6 +51,12 @@ void run(CudaCall call, const Rope& op) {
           kernel = rope_kernel<Lane, TableForm::kPairs>;
         }
         if (op.rotary.full_width) kernel = rope_kernel<Lane, TableForm::kFullWidth>;
+        if constexpr (kAligned) {
+          if (op.rotary.full_width && teams.tables == cuda::TableAccess::kPackets &&
+              op.rotary.cos.first.dtype != DType::kF32) {
+            kernel = rope_kernel<Lane, TableForm::kFullWidth16Bit>;
+          }
+        }
         cuda::launch(call, kernel, {teams.blocks_for(groups.count), cuda::kHeadThreads}, op, teams,
                      groups);
       });
