@@ -35,7 +35,9 @@ TEST(DivergenceWatch, JudgesWeightsByTheirLossAndTheirNorm) {
   watch.add(3, /*skipped=*/false);
   EXPECT_EQ(watch.judge(6, 400), Health::kSound);
   EXPECT_EQ(watch.judge(16, 400), Health::kDiverged);
+  EXPECT_FALSE(watch.diverged());
   EXPECT_EQ(watch.judge(kUniformLoss, 1e8), Health::kDiverged);
+  EXPECT_TRUE(watch.diverged());
   EXPECT_EQ(watch.judge(kNan, 40), Health::kNotFinite);
   EXPECT_EQ(watch.judge(3, kNan), Health::kNotFinite);
 }

@@ -113,11 +113,12 @@ class Training : Immovable {
   void finish(const RunPosition& end) {
     const bool stopped = end.step < options_.schedule.steps;
     const bool moved = end.step > start_.step;
-    if (moved && (!stopped || loop_.diverged())) check_something_was_trained();
+    if (moved && (!stopped || loop_.too_many_bad_steps())) check_something_was_trained();
     const Health health = moved && job_.output ? loop_.check_weights() : Health::kSound;
     // A single huge step is no run that went wrong: it is how a gradient is read from an export.
-    const bool ruined = health == Health::kNotFinite || (health != Health::kSound && end.step > 1);
-    const bool diverged = ruined || (loop_.diverged() && !options_.projected_ranks);
+    const bool ruined =
+        health == Health::kNotFinite || (health != Health::kSound && options_.schedule.steps > 1);
+    const bool diverged = ruined || (loop_.too_many_bad_steps() && !options_.projected_ranks);
 
     std::exception_ptr failed_save;
     const bool saves = stopped || diverged || options_.keep_checkpoints > 0;
@@ -198,7 +199,7 @@ class Training : Immovable {
 
   [[nodiscard]] std::string divergence_text(const RunPosition& end) const {
     const std::string symptom =
-        loop_.diverged()
+        loop_.too_many_bad_steps()
             ? formatted("{} steps in a row had a gradient that is not finite or a huge loss",
                         DivergenceWatch::kMostBadStepsInARow)
             : "the latest weights are huge, not finite, or far worse than at the start";

@@ -26,22 +26,24 @@ class DivergenceWatch {
       has_first_loss_ = true;
     }
     const bool bad = skipped || !(loss <= kRuinedLoss * baseline_);
-    if (!diverged()) bad_steps_ = bad ? bad_steps_ + 1 : 0;
+    if (!too_many_bad_steps()) bad_steps_ = bad ? bad_steps_ + 1 : 0;
     return !skipped && loss <= baseline_;
   }
 
   [[nodiscard]] bool last_step_was_bad() const { return bad_steps_ > 0; }
-  [[nodiscard]] bool diverged() const { return bad_steps_ >= kMostBadStepsInARow; }
+  [[nodiscard]] bool too_many_bad_steps() const { return bad_steps_ >= kMostBadStepsInARow; }
+  [[nodiscard]] bool diverged() const { return beyond_repair_ || too_many_bad_steps(); }
 
   // `loss` is the weights' on such a batch. It does not tell all: with huge weights a norm's sum of
   // squares overflows, its output is 0, and the loss is exactly a uniform guess's.
-  [[nodiscard]] Health judge(double loss, double weight_norm) const {
+  Health judge(double loss, double weight_norm) {
     constexpr double kHugeGrowth = 200;
     const bool comparable = std::isfinite(first_weight_norm_);
-    if (!std::isfinite(loss) || (comparable && !std::isfinite(weight_norm))) {
-      return Health::kNotFinite;
-    }
+    const bool finite = std::isfinite(loss) && (!comparable || std::isfinite(weight_norm));
     const bool grew = comparable && weight_norm > kHugeGrowth * first_weight_norm_;
+    // A loss may come down again, but no run recovers from these.
+    beyond_repair_ |= !finite || grew;
+    if (!finite) return Health::kNotFinite;
     return grew || loss > kRuinedLoss * baseline_ ? Health::kDiverged : Health::kSound;
   }
 
@@ -52,6 +54,7 @@ class DivergenceWatch {
   bool has_first_loss_ = false;
   double first_weight_norm_ = 0;
   int bad_steps_ = 0;
+  bool beyond_repair_ = false;
 };
 
 }  // namespace trainer

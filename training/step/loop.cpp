@@ -92,7 +92,7 @@ RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& contr
     while (reported < last) {
       control.on_wait(++reported);
       StepReport report = await(reported);
-      stopping |= control.stops_if_diverged && diverged();
+      stopping |= control.stops_if_diverged && watch_.diverged();
       if (validates(reported) && !stopping)
         report.validation_loss = control.validate(own_requests_);
       control.on_step(report);
@@ -119,6 +119,7 @@ RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& contr
     if (saves && !stopping && step < control.last_step) {
       control.save(after(step));
       clock.restart();
+      stopping |= watch_.diverged();
     }
     if (pauses || settings_.ranks == 1) stopping |= control.any_rank_stops();
   }

@@ -65,7 +65,7 @@ class TrainingLoop : Immovable {
   // run has diverged. All ranks end after the same step.
   RunPosition run(const Schedule& schedule, const LoopControl& control);
 
-  [[nodiscard]] bool diverged() const { return watch_.diverged(); }
+  [[nodiscard]] bool too_many_bad_steps() const { return watch_.too_many_bad_steps(); }
   // By their norm, and their loss on the latest batch that had an ordinary one. It costs a forward
   // pass, with the device idle. Every rank must call.
   Health check_weights();
