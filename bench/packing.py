@@ -17,11 +17,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from report import marked, table
+from report import table
 from scaling import GIB, RunError, count
 
 MASKED_SHARE = 0.75
-MOST_MASKED_LOSS_TIME = 0.40  # as a share of the time with nothing masked
 UNTIMED_STEPS = 2
 SEQUENCES = 64  # enough that they pack about as tightly as a real file's
 TRAINED_BIT = 1 << 31
@@ -122,10 +121,6 @@ def measure_all(options: argparse.Namespace, extra: Sequence[str]) -> list[Measu
     return measurements
 
 
-def verdict(subject: str, ratio: float, target: str, *, met: bool) -> str:
-    return f"- {subject} {marked(f'{ratio:.1%}', met=met)} {target}: {'met' if met else 'missed'}."
-
-
 def print_report(options: argparse.Namespace, measurements: Sequence[Measurement]) -> None:
     unbroken, packed, masked = measurements
     names = ["Unbroken", "Packed", f"Packed, {MASKED_SHARE:.0%} masked"]
@@ -139,12 +134,9 @@ def print_report(options: argparse.Namespace, measurements: Sequence[Measurement
         f"more. Sequences have {options.seq_len:,} tokens and documents about "
         f"{options.document_tokens:,}. Tokens/s leaves out padding.\n"
     )
-    speed = packed.tokens_per_s / unbroken.tokens_per_s
-    target = "of the unbroken speed (target: at least 100%)"
-    print(verdict("Packed documents train at", speed, target, met=speed >= 1))
-    time = masked.loss_ms / packed.loss_ms
-    target = f"of its unmasked time (target: at most {MOST_MASKED_LOSS_TIME:.0%})"
-    print(verdict("The masked loss takes", time, target, met=time <= MOST_MASKED_LOSS_TIME))
+    speed, time = packed.tokens_per_s / unbroken.tokens_per_s, masked.loss_ms / packed.loss_ms
+    print(f"- Packed documents train at {speed:.1%} of the unbroken speed.")
+    print(f"- The masked loss takes {time:.1%} of its unmasked time.")
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:

@@ -1,4 +1,4 @@
-"""Turns stepfuse-bench's JSON into Markdown tables, each with its target."""
+"""Turns stepfuse-bench's JSON into Markdown tables."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[st
         yield "| " + " | ".join(row) + " |"
 
 
-def marked(text: str, *, met: bool) -> str:
-    return text if met else f"**{text}**"
-
-
-def speed_table(results: list[Result], target: Callable[[Result], float]) -> Iterator[str]:
+def speeds(results: list[Result]) -> Iterator[str]:
     yield from table(
         [*CASE_HEADINGS, "Spread", "GB/s", "Of copy"],
         (
@@ -58,47 +55,33 @@ def speed_table(results: list[Result], target: Callable[[Result], float]) -> Ite
                 *result.cells(),
                 f"{result.counters['spread']:.1%}",
                 f"{result.counters['gb_per_s']:,.0f}",
-                marked(f"{result.share:.1%}", met=result.share >= target(result)),
+                f"{result.share:.1%}",
             ]
             for result in results
         ),
     )
 
 
-def speeds(results: list[Result], target: float) -> Iterator[str]:
-    if target:
-        yield f"Target: {target:.0%} of copy speed.\n"
-    yield from speed_table(results, lambda _: target)
-
-
-def streaming(results: list[Result]) -> Iterator[str]:
-    yield "Target: 85% of copy speed, or 60% for sparsemax.\n"
-    yield from speed_table(results, lambda r: 0.60 if r.operator == "sparsemax" else 0.85)
-
-
 def arithmetic(results: list[Result]) -> Iterator[str]:
-    yield "No target. Attention's bytes leave out what lies above the diagonal of its inputs.\n"
-    yield from speeds(results, 0)
+    yield "Attention's bytes leave out what lies above the diagonal of its inputs.\n"
+    yield from speeds(results)
 
 
 def headline(results: list[Result]) -> Iterator[str]:
-    yield from speeds(results, 0.90)
+    yield from speeds(results)
     mean = statistics.geometric_mean(result.share for result in results)
-    verdict = marked(f"{mean:.1%}", met=mean >= 0.95)
-    yield f"\nGeometric mean of these {len(results)}: {verdict} (target 95%)."
+    yield f"\nGeometric mean of these {len(results)}: {mean:.1%}."
 
 
 def sweep(results: list[Result]) -> Iterator[str]:
-    yield "Percent of copy speed, bf16 / fp32. Target: 75, or 50 on unaligned rows (*).\n"
+    yield "Percent of copy speed, bf16 / fp32. A * marks unaligned rows.\n"
     columns = list(dict.fromkeys((result.operator, result.direction) for result in results))
 
     def row(width: int) -> list[str]:
         at_width = [result for result in results if result.width == width]
         cells = (
             " / ".join(
-                marked(f"{100 * r.share:.0f}", met=r.share >= (0.75 if r.aligned else 0.50))
-                for r in at_width
-                if (r.operator, r.direction) == column
+                f"{100 * r.share:.0f}" for r in at_width if (r.operator, r.direction) == column
             )
             for column in columns
         )
@@ -110,34 +93,18 @@ def sweep(results: list[Result]) -> Iterator[str]:
     )
 
 
-def ratios(
-    results: list[Result],
-    baseline: str,
-    target: Callable[[Result], float | None],
-    most_workspace_mib: int = 640,
-) -> Iterator[str]:
-    """A case with no target for its time has none for its workspace."""
-
-    def row(result: Result) -> list[str]:
-        ratio, workspace = result.counters["times_baseline"], result.counters["workspace_mib"]
-        bound = target(result)
-        return [
-            *result.cells(),
-            f"{result.counters['baseline_us']:,.1f}",
-            marked(f"{ratio:.3f}", met=bound is None or ratio <= bound),
-            "" if bound is None else f"{bound:.2f}",
-            marked(f"{workspace:,.0f}", met=bound is None or workspace <= most_workspace_mib),
-        ]
-
-    headings = [*CASE_HEADINGS, f"{baseline} µs", "Ratio", "Target", "Workspace MiB"]
-    yield from table(headings, map(row, results))
-
-
-def chunked(results: list[Result]) -> Iterator[str]:
-    most_mib = 1536
-    yield f"The distillation loss may take {most_mib:,} MiB of workspace.\n"
-    yield from ratios(
-        results, "GEMMs", lambda r: 1.2 if r.operator == "linear_jsd" else None, most_mib
+def ratios(results: list[Result], baseline: str) -> Iterator[str]:
+    yield from table(
+        [*CASE_HEADINGS, f"{baseline} µs", "Ratio", "Workspace MiB"],
+        (
+            [
+                *result.cells(),
+                f"{result.counters['baseline_us']:,.1f}",
+                f"{result.counters['times_baseline']:.3f}",
+                f"{result.counters['workspace_mib']:,.0f}",
+            ]
+            for result in results
+        ),
     )
 
 
@@ -163,40 +130,29 @@ def flash_norm(results: list[Result]) -> Iterator[str]:
 
 
 def host_times(results: list[Result]) -> Iterator[str]:
-    yield "Target: under 10 µs a call.\n"
-    yield from table(
-        ["Operator", "Pass", "Median µs"],
-        (
-            [r.operator, r.direction, marked(r.cells()[-1], met=r.counters["median_us"] < 10)]
-            for r in results
-        ),
-    )
-
-
-def linear_target(result: Result) -> float:
-    return 1.6 if result.direction == "small_workspace" else 1.1
+    rows = ([result.operator, result.direction, result.cells()[-1]] for result in results)
+    yield from table(["Operator", "Pass", "Median µs"], rows)
 
 
 SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "headline": ("Headline cases", headline),
-    "fused": ("Fused operators", lambda results: speeds(results, 0.90)),
-    "linear": ("Linear cross-entropy", lambda results: ratios(results, "GEMMs", linear_target)),
-    "fp8": ("FP8 factors", lambda results: speeds(results, 0)),
-    "streaming": ("Further operators that are bound by memory", streaming),
+    "fused": ("Fused operators", speeds),
+    "linear": ("Linear cross-entropy", partial(ratios, baseline="GEMMs")),
+    "fp8": ("FP8 operands", speeds),
+    "streaming": ("Further operators that are bound by memory", speeds),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
-    "chunked": ("The tiled MLP and the distillation loss", chunked),
+    "chunked": ("The tiled MLP and the distillation loss", partial(ratios, baseline="GEMMs")),
     "flash": ("FlashNorm", flash_norm),
     "sweep": ("Every width", sweep),
-    "small": ("Small inputs", lambda results: ratios(results, "Copy", lambda _: 1.3)),
+    "small": ("Small inputs", partial(ratios, baseline="Copy")),
     "host": ("Host time", host_times),
-    "other": ("Other operators and layouts", lambda results: speeds(results, 0)),
+    "other": ("Other operators and layouts", speeds),
 }
 
 
 def report(run: dict[str, Any]) -> Iterator[str]:
     context = run["context"]
     yield f"{context['device']}; copy speed {float(context['copy_gb_per_s']):,.0f} GB/s."
-    yield "Targets are for a Hopper GPU, and figures in bold miss theirs."
     results = []
     for entry in run["benchmarks"]:
         group, operator, direction, dtype, shape, *_ = entry["name"].split("/")

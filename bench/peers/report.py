@@ -1,4 +1,4 @@
-"""Prints a run's Markdown tables and targets, and draws its chart. Needs no GPU."""
+"""Prints a run's Markdown tables and draws its chart. Needs no GPU."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 from peers.plan import FP8_TRAINER, ROOT, TRAINER, Row
 from peers.results import INACCURATE, OK, OUT_OF_MEMORY
 from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
-from peers.targets import PASSES, kernel_speedup, targets, total_speedup
-from report import marked, table
+from peers.speedups import PASSES, kernel_speedup, mean_kernel_speedup, total_speedup
+from report import table
 from scaling import GIB
 
 HOST_NOTE = "A † marks times that may include waiting for the host.\n"
@@ -19,7 +19,7 @@ def shown(row: Row, key: str, form: str, unit: float = 1) -> str:
 
 
 def ratio_cell(ratio: float | None) -> str:
-    return "" if ratio is None else marked(f"{ratio:.3f}", met=ratio >= 1)
+    return "" if ratio is None else f"{ratio:.3f}"
 
 
 def cell(row: Row | None, figures: Callable[[Row], str]) -> str:
@@ -36,19 +36,6 @@ def setting(run: RunFile) -> Iterator[str]:
     yield f"{run.card}, {run.run['date']}: {known}.\n\n`{run.run['command']}`"
     if not run.run["complete"]:
         yield "\n**The run was stopped before its end.**"
-
-
-def target_table(run: RunFile) -> Iterator[str]:
-    rows = (
-        [
-            target.name,
-            "" if target.figure is None else f"{target.figure:.3f}",
-            f"{target.comparison} {target.bound:g}",
-            marked(target.verdict, met=target.verdict != "missed"),
-        ]
-        for target in targets(run)
-    )
-    yield from table(["Target, and tokens", "Measured", "Bound", "Verdict"], rows)
 
 
 def step_table(run: RunFile) -> Iterator[str]:
@@ -135,6 +122,8 @@ def kernel_table(run: RunFile) -> Iterator[str]:
     yield "Microseconds, forward / backward. The best peer is chosen for each pass."
     yield HOST_NOTE
     yield from case_table(run.kernels, pass_figures, kernel_speedup)
+    if mean := mean_kernel_speedup(run.kernels):
+        yield f"The geometric mean of the last column is {mean:.3f}."
 
 
 def further_table(run: RunFile) -> Iterator[str]:
@@ -177,7 +166,6 @@ def report(run: RunFile) -> Iterator[str]:
     remarks = list(notes(run))
     yield from setting(run)
     for title, wanted, lines in (
-        ("Targets", True, target_table(run)),
         ("The step", run.steps, step_table(run)),
         ("The step in FP8", fp8_steps, fp8_table(run, fp8_steps)),
         ("The floor", floors, floor_table(floors)),

@@ -21,28 +21,20 @@ def beside(baseline_us, workspace_mib=0):
     return {"baseline_us": baseline_us, "times_baseline": ratio, "workspace_mib": workspace_mib}
 
 
-def test_sparsemax_has_its_own_target():
+def test_the_headline_cases_end_with_their_geometric_mean():
     text = tables(
         {
-            "streaming/jsd/forward/bf16/8x8": share(0.84),
-            "streaming/sparsemax/forward/bf16/8x8": share(0.61),
-            "streaming/sparsemax/backward/bf16/8x8": share(0.59),
+            "headline/rope/forward/bf16/8x8": share(0.25),
+            "headline/rope/backward/bf16/8x8": share(1),
         }
     )
-    assert all(cell in text for cell in ("| **84.0%** |", "| 61.0% |", "| **59.0%** |"))
+    assert "| rope | forward | bf16 | 8x8 | 10.0 | 0.0% | 1,000 | 25.0% |" in text
+    assert text.endswith("Geometric mean of these 2: 50.0%.")
 
 
-def test_the_distillation_loss_is_held_to_a_time_and_a_workspace():
-    text = tables(
-        {
-            "chunked/linear_jsd/one_pass/bf16/8x8x8": beside(8, 1536),
-            "chunked/linear_jsd/backward/bf16/8x8x8": beside(10, 1537),
-            "chunked/tiled_mlp/forward/bf16/8x8x8": beside(5, 2000),
-        }
-    )
-    assert "| **1.250** | 1.20 | 1,536 |" in text
-    assert "| 1.000 | 1.20 | **1,537** |" in text
-    assert "| 2.000 |  | 2,000 |" in text
+def test_a_chunked_loss_is_set_beside_its_gemms():
+    text = tables({"chunked/linear_jsd/one_pass/bf16/8x8x8": beside(8, 1536)})
+    assert "| 10.0 | 8.0 | 1.250 | 1,536 |" in text
 
 
 def test_flash_norm_shows_its_gain_or_loss_for_each_pass_that_was_run():

@@ -1,4 +1,4 @@
-"""The arithmetic behind the comparison's verdicts."""
+"""The arithmetic behind the comparison's ratios."""
 
 import json
 
@@ -11,7 +11,7 @@ from peers.kernels import MOST_ERROR, Kernels, error_against_eager
 from peers.operators import liger_chunking, reference
 from peers.plan import MODELS, jobs, parse_arguments
 from peers.run_file import RunFile
-from peers.targets import kernel_speedup, targets, total_speedup
+from peers.speedups import kernel_speedup, mean_kernel_speedup, total_speedup
 
 
 def passes(forward, backward, status="ok"):
@@ -24,42 +24,25 @@ def step(contender, tokens, ms, layers=36, **more):
 
 
 @pytest.fixture
-def verdict(tmp_path):
-    def find(name, rows, card="NVIDIA H200"):
+def run_of(tmp_path):
+    def read(rows):
         path = tmp_path / "run.json"
-        path.write_text(json.dumps({"options": {}, "machine": {"card": card}, "rows": rows}))
-        (target,) = (target for target in targets(RunFile(path)) if name in target.name)
-        return target.verdict
+        path.write_text(json.dumps({"options": {}, "machine": {}, "rows": rows}))
+        return RunFile(path)
 
-    return find
-
-
-def test_the_floors_bound_depends_on_the_card(verdict):
-    rows = [step("stepfuse-train", 4096, 107), step("floor", 4096, 100)]
-    assert verdict("floor's, 4,096", rows) == "missed"
-    assert verdict("floor's, 4,096", rows, card="NVIDIA H100 80GB HBM3") == "met"
+    return read
 
 
-def test_models_of_different_depths_are_not_compared(verdict):
-    rows = [step("stepfuse-train", 4096, 100), step("floor", 4096, 100, layers=2)]
-    assert verdict("floor's, 4,096", rows) == "not measured"
+@pytest.mark.parametrize(("layers", "ratio"), [(36, 1.25), (2, None)])
+def test_only_models_of_one_depth_are_compared(run_of, layers, ratio):
+    run = run_of([step("stepfuse-train", 4096, 125), step("floor", 4096, 100, layers=layers)])
+    assert run.step_ratio("ms", "stepfuse-train", "floor", 4096) == ratio
 
 
-def test_a_cut_down_model_meets_no_target(verdict):
-    rows = [step("stepfuse", 4096, 1, layers=2), step("liger", 4096, 2, layers=2)]
-    assert verdict("speed over Liger's, 4,096", rows) == "not measured"
-
-
-@pytest.mark.parametrize(("recompute", "expected"), [("none", "met"), ("mlp", "missed")])
-def test_memory_saved_by_recomputing_does_not_count(verdict, recompute, expected):
-    rows = [step("stepfuse-train", 8192, 1, peak_bytes=70 * 2**30, recompute=recompute)]
-    assert verdict("no GEMM recomputed, 8,192", rows) == expected
-
-
-def test_fp8_counts_only_for_its_own_targets(verdict):
-    rows = [step("compile", 4096, 150), step("stepfuse-train-fp8", 4096, 100)]
-    assert verdict("torch.compile's in bf16, 4,096", rows) == "met"
-    assert verdict("torch.compile's, 4,096", rows) == "not measured"
+def test_fp8_never_stands_in_for_bf16(run_of):
+    run = run_of([step("compile", 4096, 150), step("stepfuse-train-fp8", 4096, 100)])
+    assert run.step_ratio("ms", "compile", "stepfuse-train-fp8", 4096) == 1.5
+    assert run.step_ratio("ms", "compile", "stepfuse-train", 4096) is None
 
 
 def test_the_best_peer_is_chosen_for_each_pass():
@@ -68,33 +51,22 @@ def test_the_best_peer_is_chosen_for_each_pass():
     assert kernel_speedup({"stepfuse": passes(3, 3, "inaccurate"), **peers}) is None
 
 
-def test_the_kernels_mean_needs_every_case(verdict):
+def test_the_kernels_mean_needs_every_case(run_of):
     rows = [
         {"contender": name, "operator": case.operator, "case": case.name} | passes(us, us)
         for case in HEADLINE
         for name, us in (("stepfuse", 1), ("liger", 2), ("compile", 3))
     ]
-    assert verdict("geometric mean", rows) == "met"
-    assert verdict("geometric mean", rows[3:]) == "not measured"
+    assert mean_kernel_speedup(run_of(rows).kernels) == pytest.approx(2)
+    assert mean_kernel_speedup(run_of(rows[3:]).kernels) is None
     without_liger = [row for row in rows if row["contender"] != "liger"]
-    assert verdict("geometric mean", without_liger) == "not measured"
+    assert mean_kernel_speedup(run_of(without_liger).kernels) is None
 
 
 def test_a_peer_with_no_backward_work_lends_that_to_no_other():
     peers = {"liger": passes(9, 0), "compile": passes(2, 4), "quack": {"status": "refused"}}
     assert total_speedup({"stepfuse": passes(1, 2), **peers}) == 2
     assert total_speedup({"stepfuse": passes(1, 2, "inaccurate"), **peers}) is None
-
-
-def test_the_further_operators_verdict_is_that_of_the_worst(verdict):
-    rows = [
-        {"contender": name, "operator": case.operator, "case": case.name} | passes(us, us)
-        for case in FURTHER
-        for name, us in (("stepfuse", 2), ("liger", 3), ("compile", 4))
-    ]
-    assert verdict("Further", rows) == "met"
-    assert verdict("Further", rows[3:]) == "not measured"
-    assert verdict("Further", [*rows[:-1], rows[-1] | passes(1, 1)]) == "missed"
 
 
 def test_operators_are_chosen_by_name_or_by_set():

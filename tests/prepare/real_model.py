@@ -23,7 +23,8 @@ def available_model(names):
             reasons.append(f"{name} ({type(error).__name__})")
         else:
             return name
-    return pytest.skip(f"cannot download {' or '.join(reasons)}")
+    give_up = pytest.fail if os.environ.get("STEPFUSE_REQUIRE_HUB") == "1" else pytest.skip
+    return give_up(f"cannot download {' or '.join(reasons)}")
 
 
 def run_blocks(blocks, folder):

@@ -28,9 +28,9 @@ def working_folder(
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request: pytest.FixtureRequest) -> str:
+def device(request: pytest.FixtureRequest, no_gpu: Callable[[str], None]) -> str:
     if request.param == "cuda" and (reason := why_no_gpu()):
-        pytest.skip(reason)
+        no_gpu(reason)
     return str(request.param)
 
 

@@ -19,7 +19,7 @@ def benchmark(*flags: str) -> subprocess.CompletedProcess[str]:
     )
 
 
-def test_it_measures_three_cases_and_judges_two_targets() -> None:
+def test_it_measures_three_cases_and_compares_them() -> None:
     result = benchmark()
     assert result.returncode == 0, result.stderr
     lines = result.stdout.splitlines()
@@ -27,12 +27,9 @@ def test_it_measures_three_cases_and_judges_two_targets() -> None:
     assert [row[0] for row in rows] == ["Unbroken", "Packed", "Packed, 75% masked"]
     speeds, loss_ms = ([float(row[column].replace(",", "")) for row in rows] for column in (2, 5))
 
-    verdicts = re.findall(r"([\d.]+)%\** of .*: (met|missed)\.$", result.stdout, re.MULTILINE)
-    (speed, speed_verdict), (loss, loss_verdict) = verdicts
+    speed, loss = re.findall(r"^- .* ([\d.]+)% of ", result.stdout, re.MULTILINE)
     assert float(speed) == pytest.approx(100 * speeds[1] / speeds[0], rel=0.01, abs=0.1)
     assert float(loss) == pytest.approx(100 * loss_ms[2] / loss_ms[1], rel=0.05, abs=0.1)
-    assert float(speed) >= 100 if speed_verdict == "met" else float(speed) <= 100
-    assert float(loss) <= 40 if loss_verdict == "met" else float(loss) >= 40
 
 
 def test_it_passes_on_the_trainers_refusal() -> None:
