@@ -1,5 +1,5 @@
 # Everything but the command line, so that unit tests can link it.
-file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Files for an optional dependency, and their no_* stand-ins, are added below.
 list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|mpi|no)_[^/]*)$")
 add_library(stepfuse-trainer STATIC ${sources})
@@ -17,29 +17,29 @@ else()
 endif()
 
 if(CudnnFrontend_FOUND)
-  target_sources(stepfuse-trainer PRIVATE attention/cudnn_kernels.cpp attention/cudnn_imports.cpp)
+  target_sources(stepfuse-trainer PRIVATE model/attention/cudnn_kernels.cpp model/attention/cudnn_imports.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE CudnnFrontend::CudnnFrontend)
   # The frontend is large and only describes graphs: optimising it costs minutes and gains nothing.
-  set_source_files_properties(attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  set_source_files_properties(model/attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)
 else()
-  target_sources(stepfuse-trainer PRIVATE attention/no_cudnn.cpp)
+  target_sources(stepfuse-trainer PRIVATE model/attention/no_cudnn.cpp)
 endif()
 
 if(NCCL_FOUND)
-  target_sources(stepfuse-trainer PRIVATE collectives/nccl_collectives.cpp)
+  target_sources(stepfuse-trainer PRIVATE distributed/nccl_collectives.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE NCCL::headers)
 else()
-  target_sources(stepfuse-trainer PRIVATE collectives/no_nccl.cpp)
+  target_sources(stepfuse-trainer PRIVATE distributed/no_nccl.cpp)
 endif()
 
 if(MPI_FOUND)
-  target_sources(stepfuse-trainer PRIVATE ranks/mpi_world.cpp)
+  target_sources(stepfuse-trainer PRIVATE distributed/mpi_world.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE MPI::MPI_C)
   # The C++ bindings are obsolete, and would be one more library to find at run time.
-  set_source_files_properties(ranks/mpi_world.cpp
+  set_source_files_properties(distributed/mpi_world.cpp
     PROPERTIES COMPILE_DEFINITIONS "OMPI_SKIP_MPICXX;MPICH_SKIP_MPICXX")
 else()
-  target_sources(stepfuse-trainer PRIVATE ranks/no_mpi.cpp)
+  target_sources(stepfuse-trainer PRIVATE distributed/no_mpi.cpp)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

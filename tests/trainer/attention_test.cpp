@@ -3,10 +3,10 @@
 #include <numeric>
 #include <vector>
 
-#include "attention/choice.h"
-#include "attention/fused_support.h"
-#include "attention/trial.h"
 #include "helpers.h"
+#include "model/attention/choice.h"
+#include "model/attention/fused_support.h"
+#include "model/attention/trial.h"
 
 namespace trainer {
 namespace {

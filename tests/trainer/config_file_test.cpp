@@ -1,4 +1,4 @@
-#include "checkpoint/config_file.h"
+#include "model/families/config_file.h"
 
 #include "helpers.h"
 

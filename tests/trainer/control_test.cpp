@@ -1,5 +1,5 @@
 // Three ranks as threads of one process, which any of them ends if it sees a fault.
-#include "ranks/control.h"
+#include "distributed/control.h"
 
 #include <sys/socket.h>
 
@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "collectives/fault_poller.h"
+#include "distributed/fault_poller.h"
 #include "helpers.h"
 
 namespace trainer {

@@ -1,4 +1,4 @@
-#include "step/divergence.h"
+#include "run/divergence.h"
 
 #include <limits>
 

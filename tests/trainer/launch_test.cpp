@@ -2,10 +2,10 @@
 #include <cstdlib>
 #include <map>
 
+#include "distributed/gpu_choice.h"
+#include "distributed/variables.h"
+#include "distributed/variables_for_nccl.h"
 #include "helpers.h"
-#include "ranks/gpu_choice.h"
-#include "ranks/variables.h"
-#include "ranks/variables_for_nccl.h"
 
 namespace trainer {
 namespace {

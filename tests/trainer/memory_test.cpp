@@ -2,9 +2,9 @@
 #include <random>
 
 #include "helpers.h"
-#include "memory/packing.h"
-#include "memory/planned_arena.h"
-#include "memory/recording_arena.h"
+#include "planner/packing.h"
+#include "planner/planned_arena.h"
+#include "planner/recording_arena.h"
 
 namespace trainer {
 namespace {

@@ -1,8 +1,8 @@
 #include <random>
 
-#include "attention/document_index.h"
 #include "data/best_fit.h"
 #include "helpers.h"
+#include "model/attention/document_index.h"
 
 namespace trainer {
 namespace {

@@ -6,8 +6,8 @@
 #include <charconv>
 #include <sstream>
 
-#include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

@@ -8,9 +8,9 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/shard_files.h"
+#include "distributed/team.h"
+#include "distributed/watchdog.h"
 #include "model/config.h"
-#include "ranks/team.h"
-#include "ranks/watchdog.h"
 
 namespace trainer {
 

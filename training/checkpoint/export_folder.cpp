@@ -4,10 +4,10 @@
 #include <optional>
 #include <set>
 
-#include "checkpoint/config_file.h"
-#include "checkpoint/safetensors.h"
 #include "checkpoint/together.h"
 #include "common/checksum.h"
+#include "formats/safetensors.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/model_extras.h"
 #include "checkpoint/transfer.h"
+#include "formats/model_extras.h"
 #include "model/layout.h"
-#include "sharding/state_shard.h"
+#include "parameters/state_shard.h"
 
 namespace trainer {
 

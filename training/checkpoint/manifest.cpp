@@ -1,8 +1,8 @@
 #include "checkpoint/manifest.h"
 
-#include "checkpoint/config_file.h"
-#include "checkpoint/json.h"
 #include "common/checksum.h"
+#include "formats/json.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

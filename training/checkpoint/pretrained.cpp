@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "checkpoint/config_file.h"
 #include "common/error.h"
-#include "ops/basic.h"
+#include "device/basic.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 

@@ -5,10 +5,10 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/safetensors.h"
 #include "common/checksum.h"
+#include "formats/safetensors.h"
 #include "model/config.h"
-#include "model/initial_weights.h"
+#include "parameters/initial_weights.h"
 
 namespace trainer {
 

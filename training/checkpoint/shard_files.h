@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "checkpoint/manifest.h"
-#include "checkpoint/safetensors.h"
 #include "checkpoint/transfer.h"
+#include "formats/safetensors.h"
 #include "model/layout.h"
-#include "sharding/state_shard.h"
+#include "parameters/state_shard.h"
 
 namespace trainer {
 

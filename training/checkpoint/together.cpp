@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "ranks/stop_signal.h"
+#include "distributed/stop_signal.h"
 
 namespace trainer {
 

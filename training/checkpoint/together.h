@@ -5,8 +5,8 @@
 
 #include "common/error.h"
 #include "common/files.h"
-#include "ranks/team.h"
-#include "ranks/watchdog.h"
+#include "distributed/team.h"
+#include "distributed/watchdog.h"
 
 namespace trainer {
 

@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <map>
 
-#include "checkpoint/config_file.h"
-#include "checkpoint/json.h"
 #include "common/checksum.h"
+#include "formats/json.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

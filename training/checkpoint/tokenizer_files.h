@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "checkpoint/model_extras.h"
+#include "formats/model_extras.h"
 
 namespace trainer {
 

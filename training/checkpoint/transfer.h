@@ -6,7 +6,7 @@
 
 #include "common/tensor.h"
 #include "device/device.h"
-#include "ranks/team.h"
+#include "distributed/team.h"
 
 namespace trainer {
 

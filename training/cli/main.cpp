@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "checkpoint/together.h"
-#include "cli/job.h"
-#include "cli/training.h"
-#include "ranks/stop_signal.h"
+#include "distributed/stop_signal.h"
+#include "run/job.h"
+#include "run/training.h"
 
 namespace trainer {
 namespace {

@@ -6,10 +6,10 @@
 #include <filesystem>
 #include <vector>
 
-#include "checkpoint/config_file.h"
 #include "cli/flags.h"
 #include "cli/options_file.h"
 #include "model/config.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

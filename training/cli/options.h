@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "data/batch.h"
+#include "distributed/team.h"
 #include "optimizer/adamw.h"
 #include "optimizer/schedule.h"
-#include "ranks/team.h"
 #include "step/fit.h"
 
 namespace trainer {

@@ -6,8 +6,8 @@
 #include <map>
 #include <sstream>
 
-#include "checkpoint/json.h"
 #include "cli/options.h"
+#include "formats/json.h"
 
 namespace trainer {
 namespace {

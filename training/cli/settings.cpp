@@ -2,9 +2,9 @@
 
 #include <sstream>
 
-#include "checkpoint/config_file.h"
 #include "checkpoint/together.h"
 #include "common/checksum.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {

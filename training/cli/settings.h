@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "cli/job_data.h"
 #include "cli/options.h"
+#include "run/job_data.h"
 
 namespace trainer {
 

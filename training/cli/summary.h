@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "cli/job.h"
+#include "run/job.h"
 
 namespace trainer {
 

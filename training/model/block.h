@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "attention/attention.h"
+#include "model/attention/attention.h"
 #include "model/layers.h"
 #include "model/layout.h"
 #include "model/linear.h"

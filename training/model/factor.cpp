@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "device/basic.h"
 #include "model/layers.h"
-#include "ops/basic.h"
 
 namespace trainer {
 

@@ -1,7 +1,7 @@
 // The matrices that a block's GEMMs read, as they are or in FP8.
 #pragma once
 
-#include "ops/executor.h"
+#include "device/executor.h"
 
 namespace trainer {
 

@@ -1,7 +1,7 @@
 // The small layers that blocks and the head are made of. Activations are [tokens, width].
 #pragma once
 
-#include "ops/executor.h"
+#include "device/executor.h"
 
 namespace trainer {
 

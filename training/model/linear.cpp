@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/basic.h"
+#include "device/basic.h"
 
 namespace trainer {
 namespace {

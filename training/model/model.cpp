@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/basic.h"
 #include "device/trace.h"
-#include "ops/basic.h"
 
 namespace trainer {
 namespace {

@@ -3,12 +3,12 @@
 #include <optional>
 #include <vector>
 
-#include "attention/attention.h"
+#include "model/attention/attention.h"
 #include "model/block.h"
 #include "model/config.h"
 #include "model/layout.h"
 #include "model/rotary.h"
-#include "model/unit_store.h"
+#include "parameters/unit_store.h"
 
 namespace trainer {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention/attention.h"
+#include "model/attention/attention.h"
 #include "model/config.h"
 #include "model/layout.h"
 

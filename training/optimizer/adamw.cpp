@@ -1,7 +1,7 @@
 #include "optimizer/adamw.h"
 
 #include "common/hash.h"
-#include "ops/basic.h"
+#include "device/basic.h"
 
 namespace trainer {
 

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "model/initial_weights.h"
-#include "ops/executor.h"
-#include "sharding/state_shard.h"
+#include "device/executor.h"
+#include "parameters/initial_weights.h"
+#include "parameters/state_shard.h"
 
 namespace trainer {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "memory/recording_arena.h"
+#include "planner/recording_arena.h"
 
 namespace trainer {
 namespace {

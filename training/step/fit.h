@@ -4,7 +4,7 @@
 #include <limits>
 #include <optional>
 
-#include "memory/plan.h"
+#include "planner/plan.h"
 #include "step/step.h"
 
 namespace trainer {

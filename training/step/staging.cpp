@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ranks/stop_signal.h"
+#include "distributed/stop_signal.h"
 
 namespace trainer {
 namespace {

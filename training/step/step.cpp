@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "device/basic.h"
 #include "device/trace.h"
-#include "ops/basic.h"
-#include "optimizer/local_store.h"
-#include "sharding/sharded_store.h"
+#include "parameters/local_store.h"
+#include "parameters/sharded_store.h"
 
 namespace trainer {
 namespace {

@@ -6,14 +6,14 @@
 #include <optional>
 #include <vector>
 
-#include "attention/attention.h"
 #include "data/batch.h"
-#include "model/initial_weights.h"
+#include "distributed/communicator.h"
+#include "model/attention/attention.h"
 #include "model/model.h"
 #include "optimizer/adamw.h"
-#include "optimizer/parameter_store.h"
-#include "sharding/communicator.h"
-#include "sharding/state_shard.h"
+#include "parameters/initial_weights.h"
+#include "parameters/parameter_store.h"
+#include "parameters/state_shard.h"
 
 namespace trainer {
 

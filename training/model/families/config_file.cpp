@@ -1,0 +1,128 @@
+#include "model/families/config_file.h"
+
+#include <array>
+
+#include "common/error.h"
+#include "formats/json.h"
+#include "model/families/rope_config.h"
+
+namespace trainer {
+namespace {
+
+struct SizeField {
+  const char* key;
+  int64_t ModelConfig::*field;
+  int64_t most;  // well above any real model, and low enough that no size in bytes overflows
+};
+
+constexpr int64_t kMostHidden = 1 << 17;
+constexpr int64_t kMostHeads = 1024;
+constexpr std::array<SizeField, 7> kSizeFields{{
+    {"vocab_size", &ModelConfig::vocab, 1 << 24},
+    {"hidden_size", &ModelConfig::hidden, kMostHidden},
+    {"intermediate_size", &ModelConfig::intermediate, 1 << 20},
+    {"num_hidden_layers", &ModelConfig::layers, 512},
+    {"num_attention_heads", &ModelConfig::heads, kMostHeads},
+    {"num_key_value_heads", &ModelConfig::kv_heads, kMostHeads},
+    {"head_dim", &ModelConfig::head_dim, 512},
+}};
+
+// In the order of Family.
+const std::vector<std::string>& model_types() {
+  static const std::vector<std::string> names{"qwen3", "qwen2", "llama"};
+  return names;
+}
+constexpr std::array kArchitectures{"Qwen3ForCausalLM", "Qwen2ForCausalLM", "LlamaForCausalLM"};
+
+const std::string& model_type(Family family) {
+  return model_types().at(static_cast<size_t>(family));
+}
+
+void refuse_unimplemented_options(const Section& file, Family family) {
+  file.allow_only("hidden_act", "silu");
+  // Qwen2 has its biases whatever this says.
+  if (family != Family::kQwen2) file.allow_only("attention_bias", false);
+  file.allow_only("mlp_bias", false);
+  file.allow_only("attention_dropout", 0);
+  file.allow_only("use_sliding_window", false);
+  // The Qwens' files name a window that the last option turns off.
+  if (family == Family::kLlama) file.allow_only("sliding_window", nullptr);
+  file.allow_only("use_mrope", false);
+  file.allow_only("is_causal", true);
+  file.allow_only("hidden_dropout", 0);
+  // auto_map names code of the model's own, which may compute anything.
+  for (const char* key : {"quantization_config", "auto_map", "dual_chunk_attention_config",
+                          "attn_logit_softcapping", "final_logit_softcapping"}) {
+    file.allow_only(key, nullptr);
+  }
+}
+
+// Gives the sizes that a file may leave out the values that transformers does.
+void fill_default_sizes(const Section& file, Family family, Json& json) {
+  constexpr int64_t kQwen3HeadDim = 128;
+  const int64_t hidden = file.integer("hidden_size", 1, kMostHidden);
+  const int64_t heads = file.integer("num_attention_heads", 1, kMostHeads);
+  if (!file.has("head_dim"))
+    json["head_dim"] = family == Family::kQwen3 ? kQwen3HeadDim : hidden / heads;
+  if (family == Family::kLlama && !file.has("num_key_value_heads"))
+    json["num_key_value_heads"] = heads;
+}
+
+}  // namespace
+
+ModelConfig parse_config(std::string_view text, const std::string& origin) {
+  Json json = parse_json_object(text, origin);
+  const Section file(json, origin + ": ");
+  ModelConfig config;
+  config.family = static_cast<Family>(file.choice("model_type", model_types()));
+  refuse_unimplemented_options(file, config.family);
+
+  fill_default_sizes(file, config.family, json);
+  for (const SizeField& size : kSizeFields)
+    config.*size.field = file.integer(size.key, 1, size.most);
+  if (config.head_dim % 2 != 0) file.reject("head_dim", "even");
+  if (config.heads % config.kv_heads != 0) {
+    file.reject("num_key_value_heads",
+                formatted("a divisor of num_attention_heads, {}", config.heads));
+  }
+  for (const Json& type : member(json, "layer_types")) {
+    if (type != "full_attention") {
+      fail("{}: layer_types holds {}, which is not supported", origin, type.dump());
+    }
+  }
+
+  config.tied_embeddings = file.flag("tie_word_embeddings");
+  config.norm_eps = file.positive_number("rms_norm_eps", config.norm_eps);
+  read_rope(file, config);
+  if (file.has("pad_token_id")) {
+    // A negative id counts from the end, as in torch.nn.Embedding.
+    const int64_t id = file.integer("pad_token_id", -config.vocab, config.vocab - 1);
+    config.padding_token = id < 0 ? id + config.vocab : id;
+  }
+  return config;
+}
+
+std::string config_text(const ModelConfig& config, DType dtype, std::string_view original) {
+  Json json = parse_json_object(original, kConfigFileName);
+  json["architectures"] = Json::array({kArchitectures.at(static_cast<size_t>(config.family))});
+  json["model_type"] = model_type(config.family);
+  for (const SizeField& size : kSizeFields) json[size.key] = config.*size.field;
+  json["tie_word_embeddings"] = config.tied_embeddings;
+  json["rms_norm_eps"] = config.norm_eps;
+  write_rope(config, json);
+  json["dtype"] = json["torch_dtype"] = dtype == kF32 ? "float32" : "bfloat16";
+  return json.dump(2) + "\n";
+}
+
+std::map<std::string, std::string> config_values(const ModelConfig& config) {
+  std::map<std::string, std::string> values{
+      {"tie_word_embeddings", formatted("{}", config.tied_embeddings)},
+      {"rms_norm_eps", formatted("{}", config.norm_eps)},
+      {"model_type", model_type(config.family)},
+      {"pad_token_id", config.padding_token < 0 ? "null" : std::to_string(config.padding_token)}};
+  for (const SizeField& size : kSizeFields) values[size.key] = std::to_string(config.*size.field);
+  values.merge(rope_values(config));
+  return values;
+}
+
+}  // namespace trainer

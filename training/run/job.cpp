@@ -1,0 +1,183 @@
+#include "run/job.h"
+
+#include <utility>
+
+#include "checkpoint/together.h"
+#include "cli/settings.h"
+#include "cli/summary.h"
+#include "model/families/config_file.h"
+#include "run/data_checks.h"
+#include "run/metrics_file.h"
+#include "run/run_length.h"
+
+namespace trainer {
+namespace {
+
+// NCCL rounds a bf16 sum at every hop, so its error grows with the number of ranks.
+constexpr int kMostRanksSummingInBf16 = 8;
+
+ExistingRun existing_run(const Options& options) {
+  if (options.resume) return ExistingRun::kResume;
+  return options.overwrite ? ExistingRun::kOverwrite : ExistingRun::kRefuse;
+}
+
+// A dry run and a projection stand for ranks that are not there.
+int planned_ranks(const Options& options, const Placement& place) {
+  return options.projected_ranks.value_or(options.team.ranks.value_or(place.ranks));
+}
+
+void read_inputs(Job& job, Team& team) {
+  const Options& options = job.options;
+  const auto on_progress = [&] { team.begin("opening the model and the data"); };
+  on_progress();
+  on_every_rank(team, [&] {
+    if (team.placement().rank == 0) check_metrics_replaceable(options.metrics);
+    job.model = ModelSource::open(options);
+    job.data = JobData::read(options, on_progress);
+    if (job.data.has_documents()) job.model.tokenizer = {job.model.extras, options.model};
+  });
+  check_ranks_agree(team, options, job.model.config, job.data);
+  if (options.saves()) {
+    job.output = std::make_unique<OutputFolder>(
+        options.output.empty() ? OutputFolder::fresh_path(team) : Path(options.output),
+        existing_run(options), team, Seconds(options.team.timeout_seconds));
+  }
+  if (options.resume || team.placement().ranks > 1 || (options.saves() && !options.dry_run)) {
+    job.identities = identities_of(job.data, job.model, on_progress);
+    job.data_fingerprint = data_fingerprint(job.data);
+    check_identities_agree(team, job.identities);
+  }
+}
+
+void open_checkpoint(Job& job, Team& team) {
+  // Locked first, or a run that is still ending could save a later checkpoint than the one taken.
+  if (!job.options.dry_run) job.output->lock_if_present();
+  job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
+    if (team.placement().rank == 0) print_summary_row("damaged", fault);
+  });
+  on_every_rank(team, [&] {
+    // The run's own export may have replaced its source, and has the same files beside the weights.
+    const Settings& saved = job.resumed->manifest.identities;
+    if (std::error_code absent; saved.contains("model") &&
+                                equivalent(job.output->model_path(), job.options.model, absent)) {
+      job.identities["model"] = saved.at("model");
+    }
+    job.options =
+        resumed_options(job.options, job.model.config, job.data, job.identities, *job.resumed);
+  });
+}
+
+void settle_data(Job& job, int ranks) {
+  Options& options = job.options;
+  options.batch.seq_len = seq_len_for(job.data, options, ranks);
+  // A resume has the inputs with which its run began, and could not change them if it were refused.
+  if (!job.resumed) {
+    check_data_suits_model(job.data, job.model, options);
+    check_chats_fit(job.data, options.batch.seq_len);
+  } else if (!options.validation_data.empty() && job.data.validation_part.corpus) {
+    const JobData validation{.validation_part = job.data.validation_part};
+    check_data_suits_model(validation, job.model, options);
+    check_chats_fit(validation, options.batch.seq_len);
+  }
+  job.data.open_datasets(options, job.model.config.vocab);
+
+  if (options.epochs || !(options.data.empty() || options.gave("--steps"))) {
+    options.set_steps(steps_for(*job.data.training, options, job.start(), ranks));
+  }
+  if (job.resumed) check_steps_remain(options, *job.resumed);
+}
+
+// Now, so that nothing in them can fail once there is a model to lose.
+void settle_export_files(Job& job) {
+  const std::string original = job.model.original_config();
+  job.export_files = std::move(job.model.extras);
+  add_stop_tokens(job.export_files, job.data.stop_tokens(job.model.tokenizer), original,
+                  job.options.model);
+  const std::string& config = job.export_files[kConfigFileName] =
+      config_text(job.model.config, job.settings.dtype, original);
+  parse_config(config, "the exported config.json");
+}
+
+void check_fp8_sizes(const ModelConfig& model, const BatchShape& batch) {
+  for (const auto& [name, size] :
+       {std::pair{"--batch-size times --seq-len", batch.micro_batch_tokens()},
+        {"hidden_size", model.hidden},
+        {"intermediate_size", model.intermediate},
+        {"head_dim", model.head_dim}}) {
+    if (size % kFp8Multiple == 0) continue;
+    throw UsageError(
+        formatted("--fp8 needs {} to be a multiple of {}, but it is {}", name, kFp8Multiple, size));
+  }
+}
+
+StepSettings step_settings(const Job& job, const Placement& place) {
+  const Options& options = job.options;
+  const DType dtype = options.dtype.value_or(options.team.on_gpu ? kBF16 : kF32);
+  if (dtype == kF32 && options.memory.accumulator_dtype == kBF16) {
+    throw UsageError("--grad-accum-dtype bf16 needs --dtype bf16");
+  }
+  if (dtype == kF32 && options.reduce_dtype == kBF16) {
+    throw UsageError("--reduce-dtype bf16 needs --dtype bf16");
+  }
+  if (options.fp8) check_fp8_sizes(job.model.config, options.batch);
+  StepSettings settings;
+  settings.fp8 = options.fp8;
+  settings.model = job.model.config;
+  settings.batch = options.batch;
+  settings.backend = options.team.on_gpu ? STEPFUSE_BACKEND_CUDA : STEPFUSE_BACKEND_CPU;
+  settings.dtype = dtype;
+  settings.adamw = options.adamw;
+  settings.seed = static_cast<uint64_t>(options.seed);
+  settings.deterministic = options.deterministic;
+  settings.rank = place.rank;
+  settings.ranks = planned_ranks(options, place);
+  settings.reduce_dtype =
+      options.reduce_dtype.value_or(settings.ranks > kMostRanksSummingInBf16 ? kF32 : dtype);
+  if (options.ignored_token >= 0) settings.ignored_token = options.ignored_token;
+  settings.debug_delay = options.debug_delay;
+  settings.documents = job.data.document_bounds(options.batch.seq_len);
+  return settings;
+}
+
+void open_device(Job& job, Team& team) {
+  team.begin("opening the device");
+  on_every_rank(team, [&] {
+    job.target = open_target(job.options, team.placement());
+    AttentionRequest request = job.settings.attention_request();
+    request.always_check = job.options.check_attention;
+    job.attention = job.target.device ? make_attention(request, *job.target.device)
+                                      : make_dry_attention(request);
+  });
+  if (job.options.dry_run) return;
+  if (job.options.projected_ranks) {
+    job.collectives = projected_collectives();
+  } else if (job.settings.ranks > 1) {
+    job.collectives = open_collectives(team, job.settings.backend);
+  }
+}
+
+}  // namespace
+
+void prepare(Job& job, Team& team) {
+  const bool prints = team.placement().rank == 0;
+  // The files first, so that a mistake in them is reported at once.
+  read_inputs(job, team);
+  if (job.options.resume) open_checkpoint(job, team);
+  on_every_rank(team, [&] { settle_data(job, planned_ranks(job.options, team.placement())); });
+  // Again, since a flag that one rank left out may have followed the checkpoint or the data.
+  check_ranks_agree(team, job.options, job.model.config, job.data);
+  job.settings = step_settings(job, team.placement());
+  if (job.output) on_every_rank(team, [&] { settle_export_files(job); });
+  open_device(job, team);
+  if (prints) print_inputs(job);
+
+  team.begin("planning memory");
+  const MemoryLimits limits = agree_on_limits(job.options, job.target, team);
+  on_every_rank(team, [&] {
+    job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);
+  });
+  check_plans_agree(team, job.fitted.choices);
+  if (prints) print_memory(job, limits.budget_bytes);
+}
+
+}  // namespace trainer

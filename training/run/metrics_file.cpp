@@ -1,0 +1,100 @@
+#include "run/metrics_file.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "formats/json.h"
+
+namespace trainer {
+namespace {
+
+// JSON has no NaN or infinity.
+std::string json_number(double value) {
+  return std::isfinite(value) ? formatted("{:.9g}", value) : "null";
+}
+
+// Such as /dev/stdout, where the log goes to a file.
+bool is_standard_output(const Path& path) {
+  std::error_code unknown;
+  return equivalent(path, "/proc/self/fd/1", unknown);
+}
+
+std::optional<int64_t> step_of(std::string_view line) {
+  constexpr size_t kLongestLine = 4096;
+  if (line.size() > kLongestLine) return std::nullopt;
+  const Json json = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  const bool ours = member(json, "step").is_number_integer() && json.contains("grad_norm") &&
+                    json.contains("peak_bytes");
+  return ours ? std::optional(json["step"].get<int64_t>()) : std::nullopt;
+}
+
+// What a run leaves that is killed, or finds the disk full, as it writes.
+bool is_cut_short(std::string_view last_line) {
+  constexpr std::string_view kLineStart = R"({"step": )";
+  return (last_line.starts_with(kLineStart) || kLineStart.starts_with(last_line)) &&
+         last_line.find('}') == std::string_view::npos;
+}
+
+// Where the lines up to that of `last_step` end. Throws unless every line is a step's.
+size_t bytes_through_step(const Path& path, std::string_view text, int64_t last_step) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  size_t kept = 0;
+  size_t start = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
+  for (int64_t number = 1; start < text.size(); ++number) {
+    const size_t end = std::min(text.find('\n', start), text.size() - 1) + 1;
+    const std::string_view line = text.substr(start, end - start);
+    start = end;
+    if (line.find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
+    if (const std::optional<int64_t> step = step_of(line)) {
+      if (*step <= last_step) kept = end;
+    } else if (end < text.size() || !is_cut_short(line)) {
+      fail(
+          "--metrics would overwrite {}, which is not a metrics file: line {} is not a step's "
+          "metrics, as JSON in UTF-8",
+          path.string(), number);
+    }
+  }
+  return kept;
+}
+
+}  // namespace
+
+void check_metrics_replaceable(const Path& path) {
+  if (!is_regular_file(path) || is_standard_output(path)) return;
+  bytes_through_step(path, MappedFile(path).bytes(), 0);
+}
+
+MetricsFile::MetricsFile(Path path, int64_t steps_done, size_t peak_bytes,
+                         std::optional<int> projected_ranks)
+    : path_(std::move(path)),
+      peak_bytes_(peak_bytes),
+      label_(projected_ranks ? formatted(R"(, "projected_ranks": {})", *projected_ranks) : "") {
+  if (is_standard_output(path_)) return;
+  if (!is_regular_file(path_)) file_.emplace(path_);
+  if (!is_regular_file(path_)) return;  // a pipe or a device
+
+  lock_.emplace(path_);
+  const MappedFile earlier(path_);
+  const size_t kept = bytes_through_step(path_, earlier.bytes(), steps_done);
+  if (kept > 0 && earlier.bytes()[kept - 1] != '\n') line_start_ = "\n";
+  file_.emplace(path_, kept);
+  cut_at_ = kept;
+}
+
+void MetricsFile::add(const StepReport& report, size_t device_bytes) {
+  const std::string validation =
+      report.validation_loss ? R"(, "val_loss": )" + json_number(*report.validation_loss) : "";
+  const std::string line = formatted(
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "step_ms": {}, "tokens_per_s": {}, )"
+      R"("peak_bytes": {}, "device_bytes": {}, "skipped": {}{}{}}})",
+      report.step, json_number(report.loss), json_number(report.grad_norm),
+      json_number(report.learning_rate), json_number(report.milliseconds),
+      json_number(static_cast<double>(report.tokens) * 1000 / report.milliseconds), peak_bytes_,
+      device_bytes, report.skipped, validation, label_);
+  if (!file_) return print_line(line);
+  if (cut_at_) file_->resize(*std::exchange(cut_at_, std::nullopt));
+  file_->write(std::exchange(line_start_, "") + line + "\n");
+}
+
+}  // namespace trainer

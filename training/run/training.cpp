@@ -1,0 +1,258 @@
+#include "run/training.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "checkpoint/together.h"
+#include "cli/settings.h"
+#include "distributed/stop_signal.h"
+#include "model/families/config_file.h"
+#include "planner/planned_arena.h"
+#include "run/loop.h"
+#include "run/metrics_file.h"
+#include "run/progress.h"
+#include "run/validation.h"
+#include "run/write_plan.h"
+
+namespace trainer {
+namespace {
+
+// Renews the rank's deadline with each unit, since a large model on a slow disk takes long.
+class PacedWeights final : public InitialWeights {
+ public:
+  PacedWeights(const InitialWeights& weights, Team& team) : weights_(weights), team_(team) {}
+
+  void write(Executor& executor, const Unit& unit, const Range& range,
+             const Tensor& flat) const override {
+    team_.begin("loading the weights");
+    weights_.write(executor, unit, range, flat);
+  }
+
+ private:
+  const InitialWeights& weights_;
+  Team& team_;
+};
+
+// A job's state on the device, and what is done with it.
+class Training : Immovable {
+ public:
+  Training(const Job& job, Team& team)
+      : job_(job),
+        options_(job.options),
+        team_(team),
+        device_(*job.target.device),
+        stream_(device_.make_stream()),
+        communication_stream_(job.collectives ? device_.make_urgent_stream() : nullptr),
+        interconnect_(job.collectives ? std::optional(Interconnect{device_, *communication_stream_,
+                                                                   *job.collectives})
+                                      : std::nullopt),
+        arena_(job.fitted.plan, device_, options_.poison_memory ? stream_.get() : nullptr),
+        executor_(job.settings.backend, arena_, device_, *stream_),
+        step_(executor_, job.settings, job.fitted.choices, *job.attention,
+              interconnect_ ? &*interconnect_ : nullptr),
+        loop_(device_, *stream_, step_, job.settings, *job.data.training),
+        start_(job.start()),
+        saved_step_(job.resumed ? std::optional(start_.step) : std::nullopt) {}
+
+  void load() {
+    on_first_rank(team_, [&] {
+      if (options_.metrics.empty()) return;
+      metrics_.emplace(options_.metrics, start_.step, job_.fitted.plan.total_bytes(),
+                       options_.projected_ranks);
+    });
+    if (!job_.resumed) return step_.initialize(PacedWeights(*job_.model.weights, team_));
+
+    const Checkpoint& checkpoint = *job_.resumed;
+    const Manifest& manifest = checkpoint.manifest;
+    step_.initialize_for_restore();
+    Transfer transfer(device_, *stream_, team_, "loading " + checkpoint.folder.string());
+    on_every_rank(team_, [&] { checkpoint.files->load(step_.layout(), step_.state(), transfer); });
+    stream_->copy(step_.updates_made().data, &manifest.updates_made, sizeof manifest.updates_made);
+    stream_->synchronize();
+    job_.output->checkpoints().set_aside_after(manifest.step);
+  }
+
+  RunPosition take_steps() {
+    ProgressPrinter progress(options_.schedule.steps, options_.projected_ranks.has_value());
+    const int64_t last_step = options_.last_step();
+    const bool saves = job_.output && options_.keep_checkpoints > 0;
+    const LoopControl control{
+        .start = start_,
+        .last_step = last_step,
+        .save_every = saves ? options_.save_every : 0,
+        .save_seconds = saves ? 60 * options_.save_minutes : 0,
+        .validate_every = job_.data.validation_interval(options_),
+        .stops_if_diverged = !options_.projected_ranks,
+        .on_wait = [&](int64_t step) { team_.begin(formatted("step {}", step)); },
+        .on_step =
+            [&](const StepReport& report) {
+              trained_targets_ += report.targets;
+              if (prints()) progress.add(report);
+              if (metrics_ &&
+                  !stop_on_fault([&] { metrics_->add(report, device_.used_bytes()); })) {
+                metrics_.reset();
+              }
+            },
+        .save = [&](const RunPosition& position) { save(position, loop_.check_weights()); },
+        .validate = [&](const Requests& requests) { return validate(requests); },
+        .any_rank_stops = [&] { return on_any_rank(team_, stop_requested()); },
+        .before_step =
+            [&](int64_t step) {
+              if (options_.profile && step == last_step)
+                executor_.profile_into(&profile_.emplace(device_, *stream_));
+            }};
+    team_.begin(formatted("step {}", start_.step + 1));
+    const RunPosition end = loop_.run(options_.schedule, control);
+    if (prints()) progress.finish();
+    executor_.profile_into(nullptr);
+    if (prints() && profile_) print_profile(profile_->rows());
+    return end;
+  }
+
+  // Keeps whatever is worth keeping, and only then reports a fault.
+  void finish(const RunPosition& end) {
+    const bool stopped = end.step < options_.schedule.steps;
+    const bool moved = end.step > start_.step;
+    if (moved && (!stopped || loop_.too_many_bad_steps())) check_something_was_trained();
+    const Health health = moved && job_.output ? loop_.check_weights() : Health::kSound;
+    // A single huge step is no run that went wrong: it is how a gradient is read from an export.
+    const bool ruined =
+        health == Health::kNotFinite || (health != Health::kSound && options_.schedule.steps > 1);
+    const bool diverged = ruined || (loop_.too_many_bad_steps() && !options_.projected_ranks);
+
+    std::exception_ptr failed_save;
+    const bool saves = stopped || diverged || options_.keep_checkpoints > 0;
+    try {
+      if (job_.output && moved && saves && saved_step_ != end.step) save(end, health);
+    } catch (const SharedError&) {
+      if (stopped || diverged) throw;
+      failed_save = std::current_exception();  // the model is smaller, and may still be written
+    }
+    if (diverged) throw SharedError(divergence_text(end));
+    if (stopped) {
+      say(formatted("stopped at step {}; {}", end.step, resume_text()));
+    } else if (job_.output) {
+      export_model();
+    }
+    if (failed_save) std::rethrow_exception(failed_save);
+    on_every_rank(team_, [] {
+      if (!fault_behind_stop().empty()) throw Error(fault_behind_stop());
+    });
+  }
+
+ private:
+  [[nodiscard]] bool prints() const { return team_.placement().rank == 0; }
+
+  void say(const std::string& line) const {
+    if (prints()) print_line(line);
+  }
+
+  void check_something_was_trained() {
+    if (updates_made() == 0) {
+      throw SharedError(
+          "no step had a finite gradient, so nothing was trained; check the model's weights");
+    }
+    if (trained_targets_ == 0 && start_.step == 0 && job_.output) {
+      throw SharedError("no step had a token to train on, so nothing was trained");
+    }
+  }
+
+  // A resume would take weights that have diverged for its baseline, so they are never saved.
+  void save(const RunPosition& position, Health health) {
+    if (health != Health::kSound) {
+      return say(formatted("step {} is not saved: its weights have diverged", position.step));
+    }
+    Transfer transfer(device_, *stream_, team_, formatted("saving step {}", position.step));
+    const Manifest manifest{.step = position.step,
+                            .updates_made = updates_made(),
+                            .next_sequence = position.sequences,
+                            .data = job_.data_fingerprint,
+                            .identities = job_.identities,
+                            .config_json = job_.export_files.at(kConfigFileName),
+                            .dtype = job_.settings.dtype,
+                            .state_dtype = job_.fitted.choices.state_dtype,
+                            .flags = training_flags(options_),
+                            .shards = {}};
+    job_.output->save(manifest, step_.layout(), step_.state(), transfer,
+                      std::max<int64_t>(options_.keep_checkpoints, 1));
+    saved_step_ = position.step;
+    say("saved " + job_.output->checkpoints().path_of(position.step).string());
+  }
+
+  void export_model() {
+    const std::string path = job_.output->model_path();
+    Transfer transfer(device_, *stream_, team_, "writing " + path);
+    const std::vector<Path> kept = job_.output->export_model(
+        job_.export_files, step_.layout(), job_.settings.dtype, step_.state(), transfer);
+    for (const Path& file : kept) say("kept a file that was in the way as " + file.string());
+    say("wrote " + path);
+    if (options_.keep_checkpoints == 0) job_.output->checkpoints().keep_latest(0);
+  }
+
+  [[nodiscard]] std::string resume_text() const {
+    if (!saved_step_) return "nothing was saved";
+    return formatted("to go on, run the same command with --resume{}",
+                     options_.output.empty() ? " --output " + job_.output->path().string()
+                     : options_.overwrite    ? " in place of --overwrite"
+                                             : "");
+  }
+
+  [[nodiscard]] std::string divergence_text(const RunPosition& end) const {
+    const std::string symptom =
+        loop_.too_many_bad_steps()
+            ? formatted("{} steps in a row had a gradient that is not finite or a huge loss",
+                        DivergenceWatch::kMostBadStepsInARow)
+            : "the latest weights are huge, not finite, or far worse than at the start";
+    const std::string remains = saved_step_
+                                    ? "The last good checkpoint is " +
+                                          job_.output->checkpoints().path_of(*saved_step_).string()
+                                    : "No checkpoint was saved";
+    return formatted(
+        "step {}: training has diverged, so no model was written: {}. {}. Try a lower --lr",
+        end.step, symptom, remains);
+  }
+
+  std::optional<double> validate(const Requests& requests) {
+    executor_.profile_into(nullptr);  // the last step's profile is of the step alone
+    Validation validation(device_, *stream_, step_, job_.settings, *job_.data.validation,
+                          job_.data.validation_sequences);
+    return validation.mean_loss(requests, [&] { team_.begin("validation"); });
+  }
+
+  int64_t updates_made() {
+    int64_t count = 0;
+    stream_->copy(&count, step_.updates_made().data, sizeof count);
+    stream_->synchronize();
+    return count;
+  }
+
+  const Job& job_;
+  const Options& options_;
+  Team& team_;
+  Device& device_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Stream> communication_stream_;  // null with one rank
+  std::optional<Interconnect> interconnect_;
+  PlannedArena arena_;
+  Executor executor_;
+  TrainingStep step_;
+  TrainingLoop loop_;
+  RunPosition start_;
+  std::optional<int64_t> saved_step_;  // of this run's latest checkpoint
+  int64_t trained_targets_ = 0;
+  std::optional<MetricsFile> metrics_;
+  std::optional<Profile> profile_;
+};
+
+}  // namespace
+
+void train(Job& job, Team& team) {
+  team.begin("setting up");
+  if (job.output) job.output->claim(write_plan(job));
+  Training training(job, team);
+  training.load();
+  job.resumed.reset();  // a file that is still mapped keeps its disk space when it is deleted
+  training.finish(training.take_steps());
+}
+
+}  // namespace trainer
