@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|bench|peers|pytest|packaging|pip|lint|format|abi ...
+#   scripts/setup.sh build|gtest|bench|peers|pytest|latest|packaging|pip|lint|format|abi ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -65,7 +65,7 @@ missing_packages() {
       has_program clang-tidy-14 || echo clang-tidy-14
       has_program shellcheck || echo shellcheck
       ;;&
-    peers | pytest | packaging | pip | lint | format | abi)
+    peers | pytest | latest | packaging | pip | lint | format | abi)
       [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
         echo python3-venv
       ;;
@@ -99,38 +99,37 @@ ensure_pip() {
   create_venv && $python -m ensurepip >/dev/null
 }
 
-pip_install() { ensure_pip && $python -m pip install --disable-pip-version-check "$@"; }
+uv_install() {
+  if [[ ! -x .venv/bin/uv ]]; then
+    ensure_pip && $python -m pip install --disable-pip-version-check --quiet --retries 1 \
+      --ignore-installed 'uv>=0.13,<1' || return
+  fi
+  # Where Python may not write bytecode, every process would otherwise compile what it imports.
+  UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180} .venv/bin/uv pip install --quiet --python $python \
+    ${PYTHONDONTWRITEBYTECODE:+--compile-bytecode} "$@"
+}
 
 # Where python3 already has PyTorch, lets .venv see its packages instead of fetching gigabytes.
 # --system-site-packages would not do: python3 may itself be a virtual environment.
-borrow_pytorch() {
-  if ! has_module $python torch && has_module python3 torch; then
-    python3 scripts/borrow_packages.py .venv
+borrow_packages() {
+  local folder
+  folder=.venv/lib/python$(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+  if [[ -d $folder ]] && ! has_module $python torch && has_module python3 torch; then
+    # addsitedir, unlike a bare path, also follows the .pth files in each folder.
+    python3 -c 'import sys; print(*sys.path, sep="\n")' |
+      sed -n "s/.*-packages$/import site; site.addsitedir('&')/p" >$folder/site-packages/borrowed.pth
   fi
 }
 
-install_tools() {
-  local unmet
-  unmet=$($python scripts/unmet_requirements.py --exact "$@")
-  [[ -z $unmet ]] || pip_install --force-reinstall $unmet
-}
-
-install_test_requirements() {
-  local unmet
-  borrow_pytorch
-  unmet=$($python scripts/unmet_requirements.py requirements/test.txt)
-  [[ -z $unmet ]] || pip_install $unmet
-  unmet=$($python scripts/unmet_requirements.py requirements/test-optional.txt requirements/abi.txt)
-  [[ -z $unmet ]] || pip_install --retries 1 $unmet ||
-    say "warning: could not install" $unmet "so some tests will be skipped"
-}
-
-install_peers() {
-  local unmet
-  install_test_requirements
-  unmet=$($python scripts/unmet_requirements.py requirements/peers.txt)
-  [[ -z $unmet ]] || pip_install --retries 1 $unmet ||
-    say "warning: could not install" $unmet "so the comparison will leave it out"
+# uv does not see borrowed packages. A machine that lends them is often offline, and may have enough.
+install_with_pytorch() {
+  borrow_packages
+  if compgen -G '.venv/lib/*/site-packages/borrowed.pth' >/dev/null; then
+    uv_install --group $1 --excludes <(printf '%s\n' torch triton) ||
+      say "warning: could not install the group '$1', so python3's own packages must do"
+  else
+    uv_install --group $1
+  fi
 }
 
 # Without cargo the Rust tests are skipped.
@@ -168,16 +167,9 @@ prepare_packaging() {
 
 # The headers are the same in every wheel, so any Python version will do.
 fetch_cudnn_frontend() {
-  local wheel=$cudnn_frontend_folder.partial cudnn_frontend
-  cudnn_frontend=$(build_requirements | grep -o '^nvidia-cudnn-frontend[^;]*')
   say "fetching the cuDNN frontend headers"
-  rm -rf $wheel &&
-    pip_install --quiet --retries 1 --no-deps --only-binary :all: --python-version 3.12 \
-      --target $wheel $cudnn_frontend &&
-    rm -rf $cudnn_frontend_folder &&
-    mkdir $cudnn_frontend_folder &&
-    mv $wheel/include $cudnn_frontend_folder &&
-    rm -rf $wheel
+  uv_install --no-deps --only-binary :all: --python-version 3.12 --target $cudnn_frontend_folder \
+    "$(build_requirements | grep -o '^nvidia-cudnn-frontend[^;]*')"
 }
 
 # Only ranks that mpirun starts use MPI, so the build goes on without it.
@@ -208,19 +200,20 @@ for group; do
       prepare_cuda
       ;;
     pytest)
-      install_test_requirements
+      install_with_pytorch test
       prepare_rust
       ;;
-    peers) install_peers ;;
+    latest) uv_install --group latest --target .deps/latest ;;
+    peers) install_with_pytorch peers || say "warning: the comparison will leave out what is missing" ;;
     packaging) prepare_packaging ;;
     pip) ensure_pip ;;
     lint)
-      install_tools requirements/lint.txt requirements/abi.txt
+      uv_install --group lint
       # mypy reads the types of what the package imports.
-      install_test_requirements
+      install_with_pytorch test
       prepare_rust
       ;;
-    format) install_tools requirements/lint.txt ;;
-    abi) install_tools requirements/abi.txt ;;
+    format) uv_install --group lint ;;
+    abi) uv_install --group abi ;;
   esac
 done
