@@ -17,7 +17,8 @@ std::shared_ptr<const stepfuse::cuda::Device> open_gpu([[maybe_unused]] int numb
 #if STEPFUSE_WITH_CUDA
   return std::make_shared<const stepfuse::cuda::Device>(number, portable_kernels);
 #else
-  stepfuse::unsupported("backend is CUDA, but this library was built without CUDA");
+  stepfuse::unsupported(stepfuse::Fault::kValue, "backend",
+                        " is CUDA, but this library was built without CUDA");
 #endif
 }
 
@@ -43,9 +44,9 @@ int32_t stepfuse_dtype_size(stepfuse_dtype dtype) {
 stepfuse_status stepfuse_tensor_init(stepfuse_tensor* tensor, void* data, stepfuse_dtype dtype,
                                      int32_t rank, const int64_t* shape) {
   return stepfuse::guarded(__func__, [&] {
-    if (tensor == nullptr) stepfuse::invalid("tensor is null");
+    if (tensor == nullptr) stepfuse::fail(STEPFUSE_INVALID_ARGUMENT, "tensor is null");
     stepfuse::integer("rank", rank, 0, STEPFUSE_MAX_RANK);
-    if (rank > 0 && shape == nullptr) stepfuse::invalid("shape is null");
+    if (rank > 0 && shape == nullptr) stepfuse::fail(STEPFUSE_INVALID_ARGUMENT, "shape is null");
     stepfuse_tensor view{data, dtype, rank, {}, {}, {}};
     std::copy_n(shape, rank, view.shape);
     stepfuse::Tensor("tensor", view).required();
@@ -70,7 +71,7 @@ stepfuse_status stepfuse_context_options_init(stepfuse_context_options* options,
 stepfuse_status stepfuse_context_create(const stepfuse_context_options* options,
                                         stepfuse_context** context) {
   return stepfuse::guarded(__func__, [&] {
-    if (context == nullptr) stepfuse::invalid("context is null");
+    if (context == nullptr) stepfuse::fail(STEPFUSE_INVALID_ARGUMENT, "context is null");
     *context = nullptr;
     const auto known = stepfuse::read_struct("options", options, kDefaultOptions);
     const auto backend = stepfuse::read_backend(known.backend);

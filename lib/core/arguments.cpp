@@ -86,8 +86,8 @@ Tensor Arguments::output(const char* name, const stepfuse_tensor& view,
   const Tensor tensor(name, view);
   if (tensor.count() == 0) return tensor;
   if (Steps(tensor).overlap()) {
-    unsupported(name, " has shape ", tensor.shape(), " and strides ", tensor.strides(),
-                ", so its elements overlap");
+    unsupported(Fault::kLayout, name, " has shape ", tensor.shape(), " and strides ",
+                tensor.strides(), ", so its elements overlap");
   }
   Entry entry{tensor, true};
   for (const Tensor& allowed : may_be) {
@@ -102,7 +102,7 @@ Tensor Arguments::output(const char* name, const stepfuse_tensor& view,
 Scalar Arguments::scalar(const char* name, const stepfuse_scalar& scalar) {
   const Tensor tensor = input(name, scalar.tensor).single();
   if (is_fp8(tensor.dtype()))
-    invalid(name, " has dtype ", name_of(tensor.dtype()), ", expected any but FP8");
+    invalid(Fault::kDtype, name, " has dtype ", name_of(tensor.dtype()), ", expected any but FP8");
   return {tensor ? 0 : real(name, scalar.value), tensor.values()};
 }
 
@@ -111,15 +111,15 @@ void Arguments::check_memory(const void* workspace, size_t workspace_bytes) cons
   for (size_t i = 0; i < count_; ++i) {
     const auto& [tensor, written, may_be] = entries_[i];
     if (tensor.data() == nullptr) {
-      invalid(tensor.name(), " has shape ", tensor.shape(), " but null data");
+      invalid(Fault::kNullData, tensor.name(), " has shape ", tensor.shape(), " but null data");
     }
     if (address(tensor) % size_of(tensor.dtype()) != 0) {
-      invalid(tensor.name(), " has data at ", tensor.data(), ", which is not aligned for ",
-              name_of(tensor.dtype()));
+      invalid(Fault::kLayout, tensor.name(), " has data at ", tensor.data(),
+              ", which is not aligned for ", name_of(tensor.dtype()));
     }
     if (workspace_bytes > 0 &&
         (address(tensor) - scratch < workspace_bytes || holds(tensor, scratch))) {
-      invalid(tensor.name(), " overlaps the workspace");
+      invalid(Fault::kOverlap, tensor.name(), " overlaps the workspace");
     }
     for (size_t j = 0; j < i; ++j) {
       const Tensor& other = entries_[j].tensor;
@@ -127,7 +127,7 @@ void Arguments::check_memory(const void* workspace, size_t workspace_bytes) cons
       if (!starts_inside(tensor, other) && !starts_inside(other, tensor)) continue;
       const bool allowed = (may_be >> j & 1U) != 0;
       if (allowed && same_view(tensor, other)) continue;
-      invalid(tensor.name(), " overlaps ", other.name(),
+      invalid(Fault::kOverlap, tensor.name(), " overlaps ", other.name(),
               allowed ? " without being the same view" : ", which is not allowed");
     }
   }
@@ -137,7 +137,7 @@ bool flag(const char* name, stepfuse_flag value) { return integer(name, value, 0
 
 double number(const char* name, double value, double least, double most) {
   if (least <= value && value <= most) return value;
-  invalid(name, " is ", value, ", expected a number from ", least, " to ", most);
+  invalid(Fault::kValue, name, " is ", value, ", expected a number from ", least, " to ", most);
 }
 
 float real(const char* name, double value, double least, double most) {
@@ -145,16 +145,17 @@ float real(const char* name, double value, double least, double most) {
 }
 
 double positive(const char* name, double value) {
-  if (number(name, value) <= 0) invalid(name, " is ", value, ", expected a positive number");
+  if (number(name, value) <= 0)
+    invalid(Fault::kValue, name, " is ", value, ", expected a positive number");
   return value;
 }
 
 int64_t integer(const char* name, int64_t value, int64_t least, int64_t most) {
   if (least <= value && value <= most) return value;
   if (most == std::numeric_limits<int64_t>::max()) {
-    invalid(name, " is ", value, ", expected at least ", least);
+    invalid(Fault::kValue, name, " is ", value, ", expected at least ", least);
   }
-  invalid(name, " is ", value, ", expected ", least, " to ", most);
+  invalid(Fault::kValue, name, " is ", value, ", expected ", least, " to ", most);
 }
 
 ParameterGradient parameter_gradient(const Tensor& gradient, const Tensor& parameter,
@@ -165,7 +166,8 @@ ParameterGradient parameter_gradient(const Tensor& gradient, const Tensor& param
 
 void check_below_2_31(const Tensor& tensor, int64_t count, const char* what) {
   if (count > std::numeric_limits<int32_t>::max()) {
-    unsupported(tensor.name(), " has ", count, " ", what, ", beyond the limit of 2^31 - 1");
+    unsupported(Fault::kShape, tensor.name(), " has ", count, " ", what,
+                ", beyond the limit of 2^31 - 1");
   }
 }
 

@@ -69,7 +69,7 @@ template <class Op, class Args>
 stepfuse_status workspace_entry(const char* function, stepfuse_backend backend, const Args* given,
                                 stepfuse_workspace_size* size) {
   return guarded(function, [&] {
-    if (size == nullptr) invalid("size is null");
+    if (size == nullptr) fail(STEPFUSE_INVALID_ARGUMENT, "size is null");
     const Args args = read_struct("args", given, Op::defaults());
     Arguments arguments;
     *size = with_alignment_room(workspace_of(Op::parse(args, arguments), read_backend(backend)));

@@ -45,25 +45,29 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
 
 Tensor::Tensor(const char* name, const stepfuse_tensor& view) : name_(name) {
   if (view.dtype == STEPFUSE_DTYPE_NONE) {
-    if (view.data != nullptr) invalid(name, " has data but dtype 0, which means not given");
+    if (view.data != nullptr)
+      invalid(Fault::kDtype, name, " has data but dtype 0, which means not given");
     return;
   }
   view_ = &view;
-  if (size_of(dtype()) == 0) invalid(name, " has unknown dtype ", view.dtype);
+  if (size_of(dtype()) == 0) invalid(Fault::kDtype, name, " has unknown dtype ", view.dtype);
   if (view.rank < 0 || view.rank > STEPFUSE_MAX_RANK) {
-    invalid(name, " has rank ", view.rank, ", expected 0 to ", STEPFUSE_MAX_RANK);
+    invalid(Fault::kShape, name, " has rank ", view.rank, ", expected 0 to ", STEPFUSE_MAX_RANK);
   }
   for (const uint64_t word : view.reserved) {
-    if (word != 0) invalid(name, " has a reserved word that is not zero");
+    if (word != 0) invalid(Fault::kValue, name, " has a reserved word that is not zero");
   }
   int64_t elements = 1;
   for (int dim = 0; dim < rank(); ++dim) {
-    if (size(dim) < 0) invalid(name, " has shape ", shape(), ", with a negative size");
-    if (stride(dim) < 0) unsupported(name, " has strides ", strides(), "; none may be negative");
+    if (size(dim) < 0)
+      invalid(Fault::kShape, name, " has shape ", shape(), ", with a negative size");
+    if (stride(dim) < 0)
+      unsupported(Fault::kLayout, name, " has strides ", strides(), "; none may be negative");
     const int64_t length = std::max<int64_t>(size(dim), 1);
-    if (product_is_too_large(elements, length) || product_is_too_large(length - 1, stride(dim))) {
-      unsupported(name, " has shape ", shape(), " and strides ", strides(),
-                  ", beyond the limit of 2^48 elements");
+    const bool too_many = product_is_too_large(elements, length);
+    if (too_many || product_is_too_large(length - 1, stride(dim))) {
+      unsupported(too_many ? Fault::kShape : Fault::kLayout, name, " has shape ", shape(),
+                  " and strides ", strides(), ", beyond the limit of 2^48 elements");
     }
     elements *= length;
   }
@@ -75,17 +79,18 @@ Shape Tensor::first_sizes(int count) const {
 }
 
 Tensor Tensor::required() const {
-  if (!*this) invalid(name_, " is required but was not given");
+  if (!*this) invalid(Fault::kMissing, name_, " is required but was not given");
   return *this;
 }
 
 Tensor Tensor::needs(const Tensor& other) const {
-  if (*this && !other) invalid(name_, " needs ", other.name_, ", which was not given");
+  if (*this && !other)
+    invalid(Fault::kCombination, name_, " needs ", other.name_, ", which was not given");
   return *this;
 }
 
 Tensor Tensor::absent_because(const char* reason) const {
-  if (*this) invalid(name_, " must not be given: ", reason);
+  if (*this) invalid(Fault::kCombination, name_, " must not be given: ", reason);
   return *this;
 }
 
@@ -95,7 +100,7 @@ Tensor Tensor::of(std::initializer_list<DType> dtypes) const {
   for (const DType allowed : dtypes) {
     expected += (expected.empty() ? "" : " or ") + std::string(name_of(allowed));
   }
-  invalid(name_, " has dtype ", name_of(dtype()), ", expected ", expected);
+  invalid(Fault::kDtype, name_, " has dtype ", name_of(dtype()), ", expected ", expected);
 }
 
 Tensor Tensor::parameter_of(const Tensor& activation) const {
@@ -104,12 +109,13 @@ Tensor Tensor::parameter_of(const Tensor& activation) const {
 
 Tensor Tensor::ranked(int least, int most) const {
   if (!*this || (least <= rank() && rank() <= most)) return *this;
-  invalid(name_, " has shape ", shape(), " of rank ", rank(), ", expected rank ", least,
-          least == most ? "" : " to " + std::to_string(most));
+  invalid(Fault::kShape, name_, " has shape ", shape(), " of rank ", rank(), ", expected rank ",
+          least, least == most ? "" : " to " + std::to_string(most));
 }
 
 Tensor Tensor::shaped(Shape expected) const {
-  if (*this && shape() != expected) invalid(name_, " has shape ", shape(), ", expected ", expected);
+  if (*this && shape() != expected)
+    invalid(Fault::kShape, name_, " has shape ", shape(), ", expected ", expected);
   return *this;
 }
 
@@ -121,7 +127,8 @@ Tensor Tensor::shaped_as_rows_of(const Tensor& other, int64_t width) const {
 }
 
 Tensor Tensor::single() const {
-  if (*this && count() != 1) invalid(name_, " has shape ", shape(), ", expected one element");
+  if (*this && count() != 1)
+    invalid(Fault::kShape, name_, " has shape ", shape(), ", expected one element");
   return *this;
 }
 
@@ -133,7 +140,7 @@ int64_t Tensor::constant_stride(int dims, int64_t if_single) const {
     if (size(dim) == 1) continue;
     if (walked == 1) step = stride(dim);
     if (stride(dim) != step * walked) {
-      unsupported(name_, " has shape ", shape(), " and strides ", strides(),
+      unsupported(Fault::kLayout, name_, " has shape ", shape(), " and strides ", strides(),
                   ", expected its first ", dims, " dimensions to step at one constant stride");
     }
     walked *= size(dim);
@@ -145,15 +152,18 @@ Rows Tensor::rows() const {
   if (!*this) return {};
   ranked(1);
   if (width() > kMaxWidth) {
-    unsupported(name_, " has rows of ", width(), " elements, beyond the limit of 2^30");
+    unsupported(Fault::kShape, name_, " has rows of ", width(),
+                " elements, beyond the limit of 2^30");
   }
   if (width() > 1 && count() > 0 && stride(-1) != 1) {
-    unsupported(name_, " has stride ", stride(-1), " in its last dimension, expected 1");
+    unsupported(Fault::kLayout, name_, " has stride ", stride(-1),
+                " in its last dimension, expected 1");
   }
   const int64_t row_stride = constant_stride(rank() - 1, width());
-  if (std::max(row_count(), row_stride) > std::numeric_limits<int32_t>::max()) {
-    unsupported(name_, " has ", row_count(), " rows, ", row_stride,
-                " elements apart, beyond the limit of 2^31 - 1 for each");
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
+  if (std::max(row_count(), row_stride) > kLimit) {
+    unsupported(row_count() > kLimit ? Fault::kShape : Fault::kLayout, name_, " has ", row_count(),
+                " rows, ", row_stride, " elements apart, beyond the limit of 2^31 - 1 for each");
   }
   return {data(), dtype(), row_stride};
 }
@@ -161,7 +171,7 @@ Rows Tensor::rows() const {
 Rows Tensor::matrix() const {
   const Rows view = rows();
   if (view && view.stride < width()) {
-    unsupported(name_, " has rows of ", width(), " elements only ", view.stride,
+    unsupported(Fault::kLayout, name_, " has rows of ", width(), " elements only ", view.stride,
                 " apart, expected rows that do not overlap");
   }
   return view;
@@ -172,7 +182,8 @@ Values Tensor::values() const { return {data(), dtype(), constant_stride(rank(),
 Values Tensor::dense() const {
   const Values view = values();
   if (view.stride != 1) {
-    unsupported(name_, " has shape ", shape(), " and strides ", strides(), ", expected it dense");
+    unsupported(Fault::kLayout, name_, " has shape ", shape(), " and strides ", strides(),
+                ", expected it dense");
   }
   return view;
 }

@@ -53,16 +53,17 @@ int largest_cluster(int shared_bytes) {
 Device::Device(int number, bool portable_kernels) : number_(number) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for a GPU");
-  if (number >= count) invalid("device is ", number, ", but the GPUs are 0 to ", count - 1);
+  if (number >= count)
+    invalid(Fault::kValue, "device", " is ", number, ", but the GPUs are 0 to ", count - 1);
   const CurrentDevice current(number);
 
   cudaFuncAttributes probe{};
   const cudaError_t status = cudaFuncGetAttributes(&probe, probe_kernel);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    unsupported("this library was not built for GPU ", number, ", of compute capability ",
-                attribute(cudaDevAttrComputeCapabilityMajor, number), ".",
-                attribute(cudaDevAttrComputeCapabilityMinor, number));
+    fail(STEPFUSE_UNSUPPORTED, "this library was not built for GPU ", number,
+         ", of compute capability ", attribute(cudaDevAttrComputeCapabilityMajor, number), ".",
+         attribute(cudaDevAttrComputeCapabilityMinor, number));
   }
   check(status, "loading the kernels");
 

@@ -116,7 +116,8 @@ void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
     if (groups > 0) groups = ceil_div(groups, ceil_div(groups, most));
   }
   if (job.samples * groups * plan.row_blocks > kMaxGridBlocks) {
-    unsupported(job.rows, " rows of ", job.width, " are more than one launch can cover");
+    fail(STEPFUSE_UNSUPPORTED, job.rows, " rows of ", job.width,
+         " are more than one launch can cover");
   }
   job.row_step = groups * plan.rows_per_block;
   job.sample_groups = groups;

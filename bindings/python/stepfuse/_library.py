@@ -48,8 +48,12 @@ def load_library() -> ctypes.CDLL:
 
 def failure(status: int) -> errors.Error:
     """The exception for the status that a call on this thread has just returned."""
-    message = load_library().stepfuse_last_error().decode(errors="replace")
-    return _ERRORS.get(status, errors.BackendError)(message)
+    library = load_library()
+    message = library.stepfuse_last_error().decode(errors="replace")
+    error = _ERRORS.get(status, errors.BackendError)(message)
+    error.field = library.stepfuse_last_error_field().decode()
+    error.kind = library.stepfuse_last_error_kind()
+    return error
 
 
 def check(status: int) -> None:

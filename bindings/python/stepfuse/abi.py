@@ -17,6 +17,7 @@ STEPFUSE_ABI_MAJOR = 1
 STEPFUSE_MAX_RANK = 8
 
 stepfuse_status = ctypes.c_int32
+stepfuse_error_kind = ctypes.c_int32
 stepfuse_dtype = ctypes.c_int32
 stepfuse_flag = ctypes.c_int64
 stepfuse_backend = ctypes.c_int64
@@ -33,6 +34,17 @@ STEPFUSE_INVALID_ARGUMENT = 1
 STEPFUSE_UNSUPPORTED = 2
 STEPFUSE_WORKSPACE_TOO_SMALL = 3
 STEPFUSE_BACKEND_FAILURE = 4
+
+STEPFUSE_ERROR_OTHER = 0
+STEPFUSE_ERROR_MISSING = 1
+STEPFUSE_ERROR_COMBINATION = 2
+STEPFUSE_ERROR_DTYPE = 3
+STEPFUSE_ERROR_SHAPE = 4
+STEPFUSE_ERROR_LAYOUT = 5
+STEPFUSE_ERROR_NULL_DATA = 6
+STEPFUSE_ERROR_OVERLAP = 7
+STEPFUSE_ERROR_VALUE = 8
+STEPFUSE_ERROR_WORKSPACE = 9
 
 STEPFUSE_DTYPE_NONE = 0
 STEPFUSE_DTYPE_F32 = 1
@@ -1029,6 +1041,8 @@ ENUM_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
 # Each function's result type, then its parameters' types.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_last_error": (ctypes.c_char_p,),
+    "stepfuse_last_error_kind": (stepfuse_error_kind,),
+    "stepfuse_last_error_field": (ctypes.c_char_p,),
     "stepfuse_status_name": (ctypes.c_char_p, stepfuse_status,),
     "stepfuse_version": (ctypes.c_int32,),
     "stepfuse_abi_major": (ctypes.c_int32,),

@@ -1,8 +1,15 @@
 """The library's statuses as exceptions."""
 
+from stepfuse import abi
+
 
 class Error(Exception):
     """Any failure that stepfuse reports."""
+
+    field: str = ""
+    """The argument struct's field at fault, if the library named one."""
+    kind: int = abi.STEPFUSE_ERROR_OTHER
+    """What was wrong, as one of the `STEPFUSE_ERROR_*` constants of `stepfuse.abi`."""
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -70,6 +70,27 @@ enum {
  * any status but STEPFUSE_BACKEND_FAILURE, nothing was written or enqueued. The message starts
  * "<function>: ", and where one field is at fault, its name comes next. */
 const char* stepfuse_last_error(void);
+
+typedef int32_t stepfuse_error_kind;
+enum {
+  STEPFUSE_ERROR_OTHER = 0,       /* none of these; treat a kind that you do not know as this */
+  STEPFUSE_ERROR_MISSING = 1,     /* a required tensor is not given */
+  STEPFUSE_ERROR_COMBINATION = 2, /* the field needs another, or another rules it out */
+  STEPFUSE_ERROR_DTYPE = 3,
+  STEPFUSE_ERROR_SHAPE = 4,     /* a rank or a size, also one beyond a limit */
+  STEPFUSE_ERROR_LAYOUT = 5,    /* strides or alignment */
+  STEPFUSE_ERROR_NULL_DATA = 6, /* a tensor has elements but no data */
+  STEPFUSE_ERROR_OVERLAP = 7,   /* a tensor shares memory with another, or with the workspace */
+  STEPFUSE_ERROR_VALUE = 8,     /* an option, struct_size or a reserved word */
+  STEPFUSE_ERROR_WORKSPACE = 9  /* the launch's workspace is null or too small */
+};
+
+/* What was wrong in this thread's last failed call, for callers that act on it. */
+stepfuse_error_kind stepfuse_last_error_kind(void);
+/* The name of the field at fault in that call, or "" if no one field is. Where two fields disagree,
+ * it is the one that the message names first. Never null; valid until this thread next fails. */
+const char* stepfuse_last_error_field(void);
+
 /* "STEPFUSE_OK" and so on. Never null. */
 const char* stepfuse_status_name(stepfuse_status status);
 

@@ -5,7 +5,7 @@ namespace stepfuse {
 namespace {
 
 AdamW::Beta parse_beta(const char* name, double beta) {
-  if (number(name, beta, 0, 1) == 1) invalid(name, " is 1, expected less than 1");
+  if (number(name, beta, 0, 1) == 1) invalid(Fault::kValue, name, " is 1, expected less than 1");
   return {static_cast<float>(beta), static_cast<float>(1 - beta),
           static_cast<float>(std::log(beta))};
 }
@@ -30,7 +30,8 @@ AdamW AdamW::parse(const stepfuse_adamw_args& args, Arguments& check) {
   const Tensor grad = check.input("grad", args.grad).required().floating();
   const Tensor m = check.output("exp_avg", args.exp_avg).required().of({DType::kF32, DType::kBF16});
   const Tensor v = check.output("exp_avg_sq", args.exp_avg_sq).required().of({m.dtype()});
-  if (param.dtype() == DType::kF16 && !master) invalid("param has dtype F16, which needs master");
+  if (param.dtype() == DType::kF16 && !master)
+    invalid(Fault::kDtype, "param", " has dtype F16, which needs master");
   for (const Tensor& tensor : {param, master, grad, m, v}) tensor.shaped(param.shape()).dense();
 
   AdamW op;

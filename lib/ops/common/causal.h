@@ -19,7 +19,7 @@ struct CausalRows {
     if (!flag("causal", causal)) return;
     causal_queries = input.ranked(2).size(-2);
     if (causal_queries > width) {
-      invalid(input.name(), " has shape ", input.shape(),
+      invalid(Fault::kShape, input.name(), " has shape ", input.shape(),
               ", expected no more queries than columns with causal");
     }
   }

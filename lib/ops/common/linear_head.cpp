@@ -9,7 +9,8 @@ LinearHead LinearHead::parse(const Tensor& x, const Tensor& weight, const Tensor
   LinearHead head;
   head.hidden = x.required().floating().ranked(1).width();
   if (head.hidden == 0) {
-    invalid(x.name(), " has shape ", x.shape(), ", expected a hidden size of at least 1");
+    invalid(Fault::kShape, x.name(), " has shape ", x.shape(),
+            ", expected a hidden size of at least 1");
   }
   head.vocab = weight.required().parameter_of(x).ranked(2, 2).size(0);
   head.x = x.matrix();

@@ -13,8 +13,9 @@ Modulation Modulation::parse(const Tensor& x, const Tensor& scale, const Tensor&
       tensor.shaped(first.shape());
     } else if (tensor.rank() < 1 || tensor.rank() > x.rank() || tensor.width() != x.width() ||
                tensor.leading_shape() != x.first_sizes(tensor.rank() - 1)) {
-      invalid(tensor.name(), " has shape ", tensor.shape(), ", expected the first few sizes of ",
-              x.name(), ", ", x.shape(), ", and then its last");
+      invalid(Fault::kShape, tensor.name(), " has shape ", tensor.shape(),
+              ", expected the first few sizes of ", x.name(), ", ", x.shape(),
+              ", and then its last");
     }
     first = tensor;
   };

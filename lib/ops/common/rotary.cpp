@@ -10,7 +10,8 @@ int64_t batch_stride(const Tensor& tensor, int dims, int64_t batch) {
   const int dim = -1 - dims;
   if (tensor.rank() == dims || tensor.size(dim) == 1) return 0;
   if (tensor.size(dim) != batch) {
-    invalid(tensor.name(), " has shape ", tensor.shape(), ", expected a batch of 1 or ", batch);
+    invalid(Fault::kShape, tensor.name(), " has shape ", tensor.shape(),
+            ", expected a batch of 1 or ", batch);
   }
   return tensor.stride(dim);
 }
@@ -28,16 +29,16 @@ void parse_table_form(const Tensor& cos, const TableOptions& options, Rotary& ro
   if (time + height + width == 0) {
     cos.ranked(2, 3);
   } else if (time + height + width != pairs) {
-    invalid("time_pairs, height_pairs and width_pairs add up to ", time + height + width,
-            ", expected rotary_dim / 2 = ", pairs);
+    invalid(Fault::kValue, "time_pairs", ", height_pairs and width_pairs add up to ",
+            time + height + width, ", expected rotary_dim / 2 = ", pairs);
   } else if (cos.ranked(4, 4).size(0) != 3) {
-    invalid("cos has shape ", cos.shape(), ", expected 3 planes with sections");
+    invalid(Fault::kShape, "cos", " has shape ", cos.shape(), ", expected 3 planes with sections");
   }
   rotary.plane_starts = {static_cast<int>(time), static_cast<int>(time + height)};
   rotary.full_width = options.full_width;
   const int64_t columns = options.full_width ? rotary.rotary_dim : pairs;
   if (cos.width() != columns) {
-    invalid("cos has shape ", cos.shape(), ", expected ",
+    invalid(Fault::kShape, "cos", " has shape ", cos.shape(), ", expected ",
             options.full_width ? "rotary_dim = " : "rotary_dim / 2 = ", columns, " columns");
   }
 }
@@ -45,7 +46,8 @@ void parse_table_form(const Tensor& cos, const TableOptions& options, Rotary& ro
 Grid parse_positions(const Tensor& positions, const Rotary& rotary) {
   if (!positions.index().ranked(1, 2)) return {};
   if (positions.width() != rotary.seq) {
-    invalid("positions has shape ", positions.shape(), ", expected ", rotary.seq, " in a sequence");
+    invalid(Fault::kShape, "positions", " has shape ", positions.shape(), ", expected ", rotary.seq,
+            " in a sequence");
   }
   return {{positions.data(), positions.dtype()},
           batch_stride(positions, 1, rotary.batch),
@@ -56,8 +58,8 @@ void check_same_tokens(const Tensor& q, const Tensor& k) {
   if (!q || !k) return;
   k.of({q.dtype()}).ranked(q.rank(), q.rank());
   if (k.first_sizes(k.rank() - 2) != q.first_sizes(q.rank() - 2) || k.width() != q.width()) {
-    invalid(k.name(), " has shape ", k.shape(), ", expected that of ", q.name(), ", ", q.shape(),
-            ", but for the head count");
+    invalid(Fault::kShape, k.name(), " has shape ", k.shape(), ", expected that of ", q.name(),
+            ", ", q.shape(), ", but for the head count");
   }
 }
 
@@ -66,7 +68,7 @@ void check_same_tokens(const Tensor& q, const Tensor& k) {
 Heads Heads::parse(const Tensor& tensor) {
   if (!tensor) return {};
   if (tensor.count() > 0 && tensor.stride(-1) != 1) {
-    unsupported(tensor.name(), " has stride ", tensor.stride(-1),
+    unsupported(Fault::kLayout, tensor.name(), " has stride ", tensor.stride(-1),
                 " in its last dimension, expected 1");
   }
   check_below_2_31(tensor, tensor.row_count(), "heads in all");
@@ -89,13 +91,15 @@ Rotary Rotary::parse(const Tensor& q, const Tensor& k, const Tensor& cos, const 
   rotary.seq = heads.size(-3);
   rotary.head_dim = heads.width();
   if (rotary.head_dim == 0 || rotary.head_dim % 2 != 0) {
-    invalid(heads.name(), " has head_dim ", rotary.head_dim, ", expected a positive even number");
+    invalid(Fault::kShape, heads.name(), " has head_dim ", rotary.head_dim,
+            ", expected a positive even number");
   }
   if (rotary.head_dim > Tensor::kMaxWidth) {
-    unsupported(heads.name(), " has head_dim ", rotary.head_dim, ", beyond the limit of 2^30");
+    unsupported(Fault::kShape, heads.name(), " has head_dim ", rotary.head_dim,
+                ", beyond the limit of 2^30");
   }
   if (integer("rotary_dim", rotary_dim, 0, rotary.head_dim) % 2 != 0) {
-    invalid("rotary_dim is ", rotary_dim, ", expected an even number");
+    invalid(Fault::kValue, "rotary_dim", " is ", rotary_dim, ", expected an even number");
   }
   rotary.rotary_dim = rotary_dim == 0 ? rotary.head_dim : rotary_dim;
   rotary.interleaved = integer("style", style, STEPFUSE_ROPE_HALF, STEPFUSE_ROPE_INTERLEAVED) ==
@@ -107,7 +111,8 @@ Rotary Rotary::parse(const Tensor& q, const Tensor& k, const Tensor& cos, const 
   rotary.table_rows = cos.size(-2);
   rotary.positions = parse_positions(positions, rotary);
   if (!positions && rotary.table_rows < rotary.seq) {
-    invalid("cos has ", rotary.table_rows, " rows, expected at least the sequence's ", rotary.seq);
+    invalid(Fault::kShape, "cos", " has ", rotary.table_rows,
+            " rows, expected at least the sequence's ", rotary.seq);
   }
   return rotary;
 }

@@ -51,9 +51,11 @@ TokenLoss parse_token_loss(const Args& args, Arguments& check, const Tensor& inp
                            const Tensor& classes, int64_t vocab) {
   const Shape tokens = input.leading_shape();
   check_below_2_31(input, tokens.count(), "tokens");
-  if (vocab == 0) invalid(classes.name(), " has shape ", classes.shape(), ", an empty vocabulary");
+  if (vocab == 0)
+    invalid(Fault::kShape, classes.name(), " has shape ", classes.shape(), ", an empty vocabulary");
   if (vocab > Tensor::kMaxWidth) {
-    unsupported(classes.name(), " has a vocabulary of ", vocab, ", beyond the limit of 2^30");
+    unsupported(Fault::kShape, classes.name(), " has a vocabulary of ", vocab,
+                ", beyond the limit of 2^30");
   }
 
   TokenLoss loss;
@@ -74,7 +76,8 @@ TokenLoss parse_token_loss(const Args& args, Arguments& check, const Tensor& inp
                       STEPFUSE_REDUCTION_NONE) == STEPFUSE_REDUCTION_MEAN;
   loss.denominator = check.scalar("denominator", args.denominator);
   loss.has_denominator = loss.denominator.tensor || loss.denominator.value != 0;
-  if (loss.has_denominator && !loss.mean) invalid("denominator is set, but reduction is not MEAN");
+  if (loss.has_denominator && !loss.mean)
+    invalid(Fault::kCombination, "denominator", " is set, but reduction is not MEAN");
   loss.dloss = check.scalar("dloss", args.dloss);
 
   if constexpr (requires { args.dtoken_loss; }) {

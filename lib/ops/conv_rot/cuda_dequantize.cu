@@ -57,7 +57,8 @@ void run(CudaCall call, const ConvRotDequantize& op) {
   const int64_t blocks = ceil_div(op.rows * op.width / kQuarterColumns, kThreads);
   if (blocks == 0) return;
   if (blocks > cuda::kMaxGridBlocks) {
-    unsupported(op.rows, " rows of ", op.width, " are more than one launch can cover");
+    fail(STEPFUSE_UNSUPPORTED, op.rows, " rows of ", op.width,
+         " are more than one launch can cover");
   }
   dispatch_float(op.x.dtype, [&]<class T>(T) {
     const bool aligned = cuda::all_aligned(op.q, op.x);

@@ -6,8 +6,8 @@ namespace {
 
 ConvRot parse_tensors(const Tensor& input, const Tensor& x, const Tensor& q, const Tensor& scale) {
   if (input.required().ranked(1).width() % kRotatedRun != 0) {
-    invalid(input.name(), " has shape ", input.shape(), ", expected a width that is a multiple of ",
-            kRotatedRun);
+    invalid(Fault::kShape, input.name(), " has shape ", input.shape(),
+            ", expected a width that is a multiple of ", kRotatedRun);
   }
   return {input.row_count(), input.width(), x.required().floating().shaped(input.shape()).rows(),
           q.required().of({DType::kI8}).shaped(input.shape()).rows(),

@@ -5,7 +5,8 @@ namespace stepfuse {
 namespace {
 
 [[noreturn]] void refuse_shift(double shift, DType dtype) {
-  invalid("shift is ", shift, ", expected a value that out's dtype, ", name_of(dtype), ", holds");
+  invalid(Fault::kValue, "shift", " is ", shift, ", expected a value that out's dtype, ",
+          name_of(dtype), ", holds");
 }
 
 int64_t parse_integer_value(double shift, DType dtype) {

@@ -9,7 +9,8 @@ constexpr int64_t kPreferredProductRows = 2048;
 template <class Args>
 Tensor parse_factors(const Args& args, Arguments& check, FlashNormLinear& op) {
   const Tensor x = check.input("x", args.x).required().floating().ranked(1);
-  if (x.width() == 0) invalid("x has shape ", x.shape(), ", expected at least one column");
+  if (x.width() == 0)
+    invalid(Fault::kShape, "x", " has shape ", x.shape(), ", expected at least one column");
   const Tensor weight = check.input("weight", args.weight).required().of({x.dtype()}).ranked(2, 2);
   op.rows = x.row_count();
   op.inputs = x.width();

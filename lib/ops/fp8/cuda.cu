@@ -41,8 +41,8 @@ void run(CudaCall call, const AbsMax& op) {
 
 void run(CudaCall call, const ScaledMatmul& op) {
   if (!call.device.limits().multiplies_fp8) {
-    unsupported("GPU ", call.device.number(),
-                " cannot multiply FP8, which needs compute capability 8.9");
+    fail(STEPFUSE_UNSUPPORTED, "GPU ", call.device.number(),
+         " cannot multiply FP8, which needs compute capability 8.9");
   }
   if (op.gemm.m == 0 || op.gemm.n == 0) return;
   Gemm gemm = op.gemm;

@@ -70,7 +70,8 @@ void run_map(CudaCall call, const Fp8Map<Formula>& op) {
   const int64_t across = ceil_div(op.width, kTileColumns);
   const int64_t tiles = ceil_div(op.rows, kTileRows) * across;
   if (tiles > cuda::kMaxGridBlocks) {
-    unsupported(op.rows, " rows of ", op.width, " are more than one launch can cover");
+    fail(STEPFUSE_UNSUPPORTED, op.rows, " rows of ", op.width,
+         " are more than one launch can cover");
   }
   void (*kernel)(Fp8Map<Formula>, Pass) = nullptr;
   dispatch_float(op.inputs[0].dtype, [&]<class T>(T) {

@@ -13,8 +13,8 @@ Rows aligned_matrix(const Tensor& tensor) {
   const Rows rows = tensor.matrix();
   const auto bits = reinterpret_cast<uintptr_t>(rows.data) | rows.stride * size_of(rows.dtype);
   if (tensor.count() > 0 && bits % kMultiple != 0) {
-    unsupported(tensor.name(), " has data at ", rows.data, " and strides ", tensor.strides(),
-                ", expected each row to start on ", kMultiple, " bytes");
+    unsupported(Fault::kLayout, tensor.name(), " has data at ", rows.data, " and strides ",
+                tensor.strides(), ", expected each row to start on ", kMultiple, " bytes");
   }
   return rows;
 }
@@ -103,11 +103,11 @@ ScaledMatmul ScaledMatmul::parse(const stepfuse_scaled_matmul_args& args, Argume
   Gemm gemm{.m = a.size(0), .n = b.size(0), .k = a.width()};
   b.shaped({gemm.n, gemm.k});
   if (gemm.k == 0 || gemm.k % kMultiple != 0 || gemm.n % kMultiple != 0) {
-    unsupported("b has shape ", b.shape(), ", expected multiples of ", kMultiple,
+    unsupported(Fault::kShape, "b", " has shape ", b.shape(), ", expected multiples of ", kMultiple,
                 " and at least one column");
   }
   if (a.dtype() == DType::kE5M2 && b.dtype() == DType::kE5M2) {
-    unsupported("b has dtype E5M2, as a has, expected E4M3 in one of them");
+    unsupported(Fault::kDtype, "b", " has dtype E5M2, as a has, expected E4M3 in one of them");
   }
   gemm.a = {aligned_matrix(a)};
   gemm.b = {aligned_matrix(b), /*transposed=*/true};

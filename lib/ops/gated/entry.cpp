@@ -109,7 +109,7 @@ using GeGluBackward = Gated<GatedBackward, stepfuse_geglu_backward_args>;
 
 int64_t gated_width(const Tensor& gate_up) {
   if (gate_up.width() % 2 != 0) {
-    invalid("gate_up has shape ", gate_up.shape(), ", expected an even width");
+    invalid(Fault::kShape, "gate_up", " has shape ", gate_up.shape(), ", expected an even width");
   }
   return gate_up.width() / 2;
 }

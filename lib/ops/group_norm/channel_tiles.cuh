@@ -46,7 +46,8 @@ struct ChannelTiles {
     const int64_t count =
         shape.channels_last ? shape.batch * parts * channel_blocks
                             : ceil_div(shape.batch * shape.channels * parts, kTileThreads / lanes);
-    if (count > kMaxGridBlocks) unsupported("x has more channels than one launch can cover");
+    if (count > kMaxGridBlocks)
+      unsupported(Fault::kShape, "x", " has more channels than one launch can cover");
     return static_cast<unsigned>(count);
   }
 };

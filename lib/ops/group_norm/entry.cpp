@@ -41,14 +41,15 @@ GroupShape parse_shape(const Tensor& x, int64_t groups) {
   shape.positions = Shape{x.shape().sizes.subspan(2)}.count();
   shape.groups = integer("groups", groups, 1);
   if (shape.channels == 0 || shape.channels % groups != 0) {
-    invalid("groups is ", groups, ", expected a divisor of x's ", shape.channels, " channels");
+    invalid(Fault::kValue, "groups", " is ", groups, ", expected a divisor of x's ", shape.channels,
+            " channels");
   }
   shape.group_channels = shape.channels / groups;
   check_below_2_31(x, shape.positions, "positions");
   check_below_2_31(x, std::max<int64_t>(shape.batch, 1) * shape.channels, "channels in the batch");
   shape.channels_last = !has_dense_samples(x, false);
   if (!has_dense_samples(x, shape.channels_last)) {
-    unsupported("x has shape ", x.shape(), " and strides ", x.strides(),
+    unsupported(Fault::kLayout, "x", " has shape ", x.shape(), " and strides ", x.strides(),
                 ", expected dense samples with channels first or last");
   }
   return shape;
@@ -57,9 +58,9 @@ GroupShape parse_shape(const Tensor& x, int64_t groups) {
 Rows samples(const Tensor& tensor, const Tensor& x, const GroupShape& shape) {
   if (!tensor.like(x)) return {};
   if (!has_dense_samples(tensor, shape.channels_last)) {
-    unsupported(tensor.name(), " has shape ", tensor.shape(), " and strides ", tensor.strides(),
-                ", expected dense samples with channels ", shape.channels_last ? "last" : "first",
-                ", as x has");
+    unsupported(Fault::kLayout, tensor.name(), " has shape ", tensor.shape(), " and strides ",
+                tensor.strides(), ", expected dense samples with channels ",
+                shape.channels_last ? "last" : "first", ", as x has");
   }
   return {tensor.data(), tensor.dtype(),
           shape.batch > 1 ? tensor.stride(0) : shape.channels * shape.positions};

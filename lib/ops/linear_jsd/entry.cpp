@@ -36,9 +36,11 @@ struct LinearJsdCall : LinearJsd {
     const Tensor dweight = check.output("dweight", args.dweight);
     student = LinearHead::parse(x, weight, dx, dweight, args.accumulate);
     check_below_2_31(x, x.row_count(), "tokens");
-    if (student.vocab == 0) invalid("weight has shape ", weight.shape(), ", an empty vocabulary");
+    if (student.vocab == 0)
+      invalid(Fault::kShape, "weight", " has shape ", weight.shape(), ", an empty vocabulary");
     if (student.vocab > Tensor::kMaxWidth) {
-      unsupported("weight has a vocabulary of ", student.vocab, ", beyond the limit of 2^30");
+      unsupported(Fault::kShape, "weight", " has a vocabulary of ", student.vocab,
+                  ", beyond the limit of 2^30");
     }
     teacher = LinearHead::parse(teacher_x.of({x.dtype()}), teacher_weight);
     teacher_x.shaped_as_rows_of(x, teacher.hidden);
@@ -55,7 +57,8 @@ struct LinearJsdCall : LinearJsd {
       loss.reduction.divide_by(x.row_count());
     } else if (args.reduction != STEPFUSE_REDUCTION_SUM &&
                args.reduction != STEPFUSE_REDUCTION_NONE) {
-      invalid("reduction is ", args.reduction, ", expected BATCHMEAN, SUM or NONE");
+      invalid(Fault::kValue, "reduction", " is ", args.reduction,
+              ", expected BATCHMEAN, SUM or NONE");
     }
     loss.dloss = check.scalar("dloss", args.dloss);
   }

@@ -21,15 +21,16 @@ Rows stored_rows(const Tensor& tensor, int along) {
 Matrix parse_factor(const Tensor& tensor, bool transpose) {
   if (const Rows rows = stored_rows(tensor, -1)) return {rows, transpose};
   if (const Rows columns = stored_rows(tensor, -2)) return {columns, !transpose};
-  unsupported(tensor.name(), " has shape ", tensor.shape(), " and strides ", tensor.strides(),
+  unsupported(Fault::kLayout, tensor.name(), " has shape ", tensor.shape(), " and strides ",
+              tensor.strides(),
               ", expected stride 1 in one of the last two dimensions and no overlap");
 }
 
 Matrix parse_result(const Tensor& tensor) {
   if (!tensor) return {};
   if (const Rows rows = stored_rows(tensor, -1)) return {rows};
-  unsupported(tensor.name(), " has shape ", tensor.shape(), " and strides ", tensor.strides(),
-              ", expected stride 1 in the last dimension and no overlap");
+  unsupported(Fault::kLayout, tensor.name(), " has shape ", tensor.shape(), " and strides ",
+              tensor.strides(), ", expected stride 1 in the last dimension and no overlap");
 }
 
 // Checks that a tensor has the batch shape of `a`, then these two sizes.

@@ -44,12 +44,14 @@ Tensor parse_convolution(const Args& args, Arguments& check, const Tensor& input
 
   const Tensor weight =
       check.input("weight", args.weight).required().parameter_of(input).ranked(4, 4);
-  if (weight.count() == 0) invalid("weight has shape ", weight.shape(), ", expected no size of 0");
+  if (weight.count() == 0)
+    invalid(Fault::kShape, "weight", " has shape ", weight.shape(), ", expected no size of 0");
   check_below_2_31(weight, weight.count(), "elements");
   const int64_t groups = integer("groups", args.groups, 1);
   if (channels % groups != 0 || weight.size(0) % groups != 0) {
-    invalid("groups is ", groups, ", expected it to divide the ", channels, " channels of ",
-            input.name(), " and the ", weight.size(0), " output channels of weight");
+    invalid(Fault::kValue, "groups", " is ", groups, ", expected it to divide the ", channels,
+            " channels of ", input.name(), " and the ", weight.size(0),
+            " output channels of weight");
   }
   op.weight =
       weight.shaped({weight.size(0), channels / groups, weight.size(2), weight.size(3)}).dense();
@@ -64,8 +66,8 @@ Tensor parse_convolution(const Args& args, Arguments& check, const Tensor& input
   const int64_t height = output_size(op.vertical, length);
   const int64_t width = output_size(op.horizontal, length);
   if (height != width || width == 0) {
-    invalid("weight has shape ", weight.shape(), ", which gives an output of ", height, " by ",
-            width, " from a length of ", length,
+    invalid(Fault::kShape, "weight", " has shape ", weight.shape(), ", which gives an output of ",
+            height, " by ", width, " from a length of ", length,
             ", expected a square of at least 1 (stride_height ", args.stride_height,
             ", stride_width ", args.stride_width, ", padding_height ", args.padding_height,
             ", padding_width ", args.padding_width, ", dilation_height ", args.dilation_height,

@@ -24,7 +24,8 @@ Inputs parse_inputs(const Args& args, Arguments& check, Op& op) {
                   {check.input("q_weight", args.q_weight), check.input("k_weight", args.k_weight)}};
   op.rotary = Rotary::parse(args, check, in.x[0], in.x[1]);
   if (op.rotary.head_dim > kMaxNormedHeadDim) {
-    unsupported("q has head_dim ", op.rotary.head_dim, ", beyond the limit of ", kMaxNormedHeadDim);
+    unsupported(Fault::kShape, "q", " has head_dim ", op.rotary.head_dim, ", beyond the limit of ",
+                kMaxNormedHeadDim);
   }
   op.eps = real("eps", args.eps, 0);
   for (size_t i = 0; i < op.sides.size(); ++i) {

@@ -10,8 +10,8 @@ void parse_llama3(const stepfuse_rope_table_args& args, RopeTable& op) {
   op.ramp_start = positive("low_freq_factor", args.low_freq_factor);
   op.ramp_end = positive("high_freq_factor", args.high_freq_factor);
   if (op.ramp_end <= op.ramp_start) {
-    invalid("high_freq_factor is ", op.ramp_end, ", expected more than low_freq_factor, ",
-            op.ramp_start);
+    invalid(Fault::kValue, "high_freq_factor", " is ", op.ramp_end,
+            ", expected more than low_freq_factor, ", op.ramp_start);
   }
 }
 
@@ -26,7 +26,8 @@ double yarn_amplitude(const stepfuse_rope_table_args& args) {
 }
 
 void parse_yarn(const stepfuse_rope_table_args& args, RopeTable& op) {
-  if (op.theta <= 1) invalid("theta is ", op.theta, ", expected more than 1 with YARN");
+  if (op.theta <= 1)
+    invalid(Fault::kValue, "theta", " is ", op.theta, ", expected more than 1 with YARN");
   const auto pairs = static_cast<double>(op.pairs);
   const auto pair_with_turns = [&](double turns) {
     return pairs * std::log(op.original_length / (2 * std::numbers::pi * turns)) /

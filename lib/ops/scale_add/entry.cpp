@@ -19,7 +19,8 @@ ScaleAdd ScaleAdd::parse(const stepfuse_scale_add_args& args, Arguments& check) 
   op.beta = check.scalar("beta", args.beta);
   op.stochastic_rounding = flag("stochastic_rounding", args.stochastic_rounding);
   if (op.stochastic_rounding && out.dtype() != DType::kBF16) {
-    invalid("out has dtype ", name_of(out.dtype()), ", expected BF16 with stochastic_rounding");
+    invalid(Fault::kDtype, "out", " has dtype ", name_of(out.dtype()),
+            ", expected BF16 with stochastic_rounding");
   }
   op.key = random_key(args.seed, RandomUse::kRounding);
   op.first_index = args.first_index;

@@ -16,13 +16,14 @@ Activation parse_activation(stepfuse_activation activation) {
 template <class Args>
 Tensor parse_inputs(const Args& args, Arguments& check, TiledMlp& op) {
   const Tensor x = check.input("x", args.x).required().floating().ranked(1);
-  if (x.width() == 0) invalid("x has shape ", x.shape(), ", expected a hidden size of at least 1");
+  if (x.width() == 0)
+    invalid(Fault::kShape, "x", " has shape ", x.shape(), ", expected a hidden size of at least 1");
   const auto weight = [&](const char* name, const stepfuse_tensor& view) {
     return check.input(name, view).required().of({x.dtype()}).ranked(2, 2);
   };
   const Tensor gate_weight = weight("gate_weight", args.gate_weight);
   if (gate_weight.size(0) == 0) {
-    invalid("gate_weight has shape ", gate_weight.shape(),
+    invalid(Fault::kShape, "gate_weight", " has shape ", gate_weight.shape(),
             ", expected an intermediate size of at least 1");
   }
   op.rows = x.row_count();

@@ -15,6 +15,18 @@ pub const STEPFUSE_UNSUPPORTED: stepfuse_status = 2;
 pub const STEPFUSE_WORKSPACE_TOO_SMALL: stepfuse_status = 3;
 pub const STEPFUSE_BACKEND_FAILURE: stepfuse_status = 4;
 
+pub type stepfuse_error_kind = i32;
+pub const STEPFUSE_ERROR_OTHER: stepfuse_error_kind = 0;
+pub const STEPFUSE_ERROR_MISSING: stepfuse_error_kind = 1;
+pub const STEPFUSE_ERROR_COMBINATION: stepfuse_error_kind = 2;
+pub const STEPFUSE_ERROR_DTYPE: stepfuse_error_kind = 3;
+pub const STEPFUSE_ERROR_SHAPE: stepfuse_error_kind = 4;
+pub const STEPFUSE_ERROR_LAYOUT: stepfuse_error_kind = 5;
+pub const STEPFUSE_ERROR_NULL_DATA: stepfuse_error_kind = 6;
+pub const STEPFUSE_ERROR_OVERLAP: stepfuse_error_kind = 7;
+pub const STEPFUSE_ERROR_VALUE: stepfuse_error_kind = 8;
+pub const STEPFUSE_ERROR_WORKSPACE: stepfuse_error_kind = 9;
+
 pub type stepfuse_dtype = i32;
 pub const STEPFUSE_DTYPE_NONE: stepfuse_dtype = 0;
 pub const STEPFUSE_DTYPE_F32: stepfuse_dtype = 1;
@@ -1055,6 +1067,8 @@ const _: () = assert!(std::mem::size_of::<stepfuse_sparsemax_backward_args>() ==
 
 extern "C" {
     pub fn stepfuse_last_error() -> *const c_char;
+    pub fn stepfuse_last_error_kind() -> stepfuse_error_kind;
+    pub fn stepfuse_last_error_field() -> *const c_char;
     pub fn stepfuse_status_name(status: stepfuse_status) -> *const c_char;
     pub fn stepfuse_version() -> i32;
     pub fn stepfuse_abi_major() -> i32;
