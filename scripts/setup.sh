@@ -47,6 +47,7 @@ missing_packages() {
       has_program ninja || echo ninja-build
       # The OpenMP variant shares our thread pool; the pthread one competes with it.
       has_openblas || echo libopenblas-openmp-dev
+      has_header asio.hpp || echo libasio-dev
       has_header CLI/CLI.hpp || echo libcli11-dev
       has_header nlohmann/json.hpp || echo nlohmann-json3-dev
       has_header fmt/format.h || echo libfmt-dev
@@ -172,12 +173,6 @@ fetch_cudnn_frontend() {
     "$(build_requirements | grep -o '^nvidia-cudnn-frontend[^;]*')"
 }
 
-# Only ranks that mpirun starts use MPI, so the build goes on without it.
-prepare_mpi() {
-  { has_program mpicc && has_program mpirun; } || apt_install libopenmpi-dev openmpi-bin ||
-    say "warning: no MPI, so ranks that mpirun starts will need --rendezvous"
-}
-
 prepare_cuda() {
   if has_nvcc; then
     [[ -e $cudnn_frontend_folder/include/cudnn_frontend.h ]] || fetch_cudnn_frontend ||
@@ -195,13 +190,11 @@ packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
 for group; do
   [[ $group == build || $group == gtest || $group == bench ]] || create_venv
   case $group in
-    build)
-      prepare_mpi
-      prepare_cuda
-      ;;
+    build) prepare_cuda ;;
     pytest)
       install_with_pytorch test
       prepare_rust
+      has_program mpirun || apt_install openmpi-bin || say "warning: mpirun will not be tested"
       ;;
     latest) uv_install --group latest --target .deps/latest ;;
     peers) install_with_pytorch peers || say "warning: the comparison will leave out what is missing" ;;

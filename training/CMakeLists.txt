@@ -1,17 +1,17 @@
 # Everything but the command line, so that unit tests can link it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Files for an optional dependency, and their no_* stand-ins, are added below.
-list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|mpi|no)_[^/]*)$")
+list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|no)_[^/]*)$")
 add_library(stepfuse-trainer STATIC ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
   PUBLIC stepfuse fmt::fmt-header-only nlohmann_json::nlohmann_json
-  PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
+  PRIVATE Asio::Asio OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-trainer PRIVATE device/cuda_device.cpp)
-  target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static)
 else()
   target_sources(stepfuse-trainer PRIVATE device/no_cuda.cpp)
 endif()
@@ -30,16 +30,6 @@ if(NCCL_FOUND)
   target_link_libraries(stepfuse-trainer PRIVATE NCCL::headers)
 else()
   target_sources(stepfuse-trainer PRIVATE distributed/no_nccl.cpp)
-endif()
-
-if(MPI_FOUND)
-  target_sources(stepfuse-trainer PRIVATE distributed/mpi_world.cpp)
-  target_link_libraries(stepfuse-trainer PRIVATE MPI::MPI_C)
-  # The C++ bindings are obsolete, and would be one more library to find at run time.
-  set_source_files_properties(distributed/mpi_world.cpp
-    PROPERTIES COMPILE_DEFINITIONS "OMPI_SKIP_MPICXX;MPICH_SKIP_MPICXX")
-else()
-  target_sources(stepfuse-trainer PRIVATE distributed/no_mpi.cpp)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -70,7 +70,7 @@ def test_trainer_starts_without_nvidia_libraries(prefix, tmp_path):
 
 
 def test_missing_system_packages_are_named_together(tmp_path):
-    hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("CLI11", "fmt", "MPI")]
+    hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("CLI11", "fmt")]
     result = attempt("cmake", "-GNinja", "-DSTEPFUSE_CUDA=OFF", *hidden, REPOSITORY, cwd=tmp_path)
     assert result.returncode != 0
     assert "apt-get install libcli11-dev libfmt-dev\n" in result.stderr

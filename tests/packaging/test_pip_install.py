@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import shutil
 import socket
@@ -190,12 +191,16 @@ def test_python_commands_name_their_extra(from_wheel, tmp_path, name, flags):
     assert f"stepfuse[{name}]" in result.stderr
 
 
-def test_the_ranks_flag_needs_no_mpi(from_wheel, tmp_path):
-    run(from_wheel.trainer, *TINY, "--steps=2", "--metrics=log", "--ranks=2", cwd=tmp_path)
-    assert len(losses_in(tmp_path / "log")) == 2
+def test_multi_gpu_example_runs_on_cpu_ranks(from_wheel, tmp_path):
+    script = REPOSITORY / "examples/multi_gpu/train.sh"
+    path = f"{from_wheel.trainer.parent}:{os.defpath}"
+    variables = {"PATH": path, "DEVICE": "cpu", "RANKS": "2", "STEPS": "4"}
+    run(script, REPOSITORY / "README.md", "run", "--seq-len=32", cwd=tmp_path, **variables)
+    assert len(losses_in(tmp_path / "run/metrics.jsonl")) == 4
+    assert (tmp_path / "run/model/model.safetensors").exists()
 
 
-def test_cpu_ranks_meet_without_mpi(from_wheel, tmp_path):
+def test_cpu_ranks_join_at_a_given_address(from_wheel, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = [*TINY, "--steps=2", "--metrics=log", "--timeout=60", f"--rendezvous={address}"]

@@ -1,14 +1,10 @@
 // Three ranks as threads of one process, which any of them ends if it sees a fault.
-#include "distributed/control.h"
-
-#include <sys/socket.h>
-
 #include <array>
 #include <atomic>
 #include <cstdlib>
 #include <functional>
 
-#include "distributed/fault_poller.h"
+#include "distributed/rendezvous.h"
 #include "helpers.h"
 
 namespace trainer {
@@ -18,46 +14,22 @@ constexpr int kRanks = 3;
 constexpr Seconds kTimeout{1};
 constexpr Seconds kChunk{0.02};
 
-class Rank final : public Team {
- public:
-  Rank(int rank, std::vector<Peer> peers)
-      : placement_{.rank = rank, .ranks = kRanks},
-        watchdog_(rank, kTimeout, "saving"),
-        control_(placement_, std::move(peers), watchdog_) {}
-
-  [[nodiscard]] const Placement& placement() const override { return placement_; }
-  void begin(const std::string& activity) override { watchdog_.begin(activity); }
-  void report_fault(const std::string& cause) override { control_.report_fault(cause); }
-  std::vector<std::string> exchange(const std::string& value) override {
-    return control_.exchange(value);
-  }
-  World& world() override { throw std::logic_error("no world"); }
-  void finish() override { control_.finish(); }
-
- private:
-  Placement placement_;
-  Watchdog watchdog_;
-  Control control_;
-};
-
 using Script = std::function<void(Team&)>;
 
-// A rank with no script is paused: connected, but silent.
-[[noreturn]] void run_job(const std::array<Script, kRanks>& scripts) {
-  std::array<std::vector<Peer>, kRanks> peers;
-  for (int rank = 1; rank < kRanks; ++rank) {
-    std::array<int, 2> ends{};
-    socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data());
-    peers[0].push_back({rank, Connection(Descriptor(ends[0]))});
-    peers[rank].push_back({0, Connection(Descriptor(ends[1]))});
-  }
+[[noreturn]] void run_job(const std::array<Script, kRanks>& scripts, Seconds timeout = kTimeout) {
+  const Listener listener = listen_on_loopback();
+  TeamOptions options;
+  options.rendezvous = listener.address.text();
+  options.timeout_seconds = timeout.count();
   std::vector<std::jthread> threads;
+  threads.reserve(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) {
-    if (!scripts[rank]) continue;
     threads.emplace_back([&, rank] {
-      Rank team(rank, std::move(peers[rank]));
-      scripts[rank](team);
-      team.finish();
+      const std::unique_ptr<Team> team =
+          join_team(options, {.placement = {rank, kRanks}, .listener = listener.descriptor});
+      team->begin("saving");
+      scripts[rank](*team);
+      team->finish();
     });
   }
   threads.clear();
@@ -86,12 +58,32 @@ void saves_without_end(Team& team) {
 
 void stalls(Team& /*team*/) { std::this_thread::sleep_for(30 * kTimeout); }
 
+// A health check that blocks stops the rank's heartbeat, as a paused process's stops.
+void falls_silent(Team& team) {
+  team.set_health_check([&] {
+    stalls(team);
+    return std::nullopt;
+  });
+  saves_without_end(team);
+}
+
 class ControlDeathTest : public testing::Test {
   // The other tests leave OpenMP's threads behind.
   void SetUp() override { testing::GTEST_FLAG(death_test_style) = "threadsafe"; }
 };
 
 using testing::ExitedWithCode;
+
+TEST_F(ControlDeathTest, ValuesLargerThanASocketsBufferArriveWhole) {
+  const Script sends_parts = [](Team& team) {
+    const auto part = [](int from, int to) { return std::string(4 << 20, 'a' + 3 * from + to); };
+    const int own = team.placement().rank;
+    const std::vector<std::string> expected{part(0, own), part(1, own), part(2, own)};
+    if (team.all_to_all(part(own, 0) + part(own, 1) + part(own, 2)) != expected) std::_Exit(2);
+  };
+  EXPECT_EXIT(run_job({sends_parts, sends_parts, sends_parts}, 60 * kTimeout), ExitedWithCode(0),
+              "");
+}
 
 TEST_F(ControlDeathTest, RanksWaitForOneThatMakesProgress) {
   EXPECT_EXIT(run_job({saves_slowly, waits, waits}), ExitedWithCode(0), "");
@@ -128,14 +120,14 @@ TEST_F(ControlDeathTest, ARankThatStopsMakingProgressIsNamed) {
 TEST_F(ControlDeathTest, OneRanksProgressHidesNoOthersStall) {
   EXPECT_EXIT(run_job({waits, saves_without_end, stalls}), ExitedWithCode(1),
               "saving: timed out after 1 s");
-  EXPECT_EXIT(run_job({waits, saves_without_end, nullptr}), ExitedWithCode(1),
+  EXPECT_EXIT(run_job({waits, saves_without_end, falls_silent}), ExitedWithCode(1),
               "saving: timed out after 1 s .*: no answer from rank 2");
 }
 
-TEST_F(ControlDeathTest, APolledFaultEndsTheJobWithItsCause) {
+TEST_F(ControlDeathTest, AFailedHealthCheckEndsTheJobWithItsCause) {
   const Script meets_a_fault = [](Team& team) {
     int polls = 0;
-    const FaultPoller poller(team, [&]() -> std::optional<std::string> {
+    team.set_health_check([&]() -> std::optional<std::string> {
       if (++polls < 3) return std::nullopt;
       return "the link is down";
     });
@@ -148,7 +140,8 @@ TEST_F(ControlDeathTest, APolledFaultEndsTheJobWithItsCause) {
 TEST_F(ControlDeathTest, AFaultAfterTheEndIsIgnored) {
   const Script ends = [](Team& team) {
     team.finish();
-    team.report_fault("a rank has closed its links");
+    team.set_health_check([] { return "a rank has closed its links"; });
+    std::this_thread::sleep_for(1.5 * kTimeout);
   };
   EXPECT_EXIT(run_job({ends, ends, ends}), ExitedWithCode(0), "");
 }

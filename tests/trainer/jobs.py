@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,8 @@ from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
+import pytest
+
 from trainer_cli import BINARY
 
 SETTINGS = {
@@ -25,7 +28,7 @@ SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
 }
-PATIENCE_SECONDS = 90
+TIMEOUT_SECONDS = 90
 ENDLESS = 10**6
 LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
@@ -38,10 +41,16 @@ def free_port() -> int:
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
+
+
+def mpirun(*arguments: str) -> list[str]:
+    if not shutil.which("mpirun"):
+        pytest.skip("there is no mpirun")
+    return ["mpirun", *arguments]
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -110,12 +119,12 @@ class Job:
         wait_until(lambda: "\nstep " in self.logs[process].read_text(), "a step")
         yield process
         os.read(pipe, capacity)
-        process.wait(PATIENCE_SECONDS)
+        process.wait(TIMEOUT_SECONDS)
         os.close(pipe)
 
     def outcome(self, process: Process, *statuses: int) -> str:
         """What the process printed, once it has exited with one of the statuses."""
-        status = process.wait(PATIENCE_SECONDS)
+        status = process.wait(TIMEOUT_SECONDS)
         log = self.logs[process].read_text()
         assert status in statuses, log
         return log

@@ -3,8 +3,7 @@
 #include <map>
 
 #include "distributed/gpu_choice.h"
-#include "distributed/variables.h"
-#include "distributed/variables_for_nccl.h"
+#include "distributed/rendezvous.h"
 #include "helpers.h"
 
 namespace trainer {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import ENDLESS, Job, wait_until
+from jobs import ENDLESS, Job, mpirun, wait_until
 
 # Long enough for start-up, which the same deadline covers.
 TIMEOUT = {"cpu": 2, "cuda": 8}
@@ -27,7 +27,7 @@ def test_a_rank_never_joins(job: Job, absent: int) -> None:
 
 
 def test_a_rank_never_reaches_mpi_init(job: Job) -> None:
-    launcher = ["mpirun", "-n", "1", "sleep", "60", ":", "-n", "1"]
+    launcher = mpirun("-n", "1", "sleep", "60", ":", "-n", "1")
     assert "starting MPI: timed out" in job.outcome(job.start(launcher, timeout=0.5), 1)
 
 

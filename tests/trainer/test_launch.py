@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import ENDLESS, Job, Process, torchrun, wait_until
+from jobs import ENDLESS, Job, Process, mpirun, torchrun, wait_until
 from trainer_cli import BINARY, REPOSITORY, THREADS
 
 
@@ -43,8 +43,16 @@ def test_torchrun(tmp_path: Path, device: str) -> None:
 
 
 def test_mpirun_needs_no_address(job: Job) -> None:
-    job.outcome(job.start(["mpirun", "-n", "3"]), 0)
+    job.outcome(job.start(mpirun("-n", "3")), 0)
     assert_matches_one_rank(job, 3)
+
+
+def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
+    (job.folder / "libmpi.so.40").write_text("not a library")
+    variables = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
+    log = job.outcome(job.start(variables=variables | {"LD_LIBRARY_PATH": str(job.folder)}), 1)
+    assert "cannot load libmpi.so.40" in log
+    assert "--rendezvous HOST:PORT" in log
 
 
 @pytest.mark.parametrize(

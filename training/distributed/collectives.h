@@ -22,8 +22,10 @@ class Collectives : Immovable {
   virtual void all_reduce(const Tensor& values, Stream& stream) = 0;
 };
 
-// NCCL for GPU ranks, and the team's world for CPU ranks. The team has more than one rank.
+// NCCL for GPU ranks, and the team's connections for CPU ranks. The team has several ranks.
 std::unique_ptr<Collectives> open_collectives(Team& team, stepfuse_backend backend);
+// On this thread's current GPU.
+std::unique_ptr<Collectives> open_nccl_collectives(Team& team);
 
 // For one rank's share of a job that is not there: local copies of the same sizes stand in.
 std::unique_ptr<Collectives> projected_collectives();

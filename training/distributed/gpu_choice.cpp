@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "common/error.h"
-#include "distributed/variables.h"
+#include "distributed/environment.h"
 
 namespace trainer {
 
@@ -24,8 +24,7 @@ int choose_gpu(const TeamOptions& options, const Placement& place, const GpuView
   if (fenced_in && variable("SLURM_JOB_ID") && variable("NCCL_P2P_DISABLE") != "1") {
     fail(
         "Slurm lets this rank open {} of its node's GPUs, but NCCL needs those of all {} ranks "
-        "there; "
-        "use --gpus-per-node {} in place of --gpus-per-task or --gpu-bind, or give srun "
+        "there; use --gpus-per-node {} in place of --gpus-per-task or --gpu-bind, or give srun "
         "--gres-flags=allow-task-sharing",
         view.allowed, place.local_ranks, place.local_ranks);
   }

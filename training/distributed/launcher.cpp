@@ -1,21 +1,23 @@
 // --ranks N: starts the ranks on this machine, passes on a request to stop, and outlives them all.
+#include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <random>
 #include <thread>
 #include <utility>
 
 #include "common/error.h"
-#include "distributed/assignment.h"
-#include "distributed/processes.h"
+#include "distributed/rendezvous.h"
 #include "distributed/stop_signal.h"
-#include "distributed/team.h"
-#include "distributed/variables.h"
 
 namespace trainer {
 namespace {
@@ -30,10 +32,39 @@ void complain(const std::string& message) {
   std::fputs(formatted("stepfuse-train: {}\n", message).c_str(), stderr);
 }
 
+// Runs this program again, in a session of its own so that a terminal's Ctrl-C does not reach it.
+// The child is killed if this process dies.
+pid_t spawn_self(std::vector<char*> arguments) {
+  std::string program = std::filesystem::read_symlink("/proc/self/exe");
+  arguments[0] = program.data();
+  arguments.push_back(nullptr);
+
+  // The child reports a failed exec through this pipe, and a successful one closes it.
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot create a pipe: {}", std::strerror(errno));
+  const auto [reader, writer] = ends;
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  int cause = errno;
+  if (child == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    if (getppid() == parent) execv(arguments[0], arguments.data());
+    cause = errno;
+    [[maybe_unused]] const ssize_t written = write(writer, &cause, sizeof cause);
+    _exit(1);
+  }
+  close(writer);
+  const bool failed = child < 0 || read(reader, &cause, sizeof cause) > 0;
+  close(reader);
+  if (failed) fail("cannot start {}: {}", program, std::strerror(cause));
+  return child;
+}
+
 class Launcher : Immovable {
  public:
-  Launcher(const TeamOptions& options, std::vector<std::string> command)
-      : options_(options), ranks_(*options.ranks), command_(std::move(command)) {
+  explicit Launcher(const TeamOptions& options) : options_(options), ranks_(*options.ranks) {
     // An inherited SIG_IGN would discard the children's exit statuses.
     std::signal(SIGCHLD, SIG_DFL);
     catch_stop_signals();
@@ -47,16 +78,14 @@ class Launcher : Immovable {
     }
   }
 
-  // Each rank gets the variables that torchrun would give it. mpirun would do for CPU ranks, but it
-  // listens on every interface, whatever it is told.
-  void start() {
-    Descriptor listener;
+  // Each rank gets the variables that torchrun would give it.
+  void start(const std::vector<char*>& arguments) {
+    std::optional<Listener> listener;
     if (options_.rendezvous.empty()) {
-      const Address loopback{"127.0.0.1"};
-      listener = std::move(listen_at(loopback, false).front());
-      set_variable("MASTER_ADDR", loopback.host);
-      set_variable("MASTER_PORT", std::to_string(port_of(listener) - 1));
-      set_variable(kListenerVariable, std::to_string(listener.number()));
+      listener = listen_on_loopback();
+      set_variable("MASTER_ADDR", listener->address.host);
+      set_variable("MASTER_PORT", std::to_string(listener->address.port - 1));
+      set_variable(kListenerVariable, std::to_string(listener->descriptor));
     }
     if (!options_.on_gpu) {
       // BLAS reads these as it loads.
@@ -69,8 +98,9 @@ class Launcher : Immovable {
     for (int rank = 0; rank < ranks_; ++rank) {
       set_variable("RANK", std::to_string(rank));
       set_variable("LOCAL_RANK", std::to_string(rank));
-      const pid_t child = spawn(command_, rank == 0 ? listener.number() : -1);
-      children_[child] = formatted("rank {}", rank);
+      children_[spawn_self(arguments)] = formatted("rank {}", rank);
+      // Only rank 0 inherits it.
+      if (rank == 0 && listener) close(listener->descriptor);
     }
   }
 
@@ -111,7 +141,6 @@ class Launcher : Immovable {
 
   const TeamOptions& options_;
   int ranks_;
-  std::vector<std::string> command_;
   std::map<pid_t, std::string> children_;
   bool told_to_stop_ = false;
   std::optional<Moment> deadline_;
@@ -124,10 +153,8 @@ std::optional<int> launch_ranks(const TeamOptions& options, int argc, char** arg
   // A bad address is reported once, and even where one rank would have no use for it.
   if (!options.rendezvous.empty()) read_rendezvous(options);
   if (options.ranks.value_or(1) == 1 || read_assignment(options)) return std::nullopt;
-  std::vector<std::string> command(argv, argv + argc);
-  command[0] = own_program();
-  Launcher launcher(options, std::move(command));
-  launcher.start();
+  Launcher launcher(options);
+  launcher.start({argv, argv + argc});
   return launcher.supervise();
 }
 

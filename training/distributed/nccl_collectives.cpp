@@ -4,8 +4,7 @@
 
 #include "common/error.h"
 #include "common/shared_library.h"
-#include "distributed/backends.h"
-#include "distributed/fault_poller.h"
+#include "distributed/collectives.h"
 
 namespace trainer {
 namespace {
@@ -40,7 +39,7 @@ void check_nccl(ncclResult_t status, const char* action) {
   if (status != ncclSuccess) throw Error(failure_text(status, action));
 }
 
-// A network fault fails no call: the collective only never ends.
+// A network fault fails no call: the collective simply never ends.
 std::optional<std::string> network_fault(ncclComm_t communicator) {
   ncclResult_t state = ncclSuccess;
   const ncclResult_t status = nccl().ncclCommGetAsyncError(communicator, &state);
@@ -60,7 +59,7 @@ cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(
 // NCCL may report nothing when a rank is lost, so its waits are left to the team's deadlines.
 class NcclCollectives final : public Collectives {
  public:
-  explicit NcclCollectives(Team& team) {
+  explicit NcclCollectives(Team& team) : team_(team) {
     const Placement& placement = team.placement();
     team.begin("starting NCCL");
     ncclUniqueId id{};
@@ -68,11 +67,11 @@ class NcclCollectives final : public Collectives {
     team.exchange({id.internal, sizeof id.internal})[0].copy(id.internal, sizeof id.internal);
     check_nccl(nccl().ncclCommInitRank(&communicator_, placement.ranks, id, placement.rank),
                "connect the ranks");
-    poller_.emplace(team, [this] { return network_fault(communicator_); });
+    team.set_health_check([this] { return network_fault(communicator_); });
   }
 
   ~NcclCollectives() override {
-    poller_.reset();
+    team_.set_health_check(nullptr);
     // After a fault this would wait for ranks that are not coming. The process is about to exit.
     if (std::uncaught_exceptions() == 0) nccl().ncclCommDestroy(communicator_);
   }
@@ -94,8 +93,8 @@ class NcclCollectives final : public Collectives {
   }
 
  private:
+  Team& team_;
   ncclComm_t communicator_ = nullptr;
-  std::optional<FaultPoller> poller_;
 };
 
 }  // namespace

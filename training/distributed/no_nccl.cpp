@@ -1,6 +1,6 @@
 // Takes the place of nccl_collectives.cpp in a build without NCCL.
 #include "common/error.h"
-#include "distributed/backends.h"
+#include "distributed/collectives.h"
 
 namespace trainer {
 

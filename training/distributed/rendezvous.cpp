@@ -1,168 +1,281 @@
 #include "distributed/rendezvous.h"
 
 #include <algorithm>
+#include <asio/ip/host_name.hpp>
+#include <asio/ip/v6_only.hpp>
 #include <deque>
 #include <sstream>
 #include <thread>
 
 #include "common/error.h"
+#include "distributed/connection.h"
+#include "distributed/mpi_broadcast.h"
 #include "distributed/stop_signal.h"
 
 namespace trainer {
 namespace {
 
-constexpr const char* kProtocol = "stepfuse-ranks-2";
-constexpr size_t kLongestGreeting = 256;
-// Beyond one for each rank. Past that, the connection that has been silent longest is dropped.
-constexpr size_t kMostStrangers = 64;
-constexpr Seconds kRetryInterval{0.05};
-constexpr Seconds kConnectPatience{1.5};
-// A job that is asked to stop still meets if it can do so promptly, and then stops in good order.
-constexpr Seconds kPatienceOnceStopped{2};
+using asio::ip::tcp;
+using Acceptors = std::vector<tcp::acceptor>;
 
-// Decides when to give up.
-class Patience {
- public:
-  explicit Patience(const Watchdog& watchdog) : watchdog_(watchdog) {}
+constexpr const char* kProtocol = "stepfuse-ranks-3";
+constexpr const char* kLoopback = "127.0.0.1";
+// Connections that have not greeted, beyond one for each rank. Past that, the oldest is dropped.
+constexpr size_t kMostPending = 64;
+constexpr std::chrono::milliseconds kRetryInterval{50};
+constexpr std::chrono::milliseconds kConnectTimeout{1500};
+// A job that is asked to stop still joins if it can do so promptly, and then stops in good order.
+constexpr Seconds kTimeoutOnceStopped{2};
 
+struct Deadline {
+  const Watchdog& watchdog;
+  Moment start = now();
+
+  // Fails if it has passed, and gives `obstacle` as the cause.
   void check(const std::string& obstacle) const {
-    if (watchdog_.overdue()) fail("{}: {}", watchdog_.timeout_text(), obstacle);
-    if (stop_requested() && now() - started_ > kPatienceOnceStopped) {
-      fail("{}: stopped by a signal: {}", watchdog_.activity(), obstacle);
+    if (watchdog.overdue()) fail("{}: {}", watchdog.timeout_text(), obstacle);
+    if (stop_requested() && now() - start > kTimeoutOnceStopped) {
+      fail("{}: stopped by a signal: {}", watchdog.activity(), obstacle);
     }
   }
-
- private:
-  const Watchdog& watchdog_;
-  Moment started_ = now();
 };
 
-class Lobby {
+// The host's IP addresses, without the repeats that /etc/hosts can give.
+std::vector<std::string> resolve(EventLoop& loop, const std::string& host) {
+  std::error_code error;
+  std::vector<std::string> addresses;
+  for (const auto& entry : tcp::resolver(loop).resolve(host, "0", error)) {
+    const std::string address = entry.endpoint().address().to_string();
+    if (std::count(addresses.begin(), addresses.end(), address) == 0) addresses.push_back(address);
+  }
+  if (error) fail("cannot resolve {}: {}", host, error.message());
+  return addresses;
+}
+
+bool is_loopback(const std::string& host) { return host.starts_with("127.") || host == "::1"; }
+
+// Listens at each of the host's addresses that this machine has. Port 0 becomes a free port.
+Acceptors listen_at(EventLoop& loop, Address& address, bool for_other_machines) {
+  std::vector<std::string> hosts = resolve(loop, address.host);
+  if (needs_every_interface(address.host, hosts, for_other_machines)) hosts = {"0.0.0.0", "::"};
+  Acceptors acceptors;
+  std::error_code cause;
+  for (const std::string& host : hosts) {
+    try {
+      const tcp::endpoint endpoint(asio::ip::make_address(host), address.port);
+      tcp::acceptor acceptor(loop, endpoint.protocol());
+      acceptor.set_option(tcp::acceptor::reuse_address(true));
+      // Otherwise "::" would claim the IPv4 port too.
+      if (hosts.size() > 1 && host == "::") acceptor.set_option(asio::ip::v6_only(true));
+      acceptor.bind(endpoint);
+      acceptor.listen();
+      address.port = acceptor.local_endpoint().port();
+      acceptors.push_back(std::move(acceptor));
+    } catch (const std::system_error& error) {
+      if (cause != asio::error::address_in_use) cause = error.code();
+    }
+  }
+  // If the port is in use at any address, some ranks would talk to its owner.
+  if (!acceptors.empty() && cause != asio::error::address_in_use) return acceptors;
+  if (cause.value() == EADDRNOTAVAIL) {
+    fail(
+        "rank 0 cannot listen at {}, which is not an address of {}; if it leads there through NAT, "
+        "give rank 0 --rendezvous 0.0.0.0:{}",
+        address.text(), asio::ip::host_name(), address.port);
+  }
+  fail("rank 0 cannot listen at {}: {}; choose another --rendezvous", address.text(),
+       cause.message());
+}
+
+// Rank 0's side of the rendezvous.
+class Server : Immovable {
  public:
-  Lobby(const std::vector<Descriptor>& listeners, int ranks, const JobId& job)
-      : listeners_(listeners), ranks_(ranks), job_(job) {
-    for (int rank = 1; rank < ranks; ++rank) missing_.push_back(rank);
+  Server(Acceptors acceptors, const Assignment& assignment, const Watchdog& watchdog)
+      : acceptors_(std::move(acceptors)),
+        ranks_(assignment.placement.ranks),
+        job_(assignment.job),
+        deadline_{watchdog} {
+    for (int rank = 1; rank < ranks_; ++rank) missing_.push_back(rank);
   }
 
-  std::vector<Peer> fill(const Watchdog& watchdog) {
-    const Patience patience(watchdog);
-    while (!missing_.empty()) {
-      patience.check(missing_text());
-      wait();
-      for (Peer& peer : joined_) {
-        peer.connection.receive(kLongestGreeting);
-        if (peer.connection.open()) continue;
-        fail("{}: rank {} left, and {}", watchdog.activity(), peer.rank, missing_text());
-      }
-      take_arrivals();
+  Connections run(EventLoop& loop) {
+    for (tcp::acceptor& acceptor : acceptors_) accept(acceptor);
+    for (size_t announced = 0; !missing_.empty(); loop.run_one_for(kRetryInterval), loop.poll()) {
+      deadline_.check(missing_text());
+      if (std::exchange(announced, joined_.size()) == joined_.size()) continue;
+      for (auto& [rank, peer] : joined_) peer->send(MessageKind::kWaiting, missing_text());
     }
-    std::sort(joined_.begin(), joined_.end(),
-              [](const Peer& a, const Peer& b) { return a.rank < b.rank; });
-    for (Peer& peer : joined_) peer.connection.send(MessageKind::kWelcome);
-    return std::move(joined_);
+    for (tcp::acceptor& acceptor : acceptors_) acceptor.close();
+    for (const auto& connection : pending_) connection->close();
+    // The cancelled handlers refer to this object, so they must run now.
+    loop.poll();
+    for (auto& [rank, peer] : joined_) peer->send(MessageKind::kWelcome);
+    return joined_;
   }
 
  private:
   [[nodiscard]] std::string missing_text() const { return ranks_text(missing_) + " never joined"; }
 
-  void wait() const {
-    std::vector<pollfd> requests;
-    requests.reserve(listeners_.size() + strangers_.size());
-    for (const Descriptor& listener : listeners_)
-      requests.push_back({listener.number(), POLLIN, 0});
-    for (const Connection& stranger : strangers_) requests.push_back(stranger.readiness());
-    wait_for_any(std::move(requests), kRetryInterval);
+  void accept(tcp::acceptor& acceptor) {
+    acceptor.async_accept([this, &acceptor](std::error_code error, tcp::socket socket) {
+      if (!acceptor.is_open()) return;
+      if (error == asio::error::no_descriptors) {
+        fail("rank 0 needs a socket for each rank, and has run out; raise `ulimit -n`");
+      }
+      if (!error) await_greeting(std::make_shared<Connection>(std::move(socket)));
+      accept(acceptor);
+    });
   }
 
-  void take_arrivals() {
-    for (const Descriptor& listener : listeners_) {
-      while (strangers_.size() <= kMostStrangers + ranks_) {
-        Descriptor socket = accept_from(listener);
-        if (!socket.open()) break;
-        strangers_.emplace_back(std::move(socket));
-      }
-    }
-    const size_t joined_before = joined_.size();
-    for (Connection& stranger : strangers_) {
-      if (const std::optional<Message> message = stranger.receive(kLongestGreeting)) {
-        consider(std::exchange(stranger, Connection()), *message);
-      }
-    }
-    std::erase_if(strangers_, [](const Connection& stranger) { return !stranger.open(); });
-    if (strangers_.size() > kMostStrangers + ranks_) strangers_.pop_front();
-    if (joined_.size() == joined_before || missing_.empty()) return;
-    for (Peer& peer : joined_) peer.connection.send(MessageKind::kWaiting, missing_text());
+  void await_greeting(const std::shared_ptr<Connection>& connection) {
+    connection->on_message = [this, sender = connection.get()](const Message& message) {
+      // Only the first message counts: later ones come from a rank that has joined.
+      if (std::erase(pending_, sender->shared_from_this()) == 0) return;
+      if (!admit(*sender, message)) sender->close();
+    };
+    connection->start_receiving();
+    std::erase_if(pending_, [](const auto& other) { return !other->open(); });
+    pending_.push_back(connection);
+    if (pending_.size() > kMostPending + ranks_) pending_.front()->close();
   }
 
-  void consider(Connection connection, const Message& message) {
-    std::istringstream words(message.text);
+  // A rank that cannot join is told why. Whatever is not a rank gets no answer.
+  bool admit(Connection& connection, const Message& greeting) {
+    std::istringstream words(greeting.text);
     std::string protocol;
     int rank = 0;
     int ranks = 0;
     JobId job;
     words >> protocol >> rank >> ranks >> job.launch >> job.allocation;
-    if (message.kind != MessageKind::kHello || !words || protocol != kProtocol) return;
+    if (greeting.kind != MessageKind::kHello || !words || protocol != kProtocol) return false;
+    const auto refuse = [&](const std::string& reason) {
+      connection.send(MessageKind::kAbort, reason);
+      return false;
+    };
     if (!job.matches(job_)) {
-      connection.send(MessageKind::kAbort,
-                      formatted("it belongs to another job; choose another --rendezvous, or if the "
-                                "two are one job, give all its ranks one {}",
-                                kJobVariable));
-    } else if (ranks != ranks_) {
-      connection.send(MessageKind::kAbort,
-                      formatted("its job has {} ranks, not {}", ranks_, ranks));
-    } else if (std::erase(missing_, rank) == 0) {
-      connection.send(MessageKind::kAbort, formatted("its job already has a rank {}", rank));
-    } else {
-      joined_.push_back({rank, std::move(connection)});
+      return refuse(
+          formatted("it belongs to another job; choose another --rendezvous, or if the "
+                    "two are one job, give all its ranks one {}",
+                    kJobVariable));
     }
+    if (ranks != ranks_) return refuse(formatted("its job has {} ranks, not {}", ranks_, ranks));
+    if (std::erase(missing_, rank) == 0) {
+      return refuse(formatted("its job already has a rank {}", rank));
+    }
+    joined_[rank] = connection.shared_from_this();
+    connection.on_close = [this, rank] {
+      fail("{}: rank {} left{}", deadline_.watchdog.activity(), rank,
+           missing_.empty() ? "" : ", and " + missing_text());
+    };
+    return true;
   }
 
-  const std::vector<Descriptor>& listeners_;
+  Acceptors acceptors_;
   int ranks_;
   JobId job_;
+  Deadline deadline_;
   std::vector<int> missing_;
-  std::vector<Peer> joined_;
-  std::deque<Connection> strangers_;
+  std::deque<std::shared_ptr<Connection>> pending_;
+  Connections joined_;
 };
 
-// Rank 0 may start later than this rank, and under some schedulers its name resolves later too.
-Connection reach(const Address& address, const Patience& patience) {
-  while (true) {
-    try {
-      return Connection(connect_to(address, kConnectPatience));
-    } catch (const Error& cause) {
-      patience.check(formatted("rank 0 never joined at {} ({})", address.text(), cause.what()));
+// One attempt at each of the host's addresses. The Error holds only the cause.
+std::shared_ptr<Connection> try_to_connect(EventLoop& loop, const Address& address) {
+  std::error_code cause;
+  for (const std::string& host : resolve(loop, address.host)) {
+    tcp::socket socket(loop);
+    socket.async_connect(tcp::endpoint(asio::ip::make_address(host), address.port),
+                         [&](std::error_code error) { cause = error; });
+    if (loop.run_one_for(kConnectTimeout) == 0) {
+      socket.close();
+      loop.run_one();
+      cause = asio::error::timed_out;
     }
-    std::this_thread::sleep_for(kRetryInterval);
+    if (!cause) return std::make_shared<Connection>(std::move(socket));
   }
+  throw Error(cause.message());
+}
+
+// Every other rank's side.
+Connections join(EventLoop& loop, const Address& address, const Assignment& assignment,
+                 const Watchdog& watchdog) {
+  const Deadline deadline{watchdog};
+  std::shared_ptr<Connection> connection;
+  // Rank 0 may start later than this rank, and under some schedulers its name resolves later too.
+  while (!connection) {
+    try {
+      connection = try_to_connect(loop, address);
+    } catch (const Error& cause) {
+      deadline.check(formatted("rank 0 never joined at {} ({})", address.text(), cause.what()));
+      std::this_thread::sleep_for(kRetryInterval);
+    }
+  }
+
+  bool welcomed = false;
+  std::string obstacle = formatted("what listens at {} does not answer as rank 0", address.text());
+  connection->on_message = [&](const Message& message) {
+    if (message.kind == MessageKind::kWelcome) welcomed = true;
+    if (message.kind == MessageKind::kWaiting) obstacle = message.text;
+    if (message.kind == MessageKind::kAbort) {
+      fail("rank 0 at {} refused this rank: {}", address.text(), message.text);
+    }
+  };
+  connection->on_close = [&] {
+    fail("{}: the connection closed: {}", watchdog.activity(), obstacle);
+  };
+  connection->start_receiving();
+  connection->send(
+      MessageKind::kHello,
+      formatted("{} {} {} {} {}", kProtocol, assignment.placement.rank, assignment.placement.ranks,
+                assignment.job.launch, assignment.job.allocation));
+  // One handler at a time, so that what follows the welcome goes to the caller's handlers.
+  while (!welcomed) {
+    deadline.check(obstacle);
+    loop.run_one_for(kRetryInterval);
+  }
+  return {{0, connection}};
 }
 
 }  // namespace
 
-std::vector<Peer> admit_ranks(const std::vector<Descriptor>& listeners, int ranks, const JobId& job,
-                              const Watchdog& watchdog) {
-  return Lobby(listeners, ranks, job).fill(watchdog);
+Connections rendezvous(EventLoop& loop, const TeamOptions& options, const Assignment& assignment,
+                       Watchdog& watchdog) {
+  const Placement& placement = assignment.placement;
+  const std::optional<Address> given = read_rendezvous(options);
+  if (!given && assignment.mpi == Mpi::kNone) {
+    fail("{} ranks need --rendezvous HOST:PORT, or MASTER_ADDR and MASTER_PORT, to meet",
+         placement.ranks);
+  }
+  // With no address given, rank 0 takes a free port, and the launcher's MPI tells the others.
+  const bool local = assignment.on_one_machine();
+  Address address = given.value_or(Address{local ? kLoopback : asio::ip::host_name()});
+  Acceptors acceptors;
+  if (placement.rank == 0 && assignment.listener) {
+    acceptors.emplace_back(loop, tcp::v4(), *assignment.listener);
+  } else if (placement.rank == 0) {
+    acceptors = listen_at(loop, address, !local);
+  }
+  if (!given) {
+    watchdog.begin("starting MPI");
+    address = parse_address(mpi_broadcast(assignment, address.text())).value();
+    watchdog.begin("start-up");
+  }
+  if (placement.rank != 0) return join(loop, address, assignment, watchdog);
+  return Server(std::move(acceptors), assignment, watchdog).run(loop);
 }
 
-Peer join_rank_zero(const Address& address, const Placement& placement, const JobId& job,
-                    const Watchdog& watchdog) {
-  const Patience patience(watchdog);
-  Connection connection = reach(address, patience);
-  connection.send(MessageKind::kHello, formatted("{} {} {} {} {}", kProtocol, placement.rank,
-                                                 placement.ranks, job.launch, job.allocation));
-  std::string obstacle = formatted("what listens at {} does not answer as rank 0", address.text());
-  while (true) {
-    while (const std::optional<Message> message = connection.receive(kLongestGreeting)) {
-      if (message->kind == MessageKind::kWelcome) return {0, std::move(connection)};
-      if (message->kind == MessageKind::kWaiting) obstacle = message->text;
-      if (message->kind == MessageKind::kAbort) {
-        fail("rank 0 at {} refused this rank: {}", address.text(), message->text);
-      }
-    }
-    if (!connection.open()) fail("{}: the connection closed: {}", watchdog.activity(), obstacle);
-    patience.check(obstacle);
-    wait_for_any({connection.readiness()}, kRetryInterval);
-  }
+Listener listen_on_loopback() {
+  EventLoop loop;
+  Address address{kLoopback};
+  const int descriptor = listen_at(loop, address, false).front().release();
+  return {descriptor, address};
+}
+
+bool needs_every_interface(const std::string& host, const std::vector<std::string>& its_addresses,
+                           bool for_other_machines) {
+  const bool asks_for_loopback = is_loopback(host) || host.find("localhost") != std::string::npos;
+  return for_other_machines && !asks_for_loopback &&
+         std::all_of(its_addresses.begin(), its_addresses.end(), is_loopback);
 }
 
 std::string ranks_text(const std::vector<int>& ranks) {

@@ -1,6 +1,7 @@
 #include "distributed/watchdog.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -25,16 +26,7 @@ Watchdog::Watchdog(int rank, Seconds timeout, std::string activity)
     : rank_(rank),
       timeout_(timeout),
       activity_(std::move(activity)),
-      thread_([this] { watch(); }) {}
-
-Watchdog::~Watchdog() {
-  {
-    const std::lock_guard lock(mutex_);
-    dismissed_ = true;
-  }
-  dismissal_.notify_one();
-  thread_.join();
-}
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 void Watchdog::begin(const std::string& activity) {
   const std::lock_guard lock(mutex_);
@@ -67,11 +59,12 @@ std::string Watchdog::timeout_text() const {
   return formatted("{}: timed out after {:g} s (--timeout)", activity(), timeout_.count());
 }
 
-void Watchdog::watch() {
+void Watchdog::watch(const std::stop_token& stop) {
+  std::condition_variable_any sleeper;
   std::unique_lock lock(mutex_);
   while (spent_ <= timeout_ + kGrace) {
     const Moment before = now();
-    if (dismissal_.wait_for(lock, kTick, [this] { return dismissed_; })) return;
+    if (sleeper.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); })) return;
     spent_ += std::min(now() - before, kLongestTick);
   }
   lock.unlock();

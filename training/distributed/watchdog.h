@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -26,12 +25,11 @@ class Watchdog : Immovable {
   static constexpr Seconds kGrace{2};
 
   Watchdog(int rank, Seconds timeout, std::string activity);
-  ~Watchdog();
 
   void begin(const std::string& activity);
   // Gives the present activity the whole timeout again.
   void renew();
-  // The activity, if begin() has been called since this was.
+  // The activity, if begin() has been called since the last call to this.
   std::optional<std::string> take_progress();
 
   [[nodiscard]] Seconds timeout() const { return timeout_; }
@@ -41,17 +39,15 @@ class Watchdog : Immovable {
   [[nodiscard]] std::string timeout_text() const;
 
  private:
-  void watch();
+  void watch(const std::stop_token& stop);
 
   int rank_;
   Seconds timeout_;
   mutable std::mutex mutex_;
-  std::condition_variable dismissal_;
-  bool dismissed_ = false;
   bool progressed_ = false;
   std::string activity_;
   Seconds spent_{0};
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace trainer
