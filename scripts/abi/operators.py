@@ -1,55 +1,67 @@
-"""What only the headers' comments say of each operator: its outputs, in-place forms and prose."""
+"""The operators, as the headers' declarations and comments describe them together."""
 
+from __future__ import annotations
+
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from abi.model import Api, Named, Type
+from abi import comments
+from abi.fields import TENSOR, Field, MarkingError, parse_field
+from abi.model import Api
 
-TENSOR = Named("stepfuse_tensor")
-
-_COMMENT = r"/\*(?:(?!\*/).)*\*/"
-_ARGS_STRUCT = re.compile(
-    rf"(?:(?P<comment>{_COMMENT})\n)?typedef struct stepfuse_(?P<name>\w+)_args {{\n"
-    rf"(?P<body>.*?)\n}} stepfuse_(?P=name)_args;",
-    re.DOTALL,
-)
-# A field's comment stands above it or follows it on its line.
-_FIELD = re.compile(
-    rf"(?P<above>{_COMMENT})?\s*\w+ (?P<name>\w+); *(?P<beside>{_COMMENT})?", re.DOTALL
-)
-_ENUMERATOR = re.compile(rf"(STEPFUSE_\w+) = -?\d+,? *({_COMMENT})", re.DOTALL)
-# The two markings that stepfuse/core.h defines under "Aliasing".
-_OUTPUT = re.compile(r"(optional )?(in and )?out($|[ ,;:])")
-_MAY_BE = re.compile(r"may be (\w+(?:(?:,| or) \w+)*? or \w+|\w+)")
-
-
-class MarkingError(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-    type: Type
-    comment: str
-
-    @property
-    def written(self) -> bool:
-        return self.type == TENSOR and _OUTPUT.match(self.comment) is not None
-
-    @property
-    def may_be(self) -> list[str]:
-        """The inputs whose very view this output may share."""
-        listed = _MAY_BE.search(self.comment) if self.written else None
-        return re.split(", | or ", listed[1]) if listed else []
+_ARGS_STRUCT = re.compile(r"^typedef struct stepfuse_(\w+)_args \{$", re.MULTILINE)
+_INHERITED = "as in the forward pass"
 
 
 @dataclass(frozen=True)
 class Operator:
     name: str
     comment: str
-    fields: list[Field]
+    fields: dict[str, Field]
+    # Of a backward operator.
+    forward: Operator | None = None
+
+    @property
+    def inputs(self) -> list[Field]:
+        return [field for field in self.fields.values() if field.is_input]
+
+    @property
+    def outputs(self) -> list[Field]:
+        return [field for field in self.fields.values() if field.written]
+
+    @property
+    def options(self) -> list[Field]:
+        return [field for field in self.fields.values() if field.type != TENSOR]
+
+    @property
+    def main_input(self) -> Field:
+        """The one whose dtype is T."""
+        return min(
+            self.inputs, key=lambda f: (f.dtype != "float", f.optional or bool(f.needed_for))
+        )
+
+    def differentiated(self, output: Field) -> Field | None:
+        """The forward pass's input whose gradient this output is."""
+        inputs = (self.forward or self).inputs
+        return next((field for field in inputs if output.name == f"d{field.name}"), None)
+
+    def narrowed(self, without: Collection[str] = (), required: Collection[str] = ()) -> Operator:
+        fields = {
+            name: replace(field, optional=False) if name in required else field
+            for name, field in self.fields.items()
+            if name not in without
+        }
+        return replace(self, fields=fields)
+
+    def forms(self) -> Iterator[tuple[str, Operator]]:
+        """By name: the operator, or where a field packs others, its plain and packed forms."""
+        packed = [field for field in self.fields.values() if field.packs]
+        yield self.name, self.narrowed([field.name for field in packed])
+        if packed:
+            yield f"packed_{self.name}", self.narrowed([n for field in packed for n in field.packs])
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Family:
     """One header of include/c_api/stepfuse."""
 
     name: str
+    text: str
     comment: str
     operators: list[Operator]
     # For each enum, the comment on each of its constants.
@@ -71,46 +84,53 @@ def read_families(api: Api, folder: Path) -> list[Family]:
     return families
 
 
+def short_names(constants: Iterable[str]) -> dict[str, str]:
+    """Each constant without the words that all of its enum begin with."""
+    names = list(constants)
+    shared = os.path.commonprefix(names).rfind("_") + 1  # noqa: RUF071 (these are not paths)
+    return {name: name[shared:] for name in names}
+
+
 def _family(api: Api, header: Path) -> Family:
     text = header.read_text()
-    opening = re.match(_COMMENT, text, re.DOTALL)
-    comments = {name: _one_line(comment) for name, comment in _ENUMERATOR.findall(text)}
-    return Family(
-        name=header.stem,
-        comment=_prose(opening[0] if opening else ""),
-        operators=[_operator(api, struct) for struct in _ARGS_STRUCT.finditer(text)],
-        enums={
-            name: {constant: comments.get(constant, "") for constant in constants}
-            for name, constants in api.enums.items()
-            if re.search(rf"^typedef \w+ {name};", text, re.MULTILINE)
-        },
-    )
-
-
-def _operator(api: Api, struct: re.Match[str]) -> Operator:
-    name = struct["name"]
-    comments = {
-        field["name"]: _one_line(field["above"] or field["beside"] or "")
-        for field in _FIELD.finditer(struct["body"])
+    operators: dict[str, Operator] = {}
+    for name in _ARGS_STRUCT.findall(text):
+        try:
+            operators[name] = _operator(api, text, name, operators)
+        except MarkingError as error:
+            raise MarkingError(f"{header.name}: stepfuse_{name}: {error}") from None
+    enums = {
+        name: comments.of_constants(text, constants)
+        for name, constants in api.enums.items()
+        if re.search(rf"^typedef \w+ {name};", text, re.MULTILINE)
     }
-    fields = [
-        Field(field, c_type, comments[field])
-        for field, c_type in api.structs[f"stepfuse_{name}_args"].fields.items()
-        if field != "struct_size"
-    ]
-    if not any(field.written for field in fields):
-        raise MarkingError(f'stepfuse_{name} has no tensor whose comment begins with "out"')
-    inputs = {field.name for field in fields if field.type == TENSOR and not field.written}
-    for field in fields:
-        if unknown := [other for other in field.may_be if other not in inputs]:
-            raise MarkingError(f"stepfuse_{name}: {field.name} may be {unknown[0]}, not an input")
-    return Operator(name, _prose(struct["comment"] or ""), fields)
+    return Family(header.stem, text, comments.opening(text), list(operators.values()), enums)
 
 
-def _prose(comment: str) -> str:
-    """A comment's text, with its line breaks and indentation."""
-    return re.sub(r"^ \* ?", "", " *" + comment[2:-2], flags=re.MULTILINE).rstrip()
+def _operator(api: Api, text: str, name: str, above: dict[str, Operator]) -> Operator:
+    struct = f"stepfuse_{name}_args"
+    forward = above.get(re.sub("_backward$", "_forward", name))
+    # A field with no comment of its own takes the first that these have.
+    sources = [*([forward] if forward else []), *reversed(above.values())]
+    fields = {}
+    for field, comment in list(comments.of_fields(text, struct).items())[1:]:
+        c_type = api.structs[struct].fields[field]
+        if not comment or comment.startswith(_INHERITED):
+            known = (op.fields[field] for op in sources if field in op.fields)
+            first = next((f.comment for f in known if f.type == c_type and not f.written), "")
+            comment = first + comment.removeprefix(_INHERITED)
+        fields[field] = parse_field(field, c_type, comment)
+    operator = Operator(name, comments.above(text, struct), fields, forward)
+    _check(operator)
+    return operator
 
 
-def _one_line(comment: str) -> str:
-    return " ".join(re.sub(r"\n *\*", " ", comment[2:-2]).split())
+def _check(operator: Operator) -> None:
+    if not operator.outputs:
+        raise MarkingError('no tensor\'s comment begins with "out"')
+    for field in operator.fields.values():
+        for other in field.mentions:
+            if other not in operator.fields:
+                raise MarkingError(f"{field.name}'s comment names {other}, which is not a field")
+            if other in field.may_be and not operator.fields[other].is_input:
+                raise MarkingError(f"{field.name} may be {other}, which is not an input")

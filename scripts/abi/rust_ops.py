@@ -1,11 +1,11 @@
 """Writes the safe Rust crate's `ops` module: each header as calls of the macros in macros.rs."""
 
-import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from abi.operators import TENSOR, Family, Field, Operator
+from abi.fields import TENSOR, Field
+from abi.operators import Family, Operator, short_names
 from abi.rust_sys import GENERATED, identifier, rust_type
 
 _SHARED_RULES = "core"
@@ -31,10 +31,7 @@ def type_name(c_name: str) -> str:
 
 
 def variant_names(constants: Iterable[str]) -> dict[str, str]:
-    """Each constant without the words that all of its enum begin with."""
-    names = list(constants)
-    shared = os.path.commonprefix(names).rfind("_") + 1  # noqa: RUF071 (these are not paths)
-    return {name: type_name(name[shared:]) for name in names}
+    return {constant: type_name(name) for constant, name in short_names(constants).items()}
 
 
 def _file(lines: Iterable[str]) -> str:
@@ -79,7 +76,7 @@ def _operator(operator: Operator, enum_paths: dict[str, str]) -> Iterator[str]:
     yield f"struct {type_name(c_name)}({c_name}_args);"
     yield f"fn {identifier(operator.name)}({c_name}_init, {c_name}_workspace, {c_name});"
     yield ""
-    for field in operator.fields:
+    for field in operator.fields.values():
         yield from _summary(f"`{field.name}`", field.comment)
         yield f"{_setter(operator, field, enum_paths)};"
         for other in field.may_be:

@@ -22,17 +22,6 @@ for struct, *field in re.findall(r"^field (\w+)\.(\w+): (.+?), (\d+) bytes at (\
 FUNCTIONS = [
     function for name in stepfuse.__all__ if inspect.isfunction(function := getattr(stepfuse, name))
 ]
-# These shape an allocation, and the library has no field for them.
-NOT_FIELDS = {
-    "dtype",
-    ("embedding_backward", "weight"),
-    ("flash_norm_linear_backward", "bias"),
-    ("layer_norm_backward", "shift"),
-    ("modulate_backward", "shift"),
-    ("modulated_rms_norm_backward", "shift"),
-    ("multi_token_attention_backward", "bias"),
-    ("rope_table", "rotary_dim"),
-}
 SPECIAL_TYPES = {
     "void": None,
     "void*": ctypes.c_void_p,
@@ -108,13 +97,15 @@ def test_every_field_of_every_operator_has_an_argument(fields_of):
         parameters = inspect.signature(function).parameters
         arguments = {name: distinct_argument(parameter) for name, parameter in parameters.items()}
         operator, fields = fields_of(function, arguments)
+        struct = f"stepfuse_{operator}_args"
         for name, value in arguments.items():
-            if not {name, (function.__name__, name)} & NOT_FIELDS:
+            # The others shape an allocation or limit the workspace.
+            if name == "out" or hasattr(getattr(abi, struct), name):
                 (field,) = (field for field in fields if fields[field] is value)
                 assert field == name or name == "out", function.__name__
-                reached[f"stepfuse_{operator}_args"].add(field)
+                reached[struct].add(field)
 
-    assert {name: fields - {"max_workspace_bytes"} for name, fields in reached.items()} == {
+    assert reached == {
         name: {field for field, *_ in fields[1:]}
         for name, fields in FIELDS.items()
         if name.endswith("_args")

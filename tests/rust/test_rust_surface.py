@@ -1,18 +1,17 @@
 """The generated surface of the safe crate, against the library itself."""
 
-import shutil
-
 import pytest
 
 pytest.importorskip("pycparser", reason="needs pycparser: run `scripts/setup.sh abi`")
 
 from abi import FAMILY_HEADERS, HEADER
-from abi.operators import TENSOR, MarkingError, read_families
+from abi.fields import TENSOR
+from abi.operators import read_families
 from abi.parser import parse
 from abi.rust_ops import type_name, variant_names
 from abi.rust_sys import identifier, rust_type
 from cargo_runner import cargo, write_program
-from valid_calls import complaint, valid_call
+from valid_calls import refusal, valid_call
 
 API = parse(HEADER)
 FAMILIES = read_families(API, FAMILY_HEADERS)
@@ -27,12 +26,12 @@ def test_finds_every_operator():
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_headers_mark_exactly_the_tensors_that_the_library_writes(name):
     """Safe code could otherwise have a shared slice written. Only an output may not broadcast."""
-    call = valid_call(name)
-    for field in OPERATORS[name].fields:
+    call = valid_call(OPERATORS[name])
+    for field in OPERATORS[name].fields.values():
         if field.type == TENSOR:
-            message = complaint(name, call | {field.name: ("f32", (2,), (0,))})
+            error = refusal(name, call | {field.name: ("f32", (2,), (0,))})
             overlaps = f"{field.name} has shape [2] and strides [0], so its elements overlap"
-            assert (message == overlaps) == field.written, f"{field.name}: {message}"
+            assert str(error).endswith(overlaps) == field.written, f"{field.name}: {error}"
 
 
 def setter_checks(field):
@@ -62,13 +61,13 @@ def exercise(operator):
     start = f"cpu.{identifier(operator.name)}()"
     yield f"fn {operator.name}_works(cpu: &Context<Cpu>) -> Result<()> {{"
     yield "let mut view = zeros::<f32>(&[3]); let data = view.as_mut_ptr();"
-    for field in operator.fields:
+    for field in operator.fields.values():
         for setter, argument, condition in setter_checks(field):
             yield f"let raw = *{start}.{setter}({argument}).as_raw();"
             yield f'assert!({condition}, "{operator.name}.{setter}");'
     tensors = "".join(
         f".{identifier(field)}(zeros::<{dtype}>(&{list(shape)}))"
-        for field, (dtype, shape) in valid_call(operator.name).items()
+        for field, (dtype, shape) in valid_call(operator).items()
     )
     yield f"{start}{tensors}.run()?;"
     yield f'println!("{operator.name}"); Ok(()) }}'
@@ -87,18 +86,3 @@ def test_rust_sets_every_field_and_runs_every_operator(tmp_path):
     ]
     program = write_program(tmp_path, "every-operator", "\n".join(lines))
     assert cargo("run", program).stdout.split() == list(OPERATORS)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("/* out, like x; may be x */", "/* like x */", "softmax_forward has no tensor whose"),
-        ("may be dy or y", "may be dy or z", "dx may be z, not an input"),
-        ("softmax_forward_args {\n", "softmax_forward_args { \n", "softmax_forward_args as usual"),
-    ],
-)
-def test_names_a_header_that_it_cannot_read(tmp_path, old, new, message):
-    header = shutil.copytree(FAMILY_HEADERS, tmp_path / "headers") / "softmax.h"
-    header.write_text(header.read_text().replace(old, new))
-    with pytest.raises(MarkingError, match=message):
-        read_families(API, header.parent)

@@ -1,11 +1,9 @@
-"""Finds a small call that an operator accepts, by following the library's error messages."""
+"""Finds a small call that an operator accepts, from the shapes and dtypes in its header."""
 
 import ctypes
-import itertools
-import re
 
 from stepfuse import abi
-from stepfuse._library import load_library
+from stepfuse._library import failure, load_library
 
 DTYPES = {
     "f32": abi.STEPFUSE_DTYPE_F32,
@@ -13,8 +11,7 @@ DTYPES = {
     "i8": abi.STEPFUSE_DTYPE_I8,
     "E4m3": abi.STEPFUSE_DTYPE_E4M3,
 }
-# Extend these if a new operator can be given nothing that it accepts.
-SHAPES = [(2, 2), (2,), (), (2, 1), (2, 2, 2), (1, 1, 1, 1), (2, 256), (16, 16)]
+RUST_TYPES = {"index": "i32", "I32": "i32", "I8": "i8", "FP8": "E4m3"}
 
 
 def view(dtype, shape, strides=None):
@@ -26,32 +23,39 @@ def view(dtype, shape, strides=None):
     return tensor
 
 
-def complaint(operator, tensors):
-    """Why the operator refuses these (dtype, shape[, strides]), or None. No data is needed."""
+def refusal(operator, tensors):
+    """The operator's error for these (dtype, shape[, strides]), or None. No data is needed."""
     library = load_library()
     args = getattr(abi, f"stepfuse_{operator}_args")()
     assert getattr(library, f"stepfuse_{operator}_init")(args, ctypes.sizeof(args)) == 0
     for field, description in tensors.items():
         setattr(args, field, view(*description))
     query = getattr(library, f"stepfuse_{operator}_workspace")
-    if query(abi.STEPFUSE_BACKEND_CPU, args, abi.stepfuse_workspace_size()) == 0:
-        return None
-    return library.stepfuse_last_error().decode().partition(": ")[2]
+    status = query(abi.STEPFUSE_BACKEND_CPU, args, abi.stepfuse_workspace_size())
+    return failure(status) if status else None
+
+
+def described(operator, field, size):
+    """The field's (dtype, shape), when every named size is `size` and "..." is [1]."""
+    if field.like:
+        return described(operator, operator.fields[field.like], size)
+    if field.modulation:
+        return "f32", (size,)
+    sizes = {"...": 1, "2 * width": 2 * size, "rotary_dim / 2": size // 2}
+    return RUST_TYPES.get(field.dtype, "f32"), tuple(sizes.get(dim, size) for dim in field.dims)
 
 
 def valid_call(operator):
-    """The (dtype, shape) of each tensor that the operator requires."""
-
-    def extend(tensors):
-        message = complaint(operator, tensors)
-        if message is None:
+    """The (dtype, shape) of each tensor that the header requires, and of the first output."""
+    _, operator = next(operator.forms())
+    fields = [
+        field
+        for field in (*operator.inputs, *operator.outputs)
+        if not operator.fields[field.like or field.name].optional and not field.optional
+    ]
+    fields.append(operator.outputs[0])
+    for size in 2, 1, 16, 256:
+        tensors = {field.name: described(operator, field, size) for field in fields}
+        if (error := refusal(operator.name, tensors)) is None:
             return tensors
-        if missing := re.search(r"\w+(?= is required|, which was not given)", message):
-            for description in itertools.product(DTYPES, SHAPES):
-                if (found := extend(tensors | {missing[0]: description})) is not None:
-                    return found
-        return None
-
-    tensors = extend({})
-    assert tensors is not None, f"found no call that {operator} accepts"
-    return tensors
+    raise AssertionError(f"{operator.name} refuses what its header describes: {error}")

@@ -5,28 +5,17 @@ from __future__ import annotations
 import numbers
 from collections.abc import Sequence
 from functools import cache
-from itertools import zip_longest
 from typing import Any
 
 from stepfuse import _arrays
 from stepfuse._capture import hold_for_graph
 from stepfuse._context import Context, context_for
 from stepfuse._indices import check_indices, check_targets
-from stepfuse._modulation_shape import refuse_ambiguous
-from stepfuse._operator import Operator
+from stepfuse._operator import Operator, field_error
+from stepfuse._shapes import common_shape, refuse_ambiguous, shape_of
 from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
+from stepfuse.abi import STEPFUSE_ERROR_LAYOUT
 from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
-
-
-def shape_of(array: Array | None) -> tuple[int, ...]:
-    """Lets a missing array get as far as the library, which names it."""
-    return () if array is None else array.shape
-
-
-def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """What the shapes broadcast to. Where they clash the first wins, and the library objects."""
-    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
 
 
 @cache
@@ -57,7 +46,7 @@ class Call:
         return self._fields[field]
 
     def error(self, field: str, problem: str, kind: type[Error] = InvalidArgumentError) -> Error:
-        return kind(f"stepfuse_{self._name}: {field} {problem}")
+        return field_error(kind, self._name, field, problem)
 
     def check(self, field: str, array: Any, *, written: bool = False) -> None:
         """Refuses all but an array that suits this call. The first one decides the device."""
@@ -170,6 +159,12 @@ class Call:
             raise self.error(field, "is None, expected an array, True to allocate one, or False")
         return self.output(field, wanted, like)
 
+    def loss(self, field: str, given: Array | None, like: Array | None, reduction: str) -> Array:
+        """As `output`, for one that a reduction makes a single float32."""
+        if reduction == "none":
+            return self.output(field, given, like)
+        return self.output(field, given, like, (), "float32")
+
     def accumulate(self, accumulate: bool, *fields: str) -> None:
         """Sets the flag that adds to these outputs."""
         for field in fields:
@@ -228,17 +223,20 @@ class Call:
         """The argument struct and its preferred workspace size.
 
         Each operator has its own rules of layout. Rather than repeat them, this copies whichever
-        input the library refuses: its messages read "<function>: <field> ...".
+        input the library refuses for its layout.
         """
         while True:
             args = operator.pack(self._fields)
             try:
                 return args, operator.workspace(context, args)[1]
             except (InvalidArgumentError, UnsupportedError) as error:
-                field, _, problem = str(error).partition(": ")[2].partition(" ")
-                copyable = field in self._inputs and not self[field].flags.c_contiguous
-                if not (copyable and isinstance(error, UnsupportedError)):
-                    raise self.error(field, problem, type(error)) from None
+                field = error.field
+                is_layout = type(error) is UnsupportedError and error.kind == STEPFUSE_ERROR_LAYOUT
+                if not (is_layout and field in self._inputs and not self[field].flags.c_contiguous):
+                    # The caller asked for the operator, and knows nothing of the size query.
+                    name = f"stepfuse_{self._name}"
+                    error.args = (str(error).replace(f"{name}_workspace", name, 1),)
+                    raise
             self._fields[field] = self._dense_copy(self[field])
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from stepfuse import abi
 from stepfuse._context import Context
 from stepfuse._library import check, failure, load_library
-from stepfuse.errors import InvalidArgumentError, UnsupportedError
+from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
 
 Encoder = Callable[[Any], bytes]
 
@@ -31,6 +31,13 @@ _NUMBERS: dict[Any, Encoder] = {
     ctypes.c_int64: struct.Struct("=q").pack,
     ctypes.c_uint64: struct.Struct("=Q").pack,
 }
+
+
+def field_error(exception: type[Error], operator: str, field: str, problem: str) -> Error:
+    """An error that the binding has found, in the form of the library's."""
+    error = exception(f"stepfuse_{operator}: {field} {problem}")
+    error.field = field
+    return error
 
 
 def pack_tensor(address: int, dtype: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
@@ -84,11 +91,10 @@ class Operator:
             try:
                 parts[index] = encode(value)
             except (InvalidArgumentError, UnsupportedError) as error:
-                raise type(error)(f"stepfuse_{self.name}: {field} {error}") from None
+                raise field_error(type(error), self.name, field, str(error)) from None
             except struct.error as error:
-                raise InvalidArgumentError(
-                    f"stepfuse_{self.name}: {field} is {value!r}: {error}"
-                ) from None
+                problem = f"is {value!r}: {error}"
+                raise field_error(InvalidArgumentError, self.name, field, problem) from None
         return b"".join(parts)
 
     def workspace(self, context: Context, args: bytes) -> tuple[int, int]:

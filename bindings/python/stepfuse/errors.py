@@ -7,7 +7,7 @@ class Error(Exception):
     """Any failure that stepfuse reports."""
 
     field: str = ""
-    """The argument struct's field at fault, if the library named one."""
+    """The argument struct's field at fault, or "" if no one field is."""
     kind: int = abi.STEPFUSE_ERROR_OTHER
     """What was wrong, as one of the `STEPFUSE_ERROR_*` constants of `stepfuse.abi`."""
 

@@ -15,7 +15,7 @@ typedef struct stepfuse_swiglu_forward_args {
   uint64_t struct_size;
   stepfuse_tensor gate;    /* [..., width] float */
   stepfuse_tensor up;      /* like gate */
-  stepfuse_tensor gate_up; /* [..., 2 * width] float: gate, then up */
+  stepfuse_tensor gate_up; /* [..., 2 * width] float; packs gate and up */
   stepfuse_tensor y;       /* out [..., width] T; may be gate or up */
   double gate_multiplier;  /* default 1 */
   double down_multiplier;  /* default 1 */
@@ -38,10 +38,11 @@ typedef struct stepfuse_swiglu_backward_args {
   stepfuse_tensor gate;
   stepfuse_tensor up;
   stepfuse_tensor gate_up;
-  stepfuse_tensor dgate;    /* optional out, like dy; may be gate or dy */
-  stepfuse_tensor dup;      /* optional out, like dy; may be up or dy */
-  stepfuse_tensor dgate_up; /* optional out [..., 2 * width] T; may be gate_up */
-  stepfuse_tensor y;        /* optional out, like dy; may be dy: the forward result, rebuilt */
+  stepfuse_tensor dgate; /* optional out, like dy; may be gate or dy */
+  stepfuse_tensor dup;   /* optional out, like dy; may be up or dy */
+  /* optional out [..., 2 * width] T; packs dgate and dup; may be gate_up */
+  stepfuse_tensor dgate_up;
+  stepfuse_tensor y; /* optional out, like dy; may be dy: the forward result, rebuilt */
   double gate_multiplier;
   double down_multiplier;
 } stepfuse_swiglu_backward_args;
@@ -57,8 +58,7 @@ stepfuse_status stepfuse_swiglu_backward(const stepfuse_launch* launch,
 typedef int64_t stepfuse_approximation;
 enum {
   STEPFUSE_APPROXIMATION_NONE = 0, /* gelu(x) = x (1 + erf(x / sqrt(2))) / 2 */
-  STEPFUSE_APPROXIMATION_TANH =
-      1 /* x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, as in Gemma */
+  STEPFUSE_APPROXIMATION_TANH = 1  /* x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2: Gemma */
 };
 
 /* GeGLU:   y = gelu(gate) * up
@@ -68,7 +68,7 @@ typedef struct stepfuse_geglu_forward_args {
   uint64_t struct_size;
   stepfuse_tensor gate;               /* [..., width] float */
   stepfuse_tensor up;                 /* like gate */
-  stepfuse_tensor gate_up;            /* [..., 2 * width] float: gate, then up */
+  stepfuse_tensor gate_up;            /* [..., 2 * width] float; packs gate and up */
   stepfuse_tensor y;                  /* out [..., width] T; may be gate or up */
   stepfuse_approximation approximate; /* default NONE */
 } stepfuse_geglu_forward_args;
@@ -89,10 +89,11 @@ typedef struct stepfuse_geglu_backward_args {
   stepfuse_tensor gate;
   stepfuse_tensor up;
   stepfuse_tensor gate_up;
-  stepfuse_tensor dgate;    /* optional out, like dy; may be gate or dy */
-  stepfuse_tensor dup;      /* optional out, like dy; may be up or dy */
-  stepfuse_tensor dgate_up; /* optional out [..., 2 * width] T; may be gate_up */
-  stepfuse_tensor y;        /* optional out, like dy; may be dy: the forward result, rebuilt */
+  stepfuse_tensor dgate; /* optional out, like dy; may be gate or dy */
+  stepfuse_tensor dup;   /* optional out, like dy; may be up or dy */
+  /* optional out [..., 2 * width] T; packs dgate and dup; may be gate_up */
+  stepfuse_tensor dgate_up;
+  stepfuse_tensor y; /* optional out, like dy; may be dy: the forward result, rebuilt */
   stepfuse_approximation approximate;
 } stepfuse_geglu_backward_args;
 

@@ -24,7 +24,7 @@ typedef struct stepfuse_multi_token_attention_forward_args {
   stepfuse_tensor weight; /* [out_channels, channels / groups, height, width] parameter */
   stepfuse_tensor bias;   /* optional [out_channels] parameter */
   stepfuse_tensor y;      /* out [batch, out_channels, outputs, outputs] T */
-  /* optional out, like scores; may be scores. For the backward pass */
+  /* optional out, like scores; may be scores: for the backward pass */
   stepfuse_tensor probabilities;
   stepfuse_flag sparse;    /* sparsemax in place of softmax */
   int64_t groups;          /* divides both channel counts; default 1 */
@@ -48,12 +48,13 @@ stepfuse_status stepfuse_multi_token_attention_forward(
 typedef struct stepfuse_multi_token_attention_backward_args {
   uint64_t struct_size;
   stepfuse_tensor dy; /* [batch, out_channels, outputs, outputs] T */
-  /* [batch, channels, length, length] float, from the forward pass */
+  /* [batch, channels, length, length] float: from the forward pass */
   stepfuse_tensor probabilities;
   stepfuse_tensor weight;
   stepfuse_tensor dscores; /* optional out, like probabilities */
-  stepfuse_tensor dweight; /* optional out, a parameter of weight's shape */
-  stepfuse_tensor dbias;   /* optional out [out_channels] parameter */
+  /* optional out [out_channels, channels / groups, height, width] parameter */
+  stepfuse_tensor dweight;
+  stepfuse_tensor dbias; /* optional out [out_channels] parameter */
   stepfuse_flag sparse;
   int64_t groups;
   int64_t stride_height;

@@ -18,11 +18,12 @@ extern "C" {
  * over nothing is 0. */
 typedef struct stepfuse_kl_div_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor x;        /* [..., width] float: log-probabilities */
-  stepfuse_tensor target;   /* like x */
-  stepfuse_tensor row_mask; /* optional [...] U8 or index, at any one constant stride: 0 drops */
-  stepfuse_tensor loss;     /* out, one F32; with NONE, like x, and may be x or target */
-  stepfuse_flag log_target;
+  stepfuse_tensor x;      /* [..., width] float: log-probabilities */
+  stepfuse_tensor target; /* like x */
+  /* optional [...] U8 or index: at any one constant stride; 0 drops the row */
+  stepfuse_tensor row_mask;
+  stepfuse_tensor loss;         /* out, one F32; with NONE, like x; may be x or target */
+  stepfuse_flag log_target;     /* target holds log-probabilities */
   stepfuse_reduction reduction; /* default MEAN */
 } stepfuse_kl_div_forward_args;
 
@@ -66,11 +67,12 @@ stepfuse_status stepfuse_kl_div_backward(const stepfuse_launch* launch,
  * that BATCHMEAN divides by the rows kept at any rank. */
 typedef struct stepfuse_jsd_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor x;        /* [..., width] float: the student's log-probabilities */
-  stepfuse_tensor target;   /* like x: the teacher's */
-  stepfuse_tensor row_mask; /* optional [...] U8 or index, at any one constant stride: 0 drops */
-  stepfuse_tensor loss;     /* out, one F32; with NONE, like x, and may be x or target */
-  double beta;              /* in [0, 1]; default 0.5 */
+  stepfuse_tensor x;      /* [..., width] float: the student's log-probabilities */
+  stepfuse_tensor target; /* like x: the teacher's */
+  /* optional [...] U8 or index: at any one constant stride; 0 drops the row */
+  stepfuse_tensor row_mask;
+  stepfuse_tensor loss;         /* out, one F32; with NONE, like x; may be x or target */
+  double beta;                  /* in [0, 1]; default 0.5 */
   stepfuse_reduction reduction; /* default BATCHMEAN */
 } stepfuse_jsd_forward_args;
 
@@ -111,10 +113,11 @@ stepfuse_status stepfuse_jsd_backward(const stepfuse_launch* launch,
  * JSD. */
 typedef struct stepfuse_tvd_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor x;        /* [..., width] float: probabilities */
-  stepfuse_tensor target;   /* like x */
-  stepfuse_tensor row_mask; /* optional [...] U8 or index, at any one constant stride: 0 drops */
-  stepfuse_tensor loss;     /* out, one F32; with NONE, like x, and may be x or target */
+  stepfuse_tensor x;      /* [..., width] float: probabilities */
+  stepfuse_tensor target; /* like x */
+  /* optional [...] U8 or index: at any one constant stride; 0 drops the row */
+  stepfuse_tensor row_mask;
+  stepfuse_tensor loss;         /* out, one F32; with NONE, like x; may be x or target */
   stepfuse_reduction reduction; /* default BATCHMEAN */
 } stepfuse_tvd_forward_args;
 
@@ -165,15 +168,16 @@ typedef struct stepfuse_linear_jsd_forward_args {
   stepfuse_tensor weight;         /* [vocab, hidden] parameter */
   stepfuse_tensor teacher_x;      /* [..., teacher_hidden] T */
   stepfuse_tensor teacher_weight; /* [vocab, teacher_hidden] parameter */
-  stepfuse_tensor row_mask; /* optional [...] U8 or index, at any one constant stride: 0 drops */
-  double beta;              /* in [0, 1]; default 0.5 */
-  double temperature;       /* positive; default 1 */
-  stepfuse_reduction reduction; /* BATCHMEAN (the default), SUM or NONE */
-  stepfuse_tensor loss;         /* out, one F32; not with NONE */
-  stepfuse_tensor token_loss;   /* out [...] F32 */
+  /* optional [...] U8 or index: at any one constant stride; 0 drops the row */
+  stepfuse_tensor row_mask;
+  double beta;                  /* in [0, 1]; default 0.5 */
+  double temperature;           /* positive; default 1 */
+  stepfuse_reduction reduction; /* default BATCHMEAN; not MEAN */
+  stepfuse_tensor loss;         /* optional out, one F32; not with NONE */
+  stepfuse_tensor token_loss;   /* optional out [...] F32 */
   stepfuse_scalar dloss;        /* default 1 */
-  stepfuse_tensor dx;           /* out, like x */
-  stepfuse_tensor dweight;      /* out [vocab, hidden] parameter */
+  stepfuse_tensor dx;           /* optional out, like x */
+  stepfuse_tensor dweight;      /* optional out [vocab, hidden] parameter */
   stepfuse_flag accumulate;     /* add to dweight */
 } stepfuse_linear_jsd_forward_args;
 

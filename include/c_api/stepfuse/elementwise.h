@@ -15,8 +15,8 @@ extern "C" {
 /* out = x: bit for bit at the same dtype, and rounded between two float dtypes. */
 typedef struct stepfuse_copy_args {
   uint64_t struct_size;
-  stepfuse_tensor x;
-  stepfuse_tensor out; /* out; may be x */
+  stepfuse_tensor x;   /* [...] of any dtype */
+  stepfuse_tensor out; /* out [...] of any dtype; may be x */
 } stepfuse_copy_args;
 
 stepfuse_status stepfuse_copy_init(stepfuse_copy_args* args, size_t size);
@@ -27,14 +27,14 @@ stepfuse_status stepfuse_copy(const stepfuse_launch* launch, const stepfuse_copy
 /* out = alpha * x + beta * y, or alpha * x. Each tensor has its own float dtype. */
 typedef struct stepfuse_scale_add_args {
   uint64_t struct_size;
-  stepfuse_tensor x;
-  stepfuse_tensor y;                 /* optional */
-  stepfuse_tensor out;               /* out; may be x or y */
+  stepfuse_tensor x;                 /* [...] float */
+  stepfuse_tensor y;                 /* optional [...] float */
+  stepfuse_tensor out;               /* out [...] float; may be x or y */
   stepfuse_scalar alpha;             /* default 1 */
   stepfuse_scalar beta;              /* default 1 */
   stepfuse_flag stochastic_rounding; /* without bias, so small terms add up; out must be BF16 */
-  uint64_t seed;
-  uint64_t first_index;
+  uint64_t seed;                     /* of the random bits */
+  uint64_t first_index;              /* where the output starts in the random bits */
 } stepfuse_scale_add_args;
 
 stepfuse_status stepfuse_scale_add_init(stepfuse_scale_add_args* args, size_t size);
@@ -54,7 +54,7 @@ enum {
 /* out = shift + scale * draw. The back ends agree to fp32 rounding. */
 typedef struct stepfuse_fill_args {
   uint64_t struct_size;
-  stepfuse_tensor out; /* out, float; with CONSTANT, an integer dtype too, if it holds shift */
+  stepfuse_tensor out; /* out [...] float: with CONSTANT, an integer dtype too, if it holds shift */
   stepfuse_distribution distribution; /* default CONSTANT */
   double shift;                       /* default 0 */
   double scale;                       /* default 1 */

@@ -13,8 +13,8 @@ extern "C" {
  */
 typedef struct stepfuse_embedding_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor ids;           /* [...] index, at any one constant stride */
-  stepfuse_tensor weight;        /* [vocab, width], of y's dtype or F32 */
+  stepfuse_tensor ids;           /* [...] index; below vocab: at any one constant stride */
+  stepfuse_tensor weight;        /* [vocab, width] float: of y's dtype or F32 */
   stepfuse_tensor y;             /* out [..., width] float */
   stepfuse_tensor invalid_count; /* optional in and out, one I32: added to */
 } stepfuse_embedding_forward_args;
@@ -33,8 +33,8 @@ typedef struct stepfuse_embedding_backward_args {
   stepfuse_tensor dy;       /* [..., width] float */
   stepfuse_tensor ids;      /* [...] index */
   stepfuse_tensor dweight;  /* optional out [vocab, width] parameter */
-  int64_t padding_index;    /* an id that adds nothing; default -1 */
-  stepfuse_flag accumulate; /* add to dweight, touching only the rows that ids name */
+  int64_t padding_index;    /* an id that adds nothing; default -1, which means none */
+  stepfuse_flag accumulate; /* add to dweight: touches only the rows that ids name */
 } stepfuse_embedding_backward_args;
 
 stepfuse_status stepfuse_embedding_backward_init(stepfuse_embedding_backward_args* args,

@@ -62,7 +62,7 @@ typedef struct stepfuse_flash_norm_linear_forward_args {
   stepfuse_tensor weight; /* [outputs, inputs] T: folded */
   stepfuse_tensor bias;   /* optional [outputs] parameter */
   stepfuse_tensor y;      /* out [..., outputs] T */
-  stepfuse_tensor rstd;   /* optional out [...] F32, for the backward pass */
+  stepfuse_tensor rstd;   /* optional out [...] F32: for the backward pass */
   double eps;             /* default 2^-23 */
 } stepfuse_flash_norm_linear_forward_args;
 

@@ -1,7 +1,7 @@
 /* FP8 matrix products, with one scale for each tensor. core.h has the rules that all operators
  * share. "FP8" is E4M3 or E5M2, which no other operator takes but stepfuse_copy, bit for bit.
  *
- * A product takes two steps, neither of which reads a value on the host: quantise each factor, and
+ * A product takes two steps, neither of which reads a value on the host: quantise each operand, and
  * multiply. */
 #ifndef STEPFUSE_FP8_H
 #define STEPFUSE_FP8_H
@@ -36,9 +36,9 @@ typedef struct stepfuse_fp8_quantize_args {
   uint64_t struct_size;
   stepfuse_tensor x;            /* [rows, width] float */
   stepfuse_tensor amax;         /* optional, one F32: x's largest magnitude */
-  stepfuse_tensor guess;        /* optional, one F32. Not with amax */
+  stepfuse_tensor guess;        /* optional, one F32: not with amax */
   stepfuse_tensor q;            /* optional out [rows, width] FP8 */
-  stepfuse_tensor q_transposed; /* optional out [width, rows] FP8, of q's dtype. Needed without q */
+  stepfuse_tensor q_transposed; /* optional out [width, rows] FP8: of q's dtype. Needed without q */
   stepfuse_tensor scale;        /* out, one F32; may be guess */
 } stepfuse_fp8_quantize_args;
 
@@ -55,7 +55,7 @@ typedef struct stepfuse_fp8_swiglu_forward_args {
   stepfuse_tensor gate_up;      /* [rows, 2 * width] float: gate, then up */
   stepfuse_tensor guess;        /* optional, one F32 */
   stepfuse_tensor q;            /* optional out [rows, width] FP8 */
-  stepfuse_tensor q_transposed; /* optional out [width, rows] FP8, of q's dtype. Needed without q */
+  stepfuse_tensor q_transposed; /* optional out [width, rows] FP8: of q's dtype. Needed without q */
   stepfuse_tensor scale;        /* out, one F32; may be guess */
 } stepfuse_fp8_swiglu_forward_args;
 
@@ -76,7 +76,7 @@ typedef struct stepfuse_fp8_swiglu_backward_args {
   stepfuse_tensor guess;        /* optional, one F32 */
   stepfuse_tensor y_scale;      /* optional, one F32: the forward pass's scale */
   stepfuse_tensor q;            /* optional out [rows, 2 * width] FP8 */
-  stepfuse_tensor q_transposed; /* optional out [2 * width, rows], likewise */
+  stepfuse_tensor q_transposed; /* optional out [2 * width, rows] FP8: as in the forward pass */
   stepfuse_tensor scale;        /* out, one F32; may be guess */
   stepfuse_tensor y_transposed; /* optional out [width, rows] FP8; needs y_scale */
 } stepfuse_fp8_swiglu_backward_args;
@@ -101,7 +101,7 @@ typedef struct stepfuse_scaled_matmul_args {
   stepfuse_tensor a_scale; /* one F32 */
   stepfuse_tensor b_scale; /* one F32 */
   stepfuse_tensor addend;  /* optional, like out */
-  stepfuse_tensor out;     /* out [m, n] float; may be addend, to accumulate */
+  stepfuse_tensor out;     /* out [m, n] float; may be addend: to accumulate */
   stepfuse_flag fast_sums; /* default 0 */
 } stepfuse_scaled_matmul_args;
 

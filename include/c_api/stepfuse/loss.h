@@ -38,24 +38,25 @@ enum {
  * of dloss * sum(token_loss)) while each row is on chip. */
 typedef struct stepfuse_cross_entropy_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor logits;        /* [..., vocab] float */
-  stepfuse_tensor target;        /* [...] index */
-  stepfuse_tensor class_weight;  /* optional [vocab] parameter */
-  stepfuse_tensor token_weight;  /* optional [...] float; not counted in Z or n */
-  int64_t ignore_index;          /* default -100 */
-  double label_smoothing;        /* in [0, 1]; default 0 */
-  double z_loss_scale;           /* default 0 */
-  double softcap;                /* default 0, off */
-  stepfuse_reduction reduction;  /* default MEAN */
-  stepfuse_scalar denominator;   /* MEAN only; default value 0, which means Z and n */
-  stepfuse_tensor loss;          /* out, one F32; not with NONE */
-  stepfuse_tensor z_loss;        /* out, one F32; not with NONE */
-  stepfuse_tensor token_loss;    /* out [...] F32 */
-  stepfuse_tensor lse;           /* out [...] F32: L, for the backward pass */
-  stepfuse_tensor prediction;    /* out [...] index: argmax z, the lowest on a tie */
-  stepfuse_tensor invalid_count; /* in and out, one I32: added to, so one can serve a step */
-  stepfuse_scalar dloss;         /* default 1 */
-  stepfuse_tensor dlogits;       /* out, like logits; may be logits */
+  stepfuse_tensor logits;       /* [..., vocab] float */
+  stepfuse_tensor target;       /* [...] index; below vocab: or ignore_index */
+  stepfuse_tensor class_weight; /* optional [vocab] parameter */
+  stepfuse_tensor token_weight; /* optional [...] float: not counted in Z or n */
+  int64_t ignore_index;         /* default -100 */
+  double label_smoothing;       /* in [0, 1]; default 0 */
+  double z_loss_scale;          /* default 0 */
+  double softcap;               /* default 0, which means no cap */
+  stepfuse_reduction reduction; /* default MEAN; not BATCHMEAN */
+  stepfuse_scalar denominator;  /* MEAN only; default 0, which means Z and n */
+  stepfuse_tensor loss;         /* optional out, one F32; not with NONE */
+  stepfuse_tensor z_loss;       /* optional out, one F32; not with NONE */
+  stepfuse_tensor token_loss;   /* optional out [...] F32 */
+  stepfuse_tensor lse;          /* optional out [...] F32: L, for the backward pass */
+  stepfuse_tensor prediction;   /* optional out [...] index: argmax z, the lowest on a tie */
+  /* optional in and out, one I32: added to, so one can serve a step */
+  stepfuse_tensor invalid_count;
+  stepfuse_scalar dloss;   /* default 1 */
+  stepfuse_tensor dlogits; /* optional out, like logits; may be logits */
 } stepfuse_cross_entropy_forward_args;
 
 stepfuse_status stepfuse_cross_entropy_forward_init(stepfuse_cross_entropy_forward_args* args,
@@ -119,19 +120,20 @@ typedef struct stepfuse_linear_cross_entropy_forward_args {
   double softcap;
   stepfuse_reduction reduction;
   stepfuse_scalar denominator;
-  /* An upper bound on the tokens that are not ignored: they are packed on the device and no GEMM
-   * work goes to the rest. If more are kept, the last of them are invalid. Default -1, no bound. */
+  /* An upper bound on the tokens that are not ignored. They are packed on the device and no GEMM
+   * work goes to the rest. If more are kept, the last of them are invalid; default -1, which means
+   * no bound */
   int64_t max_kept_tokens;
-  stepfuse_tensor loss;          /* out */
-  stepfuse_tensor z_loss;        /* out */
-  stepfuse_tensor token_loss;    /* out */
-  stepfuse_tensor lse;           /* out */
-  stepfuse_tensor prediction;    /* out */
-  stepfuse_tensor invalid_count; /* in and out */
+  stepfuse_tensor loss;          /* optional out, one F32; not with NONE */
+  stepfuse_tensor z_loss;        /* optional out, one F32; not with NONE */
+  stepfuse_tensor token_loss;    /* optional out [...] F32 */
+  stepfuse_tensor lse;           /* optional out [...] F32: L, for the backward pass */
+  stepfuse_tensor prediction;    /* optional out [...] index: argmax z, the lowest on a tie */
+  stepfuse_tensor invalid_count; /* optional in and out, one I32: added to */
   stepfuse_scalar dloss;
-  stepfuse_tensor dx;       /* out, like x */
-  stepfuse_tensor dweight;  /* out [vocab, hidden] parameter */
-  stepfuse_tensor dbias;    /* out [vocab] parameter; needs bias */
+  stepfuse_tensor dx;       /* optional out, like x */
+  stepfuse_tensor dweight;  /* optional out [vocab, hidden] parameter */
+  stepfuse_tensor dbias;    /* optional out [vocab] parameter; needs bias */
   stepfuse_flag accumulate; /* add to dweight and dbias */
 } stepfuse_linear_cross_entropy_forward_args;
 
@@ -160,12 +162,12 @@ typedef struct stepfuse_linear_cross_entropy_backward_args {
   stepfuse_reduction reduction;
   stepfuse_scalar denominator;
   int64_t max_kept_tokens;
-  stepfuse_tensor lse;
+  stepfuse_tensor lse; /* [...] F32 */
   stepfuse_scalar dloss;
   stepfuse_tensor dtoken_loss;
-  stepfuse_tensor dx;      /* out */
-  stepfuse_tensor dweight; /* out */
-  stepfuse_tensor dbias;   /* out */
+  stepfuse_tensor dx;      /* optional out, like x */
+  stepfuse_tensor dweight; /* optional out [vocab, hidden] parameter */
+  stepfuse_tensor dbias;   /* optional out [vocab] parameter; needs bias */
   stepfuse_flag accumulate;
 } stepfuse_linear_cross_entropy_backward_args;
 

@@ -22,8 +22,8 @@ typedef struct stepfuse_matmul_args {
   uint64_t struct_size;
   stepfuse_tensor a;         /* [..., m, k] float */
   stepfuse_tensor b;         /* [..., k, n] T */
-  stepfuse_tensor addend;    /* optional, of out's shape and dtype */
-  stepfuse_tensor out;       /* out [..., m, n], T or F32; may be addend, to accumulate */
+  stepfuse_tensor addend;    /* optional, like out */
+  stepfuse_tensor out;       /* out [..., m, n] T or F32; may be addend: to accumulate */
   stepfuse_flag transpose_a; /* a is given as [..., k, m] */
   stepfuse_flag transpose_b; /* b is given as [..., n, k], as a linear layer's weight is */
   double alpha;              /* default 1 */

@@ -30,7 +30,7 @@ typedef struct stepfuse_tiled_mlp_forward_args {
   stepfuse_tensor down_weight;    /* [hidden, intermediate] T */
   stepfuse_tensor y;              /* out, like x; may be x */
   stepfuse_activation activation; /* default SILU */
-  int64_t tile_rows;              /* default 0, which leaves it to the library */
+  int64_t tile_rows;              /* default 0, which means the library's choice */
 } stepfuse_tiled_mlp_forward_args;
 
 stepfuse_status stepfuse_tiled_mlp_forward_init(stepfuse_tiled_mlp_forward_args* args, size_t size);
@@ -56,7 +56,7 @@ typedef struct stepfuse_tiled_mlp_backward_args {
   stepfuse_tensor ddown_weight; /* optional out [hidden, intermediate] parameter */
   stepfuse_activation activation;
   int64_t tile_rows;
-  stepfuse_flag accumulate; /* add to the weights' gradients */
+  stepfuse_flag accumulate; /* add to dgate_weight, dup_weight and ddown_weight */
 } stepfuse_tiled_mlp_backward_args;
 
 stepfuse_status stepfuse_tiled_mlp_backward_init(stepfuse_tiled_mlp_backward_args* args,

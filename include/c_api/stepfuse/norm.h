@@ -25,8 +25,8 @@ typedef struct stepfuse_rms_norm_forward_args {
   stepfuse_tensor weight;   /* optional [width] parameter */
   stepfuse_tensor residual; /* optional, like x */
   stepfuse_tensor y;        /* out, like x; may be x */
-  stepfuse_tensor sum;      /* optional out, like x: s. Needs residual; may be x or residual */
-  stepfuse_tensor rstd;     /* optional out [...] F32, for the backward pass */
+  stepfuse_tensor sum;      /* optional out, like x; needs residual; may be x or residual: s */
+  stepfuse_tensor rstd;     /* optional out [...] F32: for the backward pass */
   double eps;               /* default 2^-23 */
   double weight_offset;     /* default 0; Gemma has 1 */
   stepfuse_norm_rounding rounding; /* default ONCE */
@@ -83,8 +83,8 @@ typedef struct stepfuse_layer_norm_forward_args {
   stepfuse_tensor scale;  /* optional modulation */
   stepfuse_tensor shift;  /* optional modulation */
   stepfuse_tensor y;      /* out, like x; may be x */
-  stepfuse_tensor mean;   /* optional out [...] F32, for the backward pass */
-  stepfuse_tensor rstd;   /* optional out [...] F32, for the backward pass */
+  stepfuse_tensor mean;   /* optional out [...] F32: for the backward pass */
+  stepfuse_tensor rstd;   /* optional out [...] F32: for the backward pass */
   double eps;             /* default 1e-5 */
 } stepfuse_layer_norm_forward_args;
 
@@ -104,7 +104,7 @@ typedef struct stepfuse_layer_norm_backward_args {
   stepfuse_tensor dy;       /* like x */
   stepfuse_tensor x;        /* [..., width] float */
   stepfuse_tensor weight;   /* as in the forward pass */
-  stepfuse_tensor bias;     /* as in the forward pass; it matters only to dscale */
+  stepfuse_tensor bias;     /* as in the forward pass: it matters only to dscale */
   stepfuse_tensor scale;    /* as in the forward pass */
   stepfuse_tensor mean;     /* [...] F32 */
   stepfuse_tensor rstd;     /* [...] F32 */
@@ -141,8 +141,8 @@ typedef struct stepfuse_group_norm_forward_args {
   stepfuse_tensor weight; /* optional [channels] parameter */
   stepfuse_tensor bias;   /* optional [channels] parameter */
   stepfuse_tensor y;      /* out, like x; may be x */
-  stepfuse_tensor mean;   /* optional out [batch, groups] F32, for the backward pass */
-  stepfuse_tensor rstd;   /* optional out [batch, groups] F32, for the backward pass */
+  stepfuse_tensor mean;   /* optional out [batch, groups] F32: for the backward pass */
+  stepfuse_tensor rstd;   /* optional out [batch, groups] F32: for the backward pass */
   int64_t groups;         /* divides channels; default 1 */
   double eps;             /* default 1e-5 */
 } stepfuse_group_norm_forward_args;

@@ -13,7 +13,7 @@ extern "C" {
 /* out = sum(x^2). */
 typedef struct stepfuse_sum_squares_args {
   uint64_t struct_size;
-  stepfuse_tensor x;        /* float, dense, of any shape and size */
+  stepfuse_tensor x;        /* [...] float: dense, of any size */
   stepfuse_tensor out;      /* out, one F32 */
   stepfuse_flag accumulate; /* add to out */
 } stepfuse_sum_squares_args;
@@ -31,13 +31,13 @@ stepfuse_status stepfuse_sum_squares(const stepfuse_launch* launch,
  * Every output is optional. */
 typedef struct stepfuse_clip_factor_args {
   uint64_t struct_size;
-  stepfuse_tensor sum_squares; /* F32 of any shape, at one constant stride */
+  stepfuse_tensor sum_squares; /* [...] F32: at one constant stride */
   stepfuse_scalar grad_scale;  /* default 1; the inverse of a loss scale */
-  double max_norm;             /* default 0, no clipping */
-  stepfuse_tensor norm;        /* out, one F32 */
-  stepfuse_tensor factor;      /* out, one F32 */
-  stepfuse_tensor skip;        /* out, one I32: 0 or 1 */
-  stepfuse_tensor step;        /* in and out, one index: the updates made; + 1 unless skip */
+  double max_norm;             /* default 0, which means no clipping */
+  stepfuse_tensor norm;        /* optional out, one F32 */
+  stepfuse_tensor factor;      /* optional out, one F32 */
+  stepfuse_tensor skip;        /* optional out, one I32: 0 or 1 */
+  stepfuse_tensor step; /* optional in and out, one index: the updates made; + 1 unless skip */
 } stepfuse_clip_factor_args;
 
 stepfuse_status stepfuse_clip_factor_init(stepfuse_clip_factor_args* args, size_t size);
@@ -57,11 +57,12 @@ stepfuse_status stepfuse_clip_factor(const stepfuse_launch* launch,
  * update whole or in shards. All tensors are dense and of one shape, of any size. */
 typedef struct stepfuse_adamw_args {
   uint64_t struct_size;
-  stepfuse_tensor param;       /* in and out, float; F16 needs master. With master: out, round(p) */
-  stepfuse_tensor master;      /* optional in and out, F32 */
-  stepfuse_tensor grad;        /* float */
-  stepfuse_tensor exp_avg;     /* in and out, F32 or BF16: m */
-  stepfuse_tensor exp_avg_sq;  /* in and out, of exp_avg's dtype: v */
+  /* in and out [...] float: F16 needs master. With master it receives round(p) */
+  stepfuse_tensor param;
+  stepfuse_tensor master;      /* optional in and out [...] F32 */
+  stepfuse_tensor grad;        /* [...] float */
+  stepfuse_tensor exp_avg;     /* in and out [...] F32 or BF16: m */
+  stepfuse_tensor exp_avg_sq;  /* in and out, like exp_avg: v */
   stepfuse_scalar lr;          /* default 1e-3 */
   stepfuse_scalar step;        /* from 1; default 1 */
   stepfuse_scalar grad_factor; /* default 1 */

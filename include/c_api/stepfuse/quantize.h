@@ -26,7 +26,7 @@ extern "C" {
  * except in F16, where round(scale) is 0 and so q is -128. */
 typedef struct stepfuse_conv_rot_quantize_args {
   uint64_t struct_size;
-  stepfuse_tensor x;     /* [..., width] float, with width a multiple of 256 */
+  stepfuse_tensor x;     /* [..., width] float: width is a multiple of 256 */
   stepfuse_tensor q;     /* out [..., width] I8 */
   stepfuse_tensor scale; /* out [...] F32 */
 } stepfuse_conv_rot_quantize_args;
@@ -41,7 +41,7 @@ stepfuse_status stepfuse_conv_rot_quantize(const stepfuse_launch* launch,
 /* x = the rotation of q * scale. A NaN is stored with every bit set but the sign. */
 typedef struct stepfuse_conv_rot_dequantize_args {
   uint64_t struct_size;
-  stepfuse_tensor q;     /* [..., width] I8, with width a multiple of 256 */
+  stepfuse_tensor q;     /* [..., width] I8: width is a multiple of 256 */
   stepfuse_tensor scale; /* [...] F32 */
   stepfuse_tensor x;     /* out [..., width] float */
 } stepfuse_conv_rot_dequantize_args;

@@ -36,20 +36,21 @@ enum {
  * through. */
 typedef struct stepfuse_rope_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor q;
-  stepfuse_tensor k; /* optional, of q's dtype */
-  stepfuse_tensor cos;
-  stepfuse_tensor sin;
-  stepfuse_tensor positions; /* optional [seq] or [1 or batch, seq] index, any strides */
+  stepfuse_tensor q;   /* [..., seq, heads, head_dim] float */
+  stepfuse_tensor k;   /* optional [..., seq, k_heads, head_dim] T */
+  stepfuse_tensor cos; /* [..., rows, rotary_dim / 2] float */
+  stepfuse_tensor sin; /* like cos */
+  /* optional [..., seq] index; below rows: [seq] or [1 or batch, seq], with any strides */
+  stepfuse_tensor positions;
   stepfuse_tensor q_out;     /* out, like q; may be q */
-  stepfuse_tensor k_out;     /* out with k, like k; may be k */
+  stepfuse_tensor k_out;     /* out, like k; may be k: only with k */
   stepfuse_rope_style style; /* default HALF */
   int64_t rotary_dim;        /* even; default 0, which means head_dim */
-  /* M-RoPE's sections, which add up to rotary_dim / 2. Default all 0: there are none. */
+  /* M-RoPE's three sections add up to rotary_dim / 2, or are all 0 when there are none */
   int64_t time_pairs;
   int64_t height_pairs;
   int64_t width_pairs;
-  stepfuse_flag full_width;
+  stepfuse_flag full_width; /* the tables have rotary_dim columns */
 } stepfuse_rope_forward_args;
 
 stepfuse_status stepfuse_rope_forward_init(stepfuse_rope_forward_args* args, size_t size);
@@ -62,13 +63,13 @@ stepfuse_status stepfuse_rope_forward(const stepfuse_launch* launch,
 /* The transposed rotation: (du, dv) becomes (du cos_u + dv sin_v, dv cos_v - du sin_u). */
 typedef struct stepfuse_rope_backward_args {
   uint64_t struct_size;
-  stepfuse_tensor dq_out; /* needed for dq */
-  stepfuse_tensor dk_out; /* needed for dk */
+  stepfuse_tensor dq_out; /* [..., seq, heads, head_dim] float; needed only for dq */
+  stepfuse_tensor dk_out; /* [..., seq, k_heads, head_dim] T; needed only for dk */
   stepfuse_tensor cos;
   stepfuse_tensor sin;
   stepfuse_tensor positions;
-  stepfuse_tensor dq; /* optional out; may be dq_out */
-  stepfuse_tensor dk; /* optional out; may be dk_out */
+  stepfuse_tensor dq; /* optional out, like dq_out; may be dq_out */
+  stepfuse_tensor dk; /* optional out, like dk_out; may be dk_out */
   stepfuse_rope_style style;
   int64_t rotary_dim;
   int64_t time_pairs;
@@ -90,14 +91,14 @@ stepfuse_status stepfuse_rope_backward(const stepfuse_launch* launch,
 typedef struct stepfuse_qk_norm_rope_forward_args {
   uint64_t struct_size;
   stepfuse_tensor q;
-  stepfuse_tensor k;        /* optional, of q's dtype */
+  stepfuse_tensor k;
   stepfuse_tensor q_weight; /* optional [head_dim] parameter */
   stepfuse_tensor k_weight; /* optional [head_dim] parameter */
   stepfuse_tensor cos;
   stepfuse_tensor sin;
   stepfuse_tensor positions;
   stepfuse_tensor q_out; /* out, like q; may be q */
-  stepfuse_tensor k_out; /* out with k, like k; may be k */
+  stepfuse_tensor k_out; /* out, like k; may be k: only with k */
   stepfuse_rope_style style;
   int64_t rotary_dim;
   double eps; /* default 2^-23 */
@@ -118,7 +119,7 @@ stepfuse_status stepfuse_qk_norm_rope_forward(const stepfuse_launch* launch,
 typedef struct stepfuse_qk_norm_rope_backward_args {
   uint64_t struct_size;
   stepfuse_tensor dq_out; /* like q */
-  stepfuse_tensor dk_out; /* with k, like k */
+  stepfuse_tensor dk_out; /* optional, like k: given with k */
   stepfuse_tensor q;
   stepfuse_tensor k;
   stepfuse_tensor q_weight;
@@ -162,20 +163,22 @@ typedef struct stepfuse_rope_table_args {
   uint64_t struct_size;
   stepfuse_tensor cos; /* out [..., rotary_dim / 2] float */
   stepfuse_tensor sin; /* out, like cos */
-  /* [...] index: each row's p. Optional up to rank 2, where it is the row's number */
+  /* optional [...] index: each row's p. Needed above rank 2; without it, p is the row's number */
   stepfuse_tensor positions;
   double theta; /* default 10000 */
   stepfuse_rope_scaling scaling;
-  double factor;                            /* default 1 */
-  int64_t original_max_position_embeddings; /* needed by LLAMA3 and YARN */
-  double low_freq_factor;                   /* LLAMA3; default 1 */
-  double high_freq_factor;                  /* LLAMA3; default 4 */
-  double beta_fast;                         /* YARN; default 32 */
-  double beta_slow;                         /* YARN; default 1 */
-  double attention_factor; /* YARN's A; default 0, which derives it from factor and the next two */
-  double mscale;           /* YARN; default 0, unset */
-  double mscale_all_dim;   /* YARN; default 0, unset */
-  stepfuse_flag truncate;  /* YARN; default 1 */
+  double factor; /* default 1 */
+  /* needed by LLAMA3 and YARN; default 0, which means unset */
+  int64_t original_max_position_embeddings;
+  double low_freq_factor;  /* LLAMA3; default 1 */
+  double high_freq_factor; /* LLAMA3; default 4 */
+  double beta_fast;        /* YARN; default 32 */
+  double beta_slow;        /* YARN; default 1 */
+  /* YARN's A; default 0, which means derived from factor and the next two */
+  double attention_factor;
+  double mscale;          /* YARN; default 0, which means unset */
+  double mscale_all_dim;  /* YARN; default 0, which means unset */
+  stepfuse_flag truncate; /* YARN; default 1 */
 } stepfuse_rope_table_args;
 
 stepfuse_status stepfuse_rope_table_init(stepfuse_rope_table_args* args, size_t size);

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from stepfuse import abi
 from stepfuse._context import context_for
 from stepfuse._operator import TENSOR_PACKERS, Operator
-from stepfuse.errors import InvalidArgumentError, UnsupportedError
+from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
 
 _DTYPES = {
     torch.float32: abi.STEPFUSE_DTYPE_F32,
@@ -104,20 +104,16 @@ def launch(
         try:
             operator.run(fields, max_workspace_bytes)
             return
-        except UnsupportedError as error:
-            # A refused call has done nothing, and its message is "<function>: <field> ...".
-            field = str(error).split()[1]
-            refused = fields[field] if field in inputs else None
-            if not isinstance(refused, Tensor) or refused.is_contiguous():
+        except Error as error:  # a refused call has done nothing, so it can be made again
+            refused = fields[error.field] if error.field in inputs else None
+            if not isinstance(refused, Tensor):
                 raise
-            fields[field] = refused.contiguous()
-        except InvalidArgumentError as error:
-            # Autograd's zero tensors have no memory.
-            field = str(error).split()[1]
-            refused = fields.get(field)
-            if not isinstance(refused, Tensor) or not refused._is_zerotensor():
+            if error.kind == abi.STEPFUSE_ERROR_LAYOUT and not refused.is_contiguous():
+                fields[error.field] = refused.contiguous()
+            elif error.kind == abi.STEPFUSE_ERROR_NULL_DATA and refused._is_zerotensor():
+                fields[error.field] = refused.new_zeros(refused.shape)
+            else:
                 raise
-            fields[field] = refused.new_zeros(refused.shape)
 
 
 def has_values(tensor: Tensor) -> bool:

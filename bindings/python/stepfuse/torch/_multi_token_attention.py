@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._attention import convolved_length
+from stepfuse._shapes import convolved_length
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import as_parameter
 from stepfuse.torch._autograd import Gradients, backward_of

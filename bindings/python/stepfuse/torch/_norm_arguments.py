@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse._modulation_shape import refuse_ambiguous
+from stepfuse._shapes import refuse_ambiguous
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.torch._arguments import as_parameter
 

@@ -29,11 +29,18 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    field: Option<String>,
+    fault: sys::stepfuse_error_kind,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message }
+        Self {
+            kind,
+            message,
+            field: None,
+            fault: sys::STEPFUSE_ERROR_OTHER,
+        }
     }
 
     pub(crate) fn invalid(message: String) -> Self {
@@ -47,6 +54,16 @@ impl Error {
     /// What sort of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The argument struct's field at fault, if the library named one.
+    pub fn field(&self) -> Option<&str> {
+        self.field.as_deref()
+    }
+
+    /// What was wrong with it: the library's kind of error, a `sys::STEPFUSE_ERROR_*` constant.
+    pub fn fault(&self) -> sys::stepfuse_error_kind {
+        self.fault
     }
 }
 
@@ -67,7 +84,18 @@ pub(crate) fn check(status: sys::stepfuse_status) -> Result<()> {
         sys::STEPFUSE_WORKSPACE_TOO_SMALL => ErrorKind::WorkspaceTooSmall,
         _ => ErrorKind::BackendFailure,
     };
-    // SAFETY: the message is never null, and is copied before this thread can fail again.
-    let message = unsafe { CStr::from_ptr(sys::stepfuse_last_error()) };
-    Err(Error::new(kind, message.to_string_lossy().into_owned()))
+    // SAFETY: the strings are never null, and are copied before this thread can fail again.
+    let (message, field, fault) = unsafe {
+        (
+            CStr::from_ptr(sys::stepfuse_last_error()).to_string_lossy(),
+            CStr::from_ptr(sys::stepfuse_last_error_field()).to_string_lossy(),
+            sys::stepfuse_last_error_kind(),
+        )
+    };
+    Err(Error {
+        kind,
+        message: message.into_owned(),
+        field: (!field.is_empty()).then(|| field.into_owned()),
+        fault,
+    })
 }

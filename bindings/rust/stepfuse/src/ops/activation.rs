@@ -11,7 +11,7 @@ choice! {
     enum Approximation;
     /// `STEPFUSE_APPROXIMATION_NONE`: gelu(x) = x (1 + erf(x / sqrt(2))) / 2.
     None = STEPFUSE_APPROXIMATION_NONE;
-    /// `STEPFUSE_APPROXIMATION_TANH`.
+    /// `STEPFUSE_APPROXIMATION_TANH`: x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2: Gemma.
     Tanh = STEPFUSE_APPROXIMATION_TANH;
 }
 
@@ -30,7 +30,7 @@ operator! {
     input gate();
     /// `up`: like gate.
     input up();
-    /// `gate_up`: \[..., 2 \* width\] float: gate, then up.
+    /// `gate_up`: \[..., 2 \* width\] float; packs gate and up.
     input gate_up();
     /// `y`: out \[..., width\] T; may be gate or up.
     output y();
@@ -58,11 +58,11 @@ operator! {
 
     /// `dy`: \[..., width\] T.
     input dy();
-    /// `gate`.
+    /// `gate`: \[..., width\] float.
     input gate();
-    /// `up`.
+    /// `up`: like gate.
     input up();
-    /// `gate_up`.
+    /// `gate_up`: \[..., 2 \* width\] float; packs gate and up.
     input gate_up();
     /// `dgate`: optional out, like dy; may be gate or dy.
     output dgate();
@@ -76,7 +76,7 @@ operator! {
     in_place dup_overwriting_up(dup, up);
     /// Gives one view as both `dy` and `dup`, which replaces it.
     in_place dup_overwriting_dy(dup, dy);
-    /// `dgate_up`: optional out \[..., 2 \* width\] T; may be gate_up.
+    /// `dgate_up`: optional out \[..., 2 \* width\] T; packs dgate and dup; may be gate_up.
     output dgate_up();
     /// Gives one view as both `gate_up` and `dgate_up`, which replaces it.
     in_place dgate_up_overwriting_gate_up(dgate_up, gate_up);
@@ -84,9 +84,9 @@ operator! {
     output y();
     /// Gives one view as both `dy` and `y`, which replaces it.
     in_place y_overwriting_dy(y, dy);
-    /// `gate_multiplier`.
+    /// `gate_multiplier`: default 1.
     number gate_multiplier(f64);
-    /// `down_multiplier`.
+    /// `down_multiplier`: default 1.
     number down_multiplier(f64);
 }
 
@@ -105,7 +105,7 @@ operator! {
     input gate();
     /// `up`: like gate.
     input up();
-    /// `gate_up`: \[..., 2 \* width\] float: gate, then up.
+    /// `gate_up`: \[..., 2 \* width\] float; packs gate and up.
     input gate_up();
     /// `y`: out \[..., width\] T; may be gate or up.
     output y();
@@ -130,11 +130,11 @@ operator! {
 
     /// `dy`: \[..., width\] T.
     input dy();
-    /// `gate`.
+    /// `gate`: \[..., width\] float.
     input gate();
-    /// `up`.
+    /// `up`: like gate.
     input up();
-    /// `gate_up`.
+    /// `gate_up`: \[..., 2 \* width\] float; packs gate and up.
     input gate_up();
     /// `dgate`: optional out, like dy; may be gate or dy.
     output dgate();
@@ -148,7 +148,7 @@ operator! {
     in_place dup_overwriting_up(dup, up);
     /// Gives one view as both `dy` and `dup`, which replaces it.
     in_place dup_overwriting_dy(dup, dy);
-    /// `dgate_up`: optional out \[..., 2 \* width\] T; may be gate_up.
+    /// `dgate_up`: optional out \[..., 2 \* width\] T; packs dgate and dup; may be gate_up.
     output dgate_up();
     /// Gives one view as both `gate_up` and `dgate_up`, which replaces it.
     in_place dgate_up_overwriting_gate_up(dgate_up, gate_up);
@@ -156,6 +156,6 @@ operator! {
     output y();
     /// Gives one view as both `dy` and `y`, which replaces it.
     in_place y_overwriting_dy(y, dy);
-    /// `approximate`.
+    /// `approximate`: default NONE.
     choice approximate(super::activation::Approximation);
 }

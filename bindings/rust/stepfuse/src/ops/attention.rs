@@ -32,7 +32,7 @@ operator! {
     input bias();
     /// `y`: out \[batch, out_channels, outputs, outputs\] T.
     output y();
-    /// `probabilities`: optional out, like scores; may be scores. For the backward pass.
+    /// `probabilities`: optional out, like scores; may be scores: for the backward pass.
     output probabilities();
     /// Gives one view as both `scores` and `probabilities`, which replaces it.
     in_place probabilities_overwriting_scores(probabilities, scores);
@@ -65,31 +65,31 @@ operator! {
 
     /// `dy`: \[batch, out_channels, outputs, outputs\] T.
     input dy();
-    /// `probabilities`: \[batch, channels, length, length\] float, from the forward pass.
+    /// `probabilities`: \[batch, channels, length, length\] float: from the forward pass.
     input probabilities();
-    /// `weight`.
+    /// `weight`: \[out_channels, channels / groups, height, width\] parameter.
     input weight();
     /// `dscores`: optional out, like probabilities.
     output dscores();
-    /// `dweight`: optional out, a parameter of weight's shape.
+    /// `dweight`: optional out \[out_channels, channels / groups, height, width\] parameter.
     output dweight();
     /// `dbias`: optional out \[out_channels\] parameter.
     output dbias();
-    /// `sparse`.
+    /// `sparse`: sparsemax in place of softmax.
     flag sparse();
-    /// `groups`.
+    /// `groups`: divides both channel counts; default 1.
     number groups(i64);
-    /// `stride_height`.
+    /// `stride_height`: default 1.
     number stride_height(i64);
-    /// `stride_width`.
+    /// `stride_width`: default 1.
     number stride_width(i64);
-    /// `padding_height`.
+    /// `padding_height`: zeros on either side; default 0.
     number padding_height(i64);
-    /// `padding_width`.
+    /// `padding_width`: default 0.
     number padding_width(i64);
-    /// `dilation_height`.
+    /// `dilation_height`: default 1.
     number dilation_height(i64);
-    /// `dilation_width`.
+    /// `dilation_width`: default 1.
     number dilation_width(i64);
     /// `accumulate`: add to dweight and dbias.
     flag accumulate();

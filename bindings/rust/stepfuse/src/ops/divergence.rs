@@ -25,15 +25,15 @@ operator! {
     input x();
     /// `target`: like x.
     input target();
-    /// `row_mask`: optional \[...\] U8 or index, at any one constant stride: 0 drops.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
-    /// `loss`: out, one F32; with NONE, like x, and may be x or target.
+    /// `loss`: out, one F32; with NONE, like x; may be x or target.
     output loss();
     /// Gives one view as both `x` and `loss`, which replaces it.
     in_place loss_overwriting_x(loss, x);
     /// Gives one view as both `target` and `loss`, which replaces it.
     in_place loss_overwriting_target(loss, target);
-    /// `log_target`.
+    /// `log_target`: target holds log-probabilities.
     flag log_target();
     /// `reduction`: default MEAN.
     choice reduction(super::loss::Reduction);
@@ -54,7 +54,7 @@ operator! {
     input x();
     /// `target`: \[..., width\] float.
     input target();
-    /// `row_mask`.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
     /// `dloss`: default 1.
     scalar dloss();
@@ -72,9 +72,9 @@ operator! {
     in_place dtarget_overwriting_target(dtarget, target);
     /// Gives one view as both `delement_loss` and `dtarget`, which replaces it.
     in_place dtarget_overwriting_delement_loss(dtarget, delement_loss);
-    /// `log_target`.
+    /// `log_target`: target holds log-probabilities.
     flag log_target();
-    /// `reduction`.
+    /// `reduction`: default MEAN.
     choice reduction(super::loss::Reduction);
 }
 
@@ -98,9 +98,9 @@ operator! {
     input x();
     /// `target`: like x: the teacher's.
     input target();
-    /// `row_mask`: optional \[...\] U8 or index, at any one constant stride: 0 drops.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
-    /// `loss`: out, one F32; with NONE, like x, and may be x or target.
+    /// `loss`: out, one F32; with NONE, like x; may be x or target.
     output loss();
     /// Gives one view as both `x` and `loss`, which replaces it.
     in_place loss_overwriting_x(loss, x);
@@ -130,7 +130,7 @@ operator! {
     input x();
     /// `target`: like x.
     input target();
-    /// `row_mask`.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
     /// `dloss`: default 1.
     scalar dloss();
@@ -168,9 +168,9 @@ operator! {
     input x();
     /// `target`: like x.
     input target();
-    /// `row_mask`: optional \[...\] U8 or index, at any one constant stride: 0 drops.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
-    /// `loss`: out, one F32; with NONE, like x, and may be x or target.
+    /// `loss`: out, one F32; with NONE, like x; may be x or target.
     output loss();
     /// Gives one view as both `x` and `loss`, which replaces it.
     in_place loss_overwriting_x(loss, x);
@@ -193,7 +193,7 @@ operator! {
     input x();
     /// `target`: like x.
     input target();
-    /// `row_mask`.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
     /// `dloss`: default 1.
     scalar dloss();
@@ -244,23 +244,23 @@ operator! {
     input teacher_x();
     /// `teacher_weight`: \[vocab, teacher_hidden\] parameter.
     input teacher_weight();
-    /// `row_mask`: optional \[...\] U8 or index, at any one constant stride: 0 drops.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
     /// `beta`: in \[0, 1\]; default 0.5.
     number beta(f64);
     /// `temperature`: positive; default 1.
     number temperature(f64);
-    /// `reduction`: BATCHMEAN (the default), SUM or NONE.
+    /// `reduction`: default BATCHMEAN; not MEAN.
     choice reduction(super::loss::Reduction);
-    /// `loss`: out, one F32; not with NONE.
+    /// `loss`: optional out, one F32; not with NONE.
     output loss();
-    /// `token_loss`: out \[...\] F32.
+    /// `token_loss`: optional out \[...\] F32.
     output token_loss();
     /// `dloss`: default 1.
     scalar dloss();
-    /// `dx`: out, like x.
+    /// `dx`: optional out, like x.
     output dx();
-    /// `dweight`: out \[vocab, hidden\] parameter.
+    /// `dweight`: optional out \[vocab, hidden\] parameter.
     output dweight();
     /// `accumulate`: add to dweight.
     flag accumulate();
@@ -276,21 +276,21 @@ operator! {
     struct LinearJsdBackward(stepfuse_linear_jsd_backward_args);
     fn linear_jsd_backward(stepfuse_linear_jsd_backward_init, stepfuse_linear_jsd_backward_workspace, stepfuse_linear_jsd_backward);
 
-    /// `x`.
+    /// `x`: \[..., hidden\] float.
     input x();
-    /// `weight`.
+    /// `weight`: \[vocab, hidden\] parameter.
     input weight();
-    /// `teacher_x`.
+    /// `teacher_x`: \[..., teacher_hidden\] T.
     input teacher_x();
-    /// `teacher_weight`.
+    /// `teacher_weight`: \[vocab, teacher_hidden\] parameter.
     input teacher_weight();
-    /// `row_mask`.
+    /// `row_mask`: optional \[...\] U8 or index: at any one constant stride; 0 drops the row.
     input row_mask();
-    /// `beta`.
+    /// `beta`: in \[0, 1\]; default 0.5.
     number beta(f64);
-    /// `temperature`.
+    /// `temperature`: positive; default 1.
     number temperature(f64);
-    /// `reduction`.
+    /// `reduction`: default BATCHMEAN; not MEAN.
     choice reduction(super::loss::Reduction);
     /// `dloss`: default 1.
     scalar dloss();

@@ -30,9 +30,9 @@ operator! {
     struct Copy(stepfuse_copy_args);
     fn copy(stepfuse_copy_init, stepfuse_copy_workspace, stepfuse_copy);
 
-    /// `x`.
+    /// `x`: \[...\] of any dtype.
     input x();
-    /// `out`: out; may be x.
+    /// `out`: out \[...\] of any dtype; may be x.
     output out();
     /// Gives one view as both `x` and `out`, which replaces it.
     in_place out_overwriting_x(out, x);
@@ -47,11 +47,11 @@ operator! {
     struct ScaleAdd(stepfuse_scale_add_args);
     fn scale_add(stepfuse_scale_add_init, stepfuse_scale_add_workspace, stepfuse_scale_add);
 
-    /// `x`.
+    /// `x`: \[...\] float.
     input x();
-    /// `y`: optional.
+    /// `y`: optional \[...\] float.
     input y();
-    /// `out`: out; may be x or y.
+    /// `out`: out \[...\] float; may be x or y.
     output out();
     /// Gives one view as both `x` and `out`, which replaces it.
     in_place out_overwriting_x(out, x);
@@ -63,9 +63,9 @@ operator! {
     scalar beta();
     /// `stochastic_rounding`: without bias, so small terms add up; out must be BF16.
     flag stochastic_rounding();
-    /// `seed`.
+    /// `seed`: of the random bits.
     number seed(u64);
-    /// `first_index`.
+    /// `first_index`: where the output starts in the random bits.
     number first_index(u64);
 }
 
@@ -78,7 +78,7 @@ operator! {
     struct Fill(stepfuse_fill_args);
     fn fill(stepfuse_fill_init, stepfuse_fill_workspace, stepfuse_fill);
 
-    /// `out`: out, float; with CONSTANT, an integer dtype too, if it holds shift.
+    /// `out`: out \[...\] float: with CONSTANT, an integer dtype too, if it holds shift.
     output out();
     /// `distribution`: default CONSTANT.
     choice distribution(super::elementwise::Distribution);
@@ -86,8 +86,8 @@ operator! {
     number shift(f64);
     /// `scale`: default 1.
     number scale(f64);
-    /// `seed`.
+    /// `seed`: of the random bits.
     number seed(u64);
-    /// `first_index`.
+    /// `first_index`: where the output starts in the random bits.
     number first_index(u64);
 }

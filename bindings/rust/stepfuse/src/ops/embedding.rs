@@ -16,9 +16,9 @@ operator! {
     struct EmbeddingForward(stepfuse_embedding_forward_args);
     fn embedding_forward(stepfuse_embedding_forward_init, stepfuse_embedding_forward_workspace, stepfuse_embedding_forward);
 
-    /// `ids`: \[...\] index, at any one constant stride.
+    /// `ids`: \[...\] index; below vocab: at any one constant stride.
     input ids();
-    /// `weight`: \[vocab, width\], of y's dtype or F32.
+    /// `weight`: \[vocab, width\] float: of y's dtype or F32.
     input weight();
     /// `y`: out \[..., width\] float.
     output y();
@@ -42,8 +42,8 @@ operator! {
     input ids();
     /// `dweight`: optional out \[vocab, width\] parameter.
     output dweight();
-    /// `padding_index`: an id that adds nothing; default -1.
+    /// `padding_index`: an id that adds nothing; default -1, which means none.
     number padding_index(i64);
-    /// `accumulate`: add to dweight, touching only the rows that ids name.
+    /// `accumulate`: add to dweight: touches only the rows that ids name.
     flag accumulate();
 }

@@ -54,7 +54,7 @@ operator! {
     in_place dweight_overwriting_dfolded(dweight, dfolded);
     /// `dnorm_weight`: optional out \[inputs\] parameter.
     output dnorm_weight();
-    /// `weight_offset`.
+    /// `weight_offset`: default 0; Gemma has 1.
     number weight_offset(f64);
     /// `accumulate`: add to dweight and dnorm_weight.
     flag accumulate();
@@ -81,7 +81,7 @@ operator! {
     input bias();
     /// `y`: out \[..., outputs\] T.
     output y();
-    /// `rstd`: optional out \[...\] F32, for the backward pass.
+    /// `rstd`: optional out \[...\] F32: for the backward pass.
     output rstd();
     /// `eps`: default 2^-23.
     number eps(f64);

@@ -6,7 +6,7 @@
 //! FP8 matrix products, with one scale for each tensor. core.h has the rules that all operators
 //! share. "FP8" is E4M3 or E5M2, which no other operator takes but stepfuse_copy, bit for bit.
 //!
-//! A product takes two steps, neither of which reads a value on the host: quantise each factor, and
+//! A product takes two steps, neither of which reads a value on the host: quantise each operand, and
 //! multiply.
 //! ```
 
@@ -44,11 +44,11 @@ operator! {
     input x();
     /// `amax`: optional, one F32: x's largest magnitude.
     input amax();
-    /// `guess`: optional, one F32. Not with amax.
+    /// `guess`: optional, one F32: not with amax.
     input guess();
     /// `q`: optional out \[rows, width\] FP8.
     output q();
-    /// `q_transposed`: optional out \[width, rows\] FP8, of q's dtype. Needed without q.
+    /// `q_transposed`: optional out \[width, rows\] FP8: of q's dtype. Needed without q.
     output q_transposed();
     /// `scale`: out, one F32; may be guess.
     output scale();
@@ -71,7 +71,7 @@ operator! {
     input guess();
     /// `q`: optional out \[rows, width\] FP8.
     output q();
-    /// `q_transposed`: optional out \[width, rows\] FP8, of q's dtype. Needed without q.
+    /// `q_transposed`: optional out \[width, rows\] FP8: of q's dtype. Needed without q.
     output q_transposed();
     /// `scale`: out, one F32; may be guess.
     output scale();
@@ -91,7 +91,7 @@ operator! {
 
     /// `dy`: \[rows, width\] T.
     input dy();
-    /// `gate_up`: as in the forward pass.
+    /// `gate_up`: \[rows, 2 \* width\] float: gate, then up.
     input gate_up();
     /// `guess`: optional, one F32.
     input guess();
@@ -99,7 +99,7 @@ operator! {
     input y_scale();
     /// `q`: optional out \[rows, 2 \* width\] FP8.
     output q();
-    /// `q_transposed`: optional out \[2 \* width, rows\], likewise.
+    /// `q_transposed`: optional out \[2 \* width, rows\] FP8: as in the forward pass.
     output q_transposed();
     /// `scale`: out, one F32; may be guess.
     output scale();
@@ -132,7 +132,7 @@ operator! {
     input b_scale();
     /// `addend`: optional, like out.
     input addend();
-    /// `out`: out \[m, n\] float; may be addend, to accumulate.
+    /// `out`: out \[m, n\] float; may be addend: to accumulate.
     output out();
     /// Gives one view as both `addend` and `out`, which replaces it.
     in_place out_overwriting_addend(out, addend);

@@ -49,11 +49,11 @@ operator! {
 
     /// `logits`: \[..., vocab\] float.
     input logits();
-    /// `target`: \[...\] index.
+    /// `target`: \[...\] index; below vocab: or ignore_index.
     input target();
     /// `class_weight`: optional \[vocab\] parameter.
     input class_weight();
-    /// `token_weight`: optional \[...\] float; not counted in Z or n.
+    /// `token_weight`: optional \[...\] float: not counted in Z or n.
     input token_weight();
     /// `ignore_index`: default -100.
     number ignore_index(i64);
@@ -61,27 +61,27 @@ operator! {
     number label_smoothing(f64);
     /// `z_loss_scale`: default 0.
     number z_loss_scale(f64);
-    /// `softcap`: default 0, off.
+    /// `softcap`: default 0, which means no cap.
     number softcap(f64);
-    /// `reduction`: default MEAN.
+    /// `reduction`: default MEAN; not BATCHMEAN.
     choice reduction(super::loss::Reduction);
-    /// `denominator`: MEAN only; default value 0, which means Z and n.
+    /// `denominator`: MEAN only; default 0, which means Z and n.
     scalar denominator();
-    /// `loss`: out, one F32; not with NONE.
+    /// `loss`: optional out, one F32; not with NONE.
     output loss();
-    /// `z_loss`: out, one F32; not with NONE.
+    /// `z_loss`: optional out, one F32; not with NONE.
     output z_loss();
-    /// `token_loss`: out \[...\] F32.
+    /// `token_loss`: optional out \[...\] F32.
     output token_loss();
-    /// `lse`: out \[...\] F32: L, for the backward pass.
+    /// `lse`: optional out \[...\] F32: L, for the backward pass.
     output lse();
-    /// `prediction`: out \[...\] index: argmax z, the lowest on a tie.
+    /// `prediction`: optional out \[...\] index: argmax z, the lowest on a tie.
     output prediction();
-    /// `invalid_count`: in and out, one I32: added to, so one can serve a step.
+    /// `invalid_count`: optional in and out, one I32: added to, so one can serve a step.
     output invalid_count();
     /// `dloss`: default 1.
     scalar dloss();
-    /// `dlogits`: out, like logits; may be logits.
+    /// `dlogits`: optional out, like logits; may be logits.
     output dlogits();
     /// Gives one view as both `logits` and `dlogits`, which replaces it.
     in_place dlogits_overwriting_logits(dlogits, logits);
@@ -97,25 +97,25 @@ operator! {
     struct CrossEntropyBackward(stepfuse_cross_entropy_backward_args);
     fn cross_entropy_backward(stepfuse_cross_entropy_backward_init, stepfuse_cross_entropy_backward_workspace, stepfuse_cross_entropy_backward);
 
-    /// `logits`.
+    /// `logits`: \[..., vocab\] float.
     input logits();
-    /// `target`.
+    /// `target`: \[...\] index; below vocab: or ignore_index.
     input target();
-    /// `class_weight`.
+    /// `class_weight`: optional \[vocab\] parameter.
     input class_weight();
-    /// `token_weight`.
+    /// `token_weight`: optional \[...\] float: not counted in Z or n.
     input token_weight();
-    /// `ignore_index`.
+    /// `ignore_index`: default -100.
     number ignore_index(i64);
-    /// `label_smoothing`.
+    /// `label_smoothing`: in \[0, 1\]; default 0.
     number label_smoothing(f64);
-    /// `z_loss_scale`.
+    /// `z_loss_scale`: default 0.
     number z_loss_scale(f64);
-    /// `softcap`.
+    /// `softcap`: default 0, which means no cap.
     number softcap(f64);
-    /// `reduction`.
+    /// `reduction`: default MEAN; not BATCHMEAN.
     choice reduction(super::loss::Reduction);
-    /// `denominator`.
+    /// `denominator`: MEAN only; default 0, which means Z and n.
     scalar denominator();
     /// `lse`: \[...\] F32.
     input lse();
@@ -154,47 +154,47 @@ operator! {
     input weight();
     /// `bias`: optional \[vocab\] parameter.
     input bias();
-    /// `target`.
+    /// `target`: \[...\] index; below vocab: or ignore_index.
     input target();
-    /// `class_weight`.
+    /// `class_weight`: optional \[vocab\] parameter.
     input class_weight();
-    /// `token_weight`.
+    /// `token_weight`: optional \[...\] float: not counted in Z or n.
     input token_weight();
-    /// `ignore_index`.
+    /// `ignore_index`: default -100.
     number ignore_index(i64);
-    /// `label_smoothing`.
+    /// `label_smoothing`: in \[0, 1\]; default 0.
     number label_smoothing(f64);
-    /// `z_loss_scale`.
+    /// `z_loss_scale`: default 0.
     number z_loss_scale(f64);
-    /// `softcap`.
+    /// `softcap`: default 0, which means no cap.
     number softcap(f64);
-    /// `reduction`.
+    /// `reduction`: default MEAN; not BATCHMEAN.
     choice reduction(super::loss::Reduction);
-    /// `denominator`.
+    /// `denominator`: MEAN only; default 0, which means Z and n.
     scalar denominator();
-    /// `max_kept_tokens`: An upper bound on the tokens that are not ignored: they are packed on the
-    /// device and no GEMM work goes to the rest. If more are kept, the last of them are invalid.
-    /// Default -1, no bound.
+    /// `max_kept_tokens`: An upper bound on the tokens that are not ignored. They are packed on the
+    /// device and no GEMM work goes to the rest. If more are kept, the last of them are invalid;
+    /// default -1, which means no bound.
     number max_kept_tokens(i64);
-    /// `loss`: out.
+    /// `loss`: optional out, one F32; not with NONE.
     output loss();
-    /// `z_loss`: out.
+    /// `z_loss`: optional out, one F32; not with NONE.
     output z_loss();
-    /// `token_loss`: out.
+    /// `token_loss`: optional out \[...\] F32.
     output token_loss();
-    /// `lse`: out.
+    /// `lse`: optional out \[...\] F32: L, for the backward pass.
     output lse();
-    /// `prediction`: out.
+    /// `prediction`: optional out \[...\] index: argmax z, the lowest on a tie.
     output prediction();
-    /// `invalid_count`: in and out.
+    /// `invalid_count`: optional in and out, one I32: added to.
     output invalid_count();
-    /// `dloss`.
+    /// `dloss`: default 1.
     scalar dloss();
-    /// `dx`: out, like x.
+    /// `dx`: optional out, like x.
     output dx();
-    /// `dweight`: out \[vocab, hidden\] parameter.
+    /// `dweight`: optional out \[vocab, hidden\] parameter.
     output dweight();
-    /// `dbias`: out \[vocab\] parameter; needs bias.
+    /// `dbias`: optional out \[vocab\] parameter; needs bias.
     output dbias();
     /// `accumulate`: add to dweight and dbias.
     flag accumulate();
@@ -210,44 +210,46 @@ operator! {
     struct LinearCrossEntropyBackward(stepfuse_linear_cross_entropy_backward_args);
     fn linear_cross_entropy_backward(stepfuse_linear_cross_entropy_backward_init, stepfuse_linear_cross_entropy_backward_workspace, stepfuse_linear_cross_entropy_backward);
 
-    /// `x`.
+    /// `x`: \[..., hidden\] float.
     input x();
-    /// `weight`.
+    /// `weight`: \[vocab, hidden\] parameter.
     input weight();
-    /// `bias`.
+    /// `bias`: optional \[vocab\] parameter.
     input bias();
-    /// `target`.
+    /// `target`: \[...\] index; below vocab: or ignore_index.
     input target();
-    /// `class_weight`.
+    /// `class_weight`: optional \[vocab\] parameter.
     input class_weight();
-    /// `token_weight`.
+    /// `token_weight`: optional \[...\] float: not counted in Z or n.
     input token_weight();
-    /// `ignore_index`.
+    /// `ignore_index`: default -100.
     number ignore_index(i64);
-    /// `label_smoothing`.
+    /// `label_smoothing`: in \[0, 1\]; default 0.
     number label_smoothing(f64);
-    /// `z_loss_scale`.
+    /// `z_loss_scale`: default 0.
     number z_loss_scale(f64);
-    /// `softcap`.
+    /// `softcap`: default 0, which means no cap.
     number softcap(f64);
-    /// `reduction`.
+    /// `reduction`: default MEAN; not BATCHMEAN.
     choice reduction(super::loss::Reduction);
-    /// `denominator`.
+    /// `denominator`: MEAN only; default 0, which means Z and n.
     scalar denominator();
-    /// `max_kept_tokens`.
+    /// `max_kept_tokens`: An upper bound on the tokens that are not ignored. They are packed on the
+    /// device and no GEMM work goes to the rest. If more are kept, the last of them are invalid;
+    /// default -1, which means no bound.
     number max_kept_tokens(i64);
-    /// `lse`.
+    /// `lse`: \[...\] F32.
     input lse();
-    /// `dloss`.
+    /// `dloss`: default 1.
     scalar dloss();
-    /// `dtoken_loss`.
+    /// `dtoken_loss`: optional \[...\] float; NONE only.
     input dtoken_loss();
-    /// `dx`: out.
+    /// `dx`: optional out, like x.
     output dx();
-    /// `dweight`: out.
+    /// `dweight`: optional out \[vocab, hidden\] parameter.
     output dweight();
-    /// `dbias`: out.
+    /// `dbias`: optional out \[vocab\] parameter; needs bias.
     output dbias();
-    /// `accumulate`.
+    /// `accumulate`: add to dweight and dbias.
     flag accumulate();
 }

@@ -28,9 +28,9 @@ operator! {
     input a();
     /// `b`: \[..., k, n\] T.
     input b();
-    /// `addend`: optional, of out's shape and dtype.
+    /// `addend`: optional, like out.
     input addend();
-    /// `out`: out \[..., m, n\], T or F32; may be addend, to accumulate.
+    /// `out`: out \[..., m, n\] T or F32; may be addend: to accumulate.
     output out();
     /// Gives one view as both `addend` and `out`, which replaces it.
     in_place out_overwriting_addend(out, addend);

@@ -46,7 +46,7 @@ operator! {
     in_place y_overwriting_x(y, x);
     /// `activation`: default SILU.
     choice activation(super::mlp::Activation);
-    /// `tile_rows`: default 0, which leaves it to the library.
+    /// `tile_rows`: default 0, which means the library's choice.
     number tile_rows(i64);
 }
 
@@ -63,13 +63,13 @@ operator! {
 
     /// `dy`: like x.
     input dy();
-    /// `x`.
+    /// `x`: \[..., hidden\] float.
     input x();
-    /// `gate_weight`.
+    /// `gate_weight`: \[intermediate, hidden\] T.
     input gate_weight();
-    /// `up_weight`.
+    /// `up_weight`: like gate_weight.
     input up_weight();
-    /// `down_weight`.
+    /// `down_weight`: \[hidden, intermediate\] T.
     input down_weight();
     /// `dx`: optional out, like x; may be dy.
     output dx();
@@ -81,10 +81,10 @@ operator! {
     output dup_weight();
     /// `ddown_weight`: optional out \[hidden, intermediate\] parameter.
     output ddown_weight();
-    /// `activation`.
+    /// `activation`: default SILU.
     choice activation(super::mlp::Activation);
-    /// `tile_rows`.
+    /// `tile_rows`: default 0, which means the library's choice.
     number tile_rows(i64);
-    /// `accumulate`: add to the weights' gradients.
+    /// `accumulate`: add to dgate_weight, dup_weight and ddown_weight.
     flag accumulate();
 }

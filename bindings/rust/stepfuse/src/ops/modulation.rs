@@ -49,7 +49,7 @@ operator! {
     input dy();
     /// `x`: like dy; needed only for dscale.
     input x();
-    /// `scale`: as in the forward pass.
+    /// `scale`: optional modulation.
     input scale();
     /// `dx`: optional out, like dy; may be dy.
     output dx();

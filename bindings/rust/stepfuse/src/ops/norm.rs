@@ -38,13 +38,13 @@ operator! {
     output y();
     /// Gives one view as both `x` and `y`, which replaces it.
     in_place y_overwriting_x(y, x);
-    /// `sum`: optional out, like x: s. Needs residual; may be x or residual.
+    /// `sum`: optional out, like x; needs residual; may be x or residual: s.
     output sum();
     /// Gives one view as both `x` and `sum`, which replaces it.
     in_place sum_overwriting_x(sum, x);
     /// Gives one view as both `residual` and `sum`, which replaces it.
     in_place sum_overwriting_residual(sum, residual);
-    /// `rstd`: optional out \[...\] F32, for the backward pass.
+    /// `rstd`: optional out \[...\] F32: for the backward pass.
     output rstd();
     /// `eps`: default 2^-23.
     number eps(f64);
@@ -77,7 +77,7 @@ operator! {
     input dy();
     /// `x`: \[..., width\] float: the forward pass's s.
     input x();
-    /// `weight`: as in the forward pass.
+    /// `weight`: optional \[width\] parameter.
     input weight();
     /// `rstd`: \[...\] F32.
     input rstd();
@@ -91,13 +91,13 @@ operator! {
     in_place dx_overwriting_dsum(dx, dsum);
     /// `dweight`: optional out \[width\] parameter; needs weight.
     output dweight();
-    /// `weight_offset`.
+    /// `weight_offset`: default 0; Gemma has 1.
     number weight_offset(f64);
-    /// `rounding`.
+    /// `rounding`: default ONCE.
     choice rounding(super::norm::NormRounding);
     /// `accumulate`: add to dweight.
     flag accumulate();
-    /// `scale`: as in the forward pass.
+    /// `scale`: optional modulation.
     input scale();
     /// `dscale`: optional out modulation; needs scale.
     output dscale();
@@ -131,9 +131,9 @@ operator! {
     output y();
     /// Gives one view as both `x` and `y`, which replaces it.
     in_place y_overwriting_x(y, x);
-    /// `mean`: optional out \[...\] F32, for the backward pass.
+    /// `mean`: optional out \[...\] F32: for the backward pass.
     output mean();
-    /// `rstd`: optional out \[...\] F32, for the backward pass.
+    /// `rstd`: optional out \[...\] F32: for the backward pass.
     output rstd();
     /// `eps`: default 1e-5.
     number eps(f64);
@@ -154,11 +154,11 @@ operator! {
     input dy();
     /// `x`: \[..., width\] float.
     input x();
-    /// `weight`: as in the forward pass.
+    /// `weight`: optional \[width\] parameter.
     input weight();
-    /// `bias`: as in the forward pass; it matters only to dscale.
+    /// `bias`: optional \[width\] parameter: it matters only to dscale.
     input bias();
-    /// `scale`: as in the forward pass.
+    /// `scale`: optional modulation.
     input scale();
     /// `mean`: \[...\] F32.
     input mean();
@@ -209,9 +209,9 @@ operator! {
     output y();
     /// Gives one view as both `x` and `y`, which replaces it.
     in_place y_overwriting_x(y, x);
-    /// `mean`: optional out \[batch, groups\] F32, for the backward pass.
+    /// `mean`: optional out \[batch, groups\] F32: for the backward pass.
     output mean();
-    /// `rstd`: optional out \[batch, groups\] F32, for the backward pass.
+    /// `rstd`: optional out \[batch, groups\] F32: for the backward pass.
     output rstd();
     /// `groups`: divides channels; default 1.
     number groups(i64);
@@ -231,9 +231,9 @@ operator! {
 
     /// `dy`: like x.
     input dy();
-    /// `x`.
+    /// `x`: \[batch, channels, ...\] float.
     input x();
-    /// `weight`.
+    /// `weight`: optional \[channels\] parameter.
     input weight();
     /// `mean`: \[batch, groups\] F32.
     input mean();
@@ -247,7 +247,7 @@ operator! {
     output dweight();
     /// `dbias`: optional out \[channels\] parameter.
     output dbias();
-    /// `groups`.
+    /// `groups`: divides channels; default 1.
     number groups(i64);
     /// `accumulate`: add to dweight and dbias.
     flag accumulate();

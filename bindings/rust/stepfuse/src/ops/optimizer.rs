@@ -17,7 +17,7 @@ operator! {
     struct SumSquares(stepfuse_sum_squares_args);
     fn sum_squares(stepfuse_sum_squares_init, stepfuse_sum_squares_workspace, stepfuse_sum_squares);
 
-    /// `x`: float, dense, of any shape and size.
+    /// `x`: \[...\] float: dense, of any size.
     input x();
     /// `out`: out, one F32.
     output out();
@@ -37,19 +37,19 @@ operator! {
     struct ClipFactor(stepfuse_clip_factor_args);
     fn clip_factor(stepfuse_clip_factor_init, stepfuse_clip_factor_workspace, stepfuse_clip_factor);
 
-    /// `sum_squares`: F32 of any shape, at one constant stride.
+    /// `sum_squares`: \[...\] F32: at one constant stride.
     input sum_squares();
     /// `grad_scale`: default 1; the inverse of a loss scale.
     scalar grad_scale();
-    /// `max_norm`: default 0, no clipping.
+    /// `max_norm`: default 0, which means no clipping.
     number max_norm(f64);
-    /// `norm`: out, one F32.
+    /// `norm`: optional out, one F32.
     output norm();
-    /// `factor`: out, one F32.
+    /// `factor`: optional out, one F32.
     output factor();
-    /// `skip`: out, one I32: 0 or 1.
+    /// `skip`: optional out, one I32: 0 or 1.
     output skip();
-    /// `step`: in and out, one index: the updates made; + 1 unless skip.
+    /// `step`: optional in and out, one index: the updates made; + 1 unless skip.
     output step();
 }
 
@@ -69,15 +69,15 @@ operator! {
     struct Adamw(stepfuse_adamw_args);
     fn adamw(stepfuse_adamw_init, stepfuse_adamw_workspace, stepfuse_adamw);
 
-    /// `param`: in and out, float; F16 needs master. With master: out, round(p).
+    /// `param`: in and out \[...\] float: F16 needs master. With master it receives round(p).
     output param();
-    /// `master`: optional in and out, F32.
+    /// `master`: optional in and out \[...\] F32.
     output master();
-    /// `grad`: float.
+    /// `grad`: \[...\] float.
     input grad();
-    /// `exp_avg`: in and out, F32 or BF16: m.
+    /// `exp_avg`: in and out \[...\] F32 or BF16: m.
     output exp_avg();
-    /// `exp_avg_sq`: in and out, of exp_avg's dtype: v.
+    /// `exp_avg_sq`: in and out, like exp_avg: v.
     output exp_avg_sq();
     /// `lr`: default 1e-3.
     scalar lr();

@@ -30,7 +30,7 @@ operator! {
     struct ConvRotQuantize(stepfuse_conv_rot_quantize_args);
     fn conv_rot_quantize(stepfuse_conv_rot_quantize_init, stepfuse_conv_rot_quantize_workspace, stepfuse_conv_rot_quantize);
 
-    /// `x`: \[..., width\] float, with width a multiple of 256.
+    /// `x`: \[..., width\] float: width is a multiple of 256.
     input x();
     /// `q`: out \[..., width\] I8.
     output q();
@@ -47,7 +47,7 @@ operator! {
     struct ConvRotDequantize(stepfuse_conv_rot_dequantize_args);
     fn conv_rot_dequantize(stepfuse_conv_rot_dequantize_init, stepfuse_conv_rot_dequantize_workspace, stepfuse_conv_rot_dequantize);
 
-    /// `q`: \[..., width\] I8, with width a multiple of 256.
+    /// `q`: \[..., width\] I8: width is a multiple of 256.
     input q();
     /// `scale`: \[...\] F32.
     input scale();

@@ -55,21 +55,22 @@ operator! {
     struct RopeForward(stepfuse_rope_forward_args);
     fn rope_forward(stepfuse_rope_forward_init, stepfuse_rope_forward_workspace, stepfuse_rope_forward);
 
-    /// `q`.
+    /// `q`: \[..., seq, heads, head_dim\] float.
     input q();
-    /// `k`: optional, of q's dtype.
+    /// `k`: optional \[..., seq, k_heads, head_dim\] T.
     input k();
-    /// `cos`.
+    /// `cos`: \[..., rows, rotary_dim / 2\] float.
     input cos();
-    /// `sin`.
+    /// `sin`: like cos.
     input sin();
-    /// `positions`: optional \[seq\] or \[1 or batch, seq\] index, any strides.
+    /// `positions`: optional \[..., seq\] index; below rows: \[seq\] or \[1 or batch, seq\], with
+    /// any strides.
     input positions();
     /// `q_out`: out, like q; may be q.
     output q_out();
     /// Gives one view as both `q` and `q_out`, which replaces it.
     in_place q_out_overwriting_q(q_out, q);
-    /// `k_out`: out with k, like k; may be k.
+    /// `k_out`: out, like k; may be k: only with k.
     output k_out();
     /// Gives one view as both `k` and `k_out`, which replaces it.
     in_place k_out_overwriting_k(k_out, k);
@@ -77,14 +78,14 @@ operator! {
     choice style(super::rope::RopeStyle);
     /// `rotary_dim`: even; default 0, which means head_dim.
     number rotary_dim(i64);
-    /// `time_pairs`: M-RoPE's sections, which add up to rotary_dim / 2. Default all 0: there are
+    /// `time_pairs`: M-RoPE's three sections add up to rotary_dim / 2, or are all 0 when there are
     /// none.
     number time_pairs(i64);
     /// `height_pairs`.
     number height_pairs(i64);
     /// `width_pairs`.
     number width_pairs(i64);
-    /// `full_width`.
+    /// `full_width`: the tables have rotary_dim columns.
     flag full_width();
 }
 
@@ -97,35 +98,37 @@ operator! {
     struct RopeBackward(stepfuse_rope_backward_args);
     fn rope_backward(stepfuse_rope_backward_init, stepfuse_rope_backward_workspace, stepfuse_rope_backward);
 
-    /// `dq_out`: needed for dq.
+    /// `dq_out`: \[..., seq, heads, head_dim\] float; needed only for dq.
     input dq_out();
-    /// `dk_out`: needed for dk.
+    /// `dk_out`: \[..., seq, k_heads, head_dim\] T; needed only for dk.
     input dk_out();
-    /// `cos`.
+    /// `cos`: \[..., rows, rotary_dim / 2\] float.
     input cos();
-    /// `sin`.
+    /// `sin`: like cos.
     input sin();
-    /// `positions`.
+    /// `positions`: optional \[..., seq\] index; below rows: \[seq\] or \[1 or batch, seq\], with
+    /// any strides.
     input positions();
-    /// `dq`: optional out; may be dq_out.
+    /// `dq`: optional out, like dq_out; may be dq_out.
     output dq();
     /// Gives one view as both `dq_out` and `dq`, which replaces it.
     in_place dq_overwriting_dq_out(dq, dq_out);
-    /// `dk`: optional out; may be dk_out.
+    /// `dk`: optional out, like dk_out; may be dk_out.
     output dk();
     /// Gives one view as both `dk_out` and `dk`, which replaces it.
     in_place dk_overwriting_dk_out(dk, dk_out);
-    /// `style`.
+    /// `style`: default HALF.
     choice style(super::rope::RopeStyle);
-    /// `rotary_dim`.
+    /// `rotary_dim`: even; default 0, which means head_dim.
     number rotary_dim(i64);
-    /// `time_pairs`.
+    /// `time_pairs`: M-RoPE's three sections add up to rotary_dim / 2, or are all 0 when there are
+    /// none.
     number time_pairs(i64);
     /// `height_pairs`.
     number height_pairs(i64);
     /// `width_pairs`.
     number width_pairs(i64);
-    /// `full_width`.
+    /// `full_width`: the tables have rotary_dim columns.
     flag full_width();
 }
 
@@ -140,31 +143,32 @@ operator! {
     struct QkNormRopeForward(stepfuse_qk_norm_rope_forward_args);
     fn qk_norm_rope_forward(stepfuse_qk_norm_rope_forward_init, stepfuse_qk_norm_rope_forward_workspace, stepfuse_qk_norm_rope_forward);
 
-    /// `q`.
+    /// `q`: \[..., seq, heads, head_dim\] float.
     input q();
-    /// `k`: optional, of q's dtype.
+    /// `k`: optional \[..., seq, k_heads, head_dim\] T.
     input k();
     /// `q_weight`: optional \[head_dim\] parameter.
     input q_weight();
     /// `k_weight`: optional \[head_dim\] parameter.
     input k_weight();
-    /// `cos`.
+    /// `cos`: \[..., rows, rotary_dim / 2\] float.
     input cos();
-    /// `sin`.
+    /// `sin`: like cos.
     input sin();
-    /// `positions`.
+    /// `positions`: optional \[..., seq\] index; below rows: \[seq\] or \[1 or batch, seq\], with
+    /// any strides.
     input positions();
     /// `q_out`: out, like q; may be q.
     output q_out();
     /// Gives one view as both `q` and `q_out`, which replaces it.
     in_place q_out_overwriting_q(q_out, q);
-    /// `k_out`: out with k, like k; may be k.
+    /// `k_out`: out, like k; may be k: only with k.
     output k_out();
     /// Gives one view as both `k` and `k_out`, which replaces it.
     in_place k_out_overwriting_k(k_out, k);
-    /// `style`.
+    /// `style`: default HALF.
     choice style(super::rope::RopeStyle);
-    /// `rotary_dim`.
+    /// `rotary_dim`: even; default 0, which means head_dim.
     number rotary_dim(i64);
     /// `eps`: default 2^-23.
     number eps(f64);
@@ -172,7 +176,7 @@ operator! {
     number weight_offset(f64);
     /// `rounding`.
     choice rounding(super::norm::NormRounding);
-    /// `full_width`.
+    /// `full_width`: the tables have rotary_dim columns.
     flag full_width();
 }
 
@@ -187,21 +191,22 @@ operator! {
 
     /// `dq_out`: like q.
     input dq_out();
-    /// `dk_out`: with k, like k.
+    /// `dk_out`: optional, like k: given with k.
     input dk_out();
-    /// `q`.
+    /// `q`: \[..., seq, heads, head_dim\] float.
     input q();
-    /// `k`.
+    /// `k`: optional \[..., seq, k_heads, head_dim\] T.
     input k();
-    /// `q_weight`.
+    /// `q_weight`: optional \[head_dim\] parameter.
     input q_weight();
-    /// `k_weight`.
+    /// `k_weight`: optional \[head_dim\] parameter.
     input k_weight();
-    /// `cos`.
+    /// `cos`: \[..., rows, rotary_dim / 2\] float.
     input cos();
-    /// `sin`.
+    /// `sin`: like cos.
     input sin();
-    /// `positions`.
+    /// `positions`: optional \[..., seq\] index; below rows: \[seq\] or \[1 or batch, seq\], with
+    /// any strides.
     input positions();
     /// `dq`: optional out, like q; may be dq_out.
     output dq();
@@ -215,11 +220,11 @@ operator! {
     output dq_weight();
     /// `dk_weight`: optional out \[head_dim\] parameter; needs k_weight.
     output dk_weight();
-    /// `style`.
+    /// `style`: default HALF.
     choice style(super::rope::RopeStyle);
-    /// `rotary_dim`.
+    /// `rotary_dim`: even; default 0, which means head_dim.
     number rotary_dim(i64);
-    /// `eps`.
+    /// `eps`: default 2^-23.
     number eps(f64);
     /// `weight_offset`.
     number weight_offset(f64);
@@ -227,7 +232,7 @@ operator! {
     choice rounding(super::norm::NormRounding);
     /// `accumulate`: add to dq_weight and dk_weight.
     flag accumulate();
-    /// `full_width`.
+    /// `full_width`: the tables have rotary_dim columns.
     flag full_width();
 }
 
@@ -245,8 +250,8 @@ operator! {
     output cos();
     /// `sin`: out, like cos.
     output sin();
-    /// `positions`: \[...\] index: each row's p. Optional up to rank 2, where it is the row's
-    /// number.
+    /// `positions`: optional \[...\] index: each row's p. Needed above rank 2; without it, p is the
+    /// row's number.
     input positions();
     /// `theta`: default 10000.
     number theta(f64);
@@ -254,7 +259,7 @@ operator! {
     choice scaling(super::rope::RopeScaling);
     /// `factor`: default 1.
     number factor(f64);
-    /// `original_max_position_embeddings`: needed by LLAMA3 and YARN.
+    /// `original_max_position_embeddings`: needed by LLAMA3 and YARN; default 0, which means unset.
     number original_max_position_embeddings(i64);
     /// `low_freq_factor`: LLAMA3; default 1.
     number low_freq_factor(f64);
@@ -264,11 +269,11 @@ operator! {
     number beta_fast(f64);
     /// `beta_slow`: YARN; default 1.
     number beta_slow(f64);
-    /// `attention_factor`: YARN's A; default 0, which derives it from factor and the next two.
+    /// `attention_factor`: YARN's A; default 0, which means derived from factor and the next two.
     number attention_factor(f64);
-    /// `mscale`: YARN; default 0, unset.
+    /// `mscale`: YARN; default 0, which means unset.
     number mscale(f64);
-    /// `mscale_all_dim`: YARN; default 0, unset.
+    /// `mscale_all_dim`: YARN; default 0, which means unset.
     number mscale_all_dim(f64);
     /// `truncate`: YARN; default 1.
     flag truncate();

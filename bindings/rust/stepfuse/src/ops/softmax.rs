@@ -51,11 +51,12 @@ operator! {
     in_place dx_overwriting_dy(dx, dy);
     /// Gives one view as both `y` and `dx`, which replaces it.
     in_place dx_overwriting_y(dx, y);
-    /// `scale`.
+    /// `scale`: default 1.
     number scale(f64);
-    /// `log`.
+    /// `log`: log-softmax.
     flag log();
-    /// `causal`.
+    /// `causal`: x is \[..., queries, width\] with queries \<= width, and entry (i, j) counts as
+    /// -inf where j \> i + width - queries.
     flag causal();
 }
 
