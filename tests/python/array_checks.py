@@ -1,6 +1,9 @@
 """Comparing NumPy or CuPy results with float64 references."""
 
+from functools import partial
+
 import numpy as np
+import torch
 
 # As a share of the largest expected value: two ulps for 16 bits. The library's own tests hold it
 # to its accuracy bar; these tell a right argument from a wrong one.
@@ -28,26 +31,31 @@ def assert_close(actual, expected, precision=None):
     np.testing.assert_allclose(exact(actual), expected, rtol=0, atol=tolerance, equal_nan=False)
 
 
-def finite_differences(function, inputs, upstream=1.0):
-    """The gradients of sum(upstream * function(*inputs)), by central differences."""
-    step = 1e-5
-    inputs = [exact(array) for array in inputs]
-    gradients = [np.empty_like(array) for array in inputs]
-    for array, gradient in zip(inputs, gradients, strict=True):
-        for index in np.ndindex(array.shape):
-            middle = array[index]
-            array[index] = middle + step
-            above = np.sum(upstream * function(*inputs))
-            array[index] = middle - step
-            below = np.sum(upstream * function(*inputs))
-            array[index] = middle
-            gradient[index] = (above - below) / (2 * step)
-    return gradients
+def tensor(value):
+    """An array as a CPU tensor, in float64 if it holds real numbers. Other values pass through."""
+    if not hasattr(value, "strides"):
+        return value
+    return torch.tensor(host(value).copy() if value.dtype.kind in "bic" else exact(value))
 
 
-def assert_gradients(actual, function, inputs, upstream=1.0, precision=None):
-    expected = finite_differences(function, inputs, upstream)
+def with_options(reference, **options):
+    return partial(reference, **{name: tensor(value) for name, value in options.items()})
+
+
+def evaluate(reference, *arguments, **options):
+    return with_options(reference, **options)(*map(tensor, arguments)).numpy()
+
+
+def assert_gradients(actual, formula, inputs, upstream=1.0, precision=None):
+    """`actual` must be the gradients of sum(upstream * formula(*inputs))."""
+    leaves = [tensor(array).requires_grad_() for array in inputs]
+    expected = torch.autograd.grad((tensor(upstream) * formula(*leaves)).sum(), leaves)
     for gradient, array, wanted in zip(actual, inputs, expected, strict=True):
         assert type(gradient) is type(array)
         assert gradient.dtype == array.dtype
         assert_close(gradient, wanted, precision)
+
+
+def assert_both_passes(formula, inputs, y, dy, gradients, precision=None):
+    assert_close(y, evaluate(formula, *inputs), precision)
+    assert_gradients(gradients, formula, inputs, dy, precision)

@@ -5,9 +5,11 @@ import re
 import numpy as np
 import pytest
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_equal, exact
+from array_checks import assert_close, assert_equal, evaluate, exact
+from reference.loss import linear_cross_entropy
+from reference.mlp import swiglu
+from reference.norm import rms_norm_of_rows
 from stepfuse import InvalidArgumentError, UnsupportedError
 
 
@@ -45,7 +47,7 @@ def test_views_are_not_copied(xp, normal, launches):
     assert stepfuse.swiglu_forward(gate, up, out=out) is out
     args = launches[0].args
     assert [args.gate.data, args.up.data, args.y.data] == [*map(address, (gate, up, out))]
-    assert_close(out, formulas.swiglu(exact(gate), exact(up)))
+    assert_close(out, evaluate(swiglu, gate, up))
 
 
 LAYOUTS = {
@@ -72,7 +74,7 @@ def test_several_awkward_inputs_at_once(xp, normal):
     x, weight = xp.broadcast_to(normal(4), (3, 4)), normal(4, 7).T
     target = xp.asarray(np.array([1, 5, 6]))[::-1]
     loss = stepfuse.linear_cross_entropy_forward(x, weight, target).loss
-    assert_close(loss, formulas.cross_entropy(exact(x) @ exact(weight).T, np.array([6, 5, 1])))
+    assert_close(loss, evaluate(linear_cross_entropy, x, weight, np.array([6, 5, 1])))
 
 
 @pytest.mark.parametrize("store", [misaligned, in_records, read_only, byte_swapped])
@@ -113,7 +115,7 @@ def test_a_reversed_axis_of_one_is_no_obstacle(normal):
 
 def test_in_place(normal):
     x = normal(3, 5)
-    expected = formulas.rms_norm(exact(x))
+    expected = evaluate(rms_norm_of_rows, x)
     y, rstd = stepfuse.rms_norm_forward(x, out=x, rstd=False)
     assert y is x
     assert rstd is None
@@ -130,7 +132,7 @@ def test_a_skipped_gradient_is_not_computed(normal, launches):
 def test_accumulate_adds_to_a_float32_gradient(normal):
     x, dy = normal(3, 5, dtype="float16"), normal(3, 5, dtype="float16")
     weight, total = normal(5, dtype="float16"), normal(5)
-    expected = exact(total) + np.sum(exact(dy) * formulas.rms_norm(exact(x)), axis=0)
+    expected = exact(total) + np.sum(exact(dy) * evaluate(rms_norm_of_rows, x), axis=0)
     _, rstd = stepfuse.rms_norm_forward(x, weight)
     stepfuse.rms_norm_backward(dy, x, weight, rstd=rstd, dweight=total, accumulate=True)
     assert_close(total, expected)

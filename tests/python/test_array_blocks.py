@@ -1,13 +1,20 @@
-"""Adaptive norms, modulation, FlashNorm, the tiled MLP, sparsemax, attention and quantisation."""
+"""Adaptive norms, modulation, FlashNorm, sparsemax, attention and quantisation."""
 
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import pytest
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_equal, assert_gradients, exact, host
+from array_checks import (
+    assert_both_passes,
+    assert_close,
+    assert_equal,
+    exact,
+    host,
+    tensor,
+)
+from reference import attention, norm, quantize
 
 
 def modulations(normal, dtype):
@@ -22,13 +29,11 @@ def test_layer_norm(normal, dtype):
     inputs, options = (x, weight, bias, scale, shift), {"scale": scale, "shift": shift}
 
     def formula(x, weight, bias, scale, shift):
-        normed = formulas.rms_norm(x - x.mean(-1, keepdims=True), weight, eps=0.1)
-        return formulas.modulate(normed + bias, scale, shift)
+        return norm.layer_norm(x, [7], weight, bias, eps=0.1, scale=scale, shift=shift)
 
     y, mean, rstd = stepfuse.layer_norm_forward(x, weight, bias, eps=0.1, **options)
-    assert_close(y, formula(*map(exact, inputs)))
     gradients = stepfuse.layer_norm_backward(dy, x, weight, bias, mean=mean, rstd=rstd, **options)
-    assert_gradients(gradients, formula, inputs, exact(dy))
+    assert_both_passes(formula, inputs, y, dy, gradients)
     assert stepfuse.layer_norm_backward(dy, x, mean=mean, rstd=rstd)[1:] == (None,) * 4
 
 
@@ -38,20 +43,19 @@ def test_modulated_rms_norm(normal, dtype):
     inputs, options = (x, weight, scale, shift), {"scale": scale, "shift": shift}
 
     def formula(x, weight, scale, shift):
-        return formulas.modulate(formulas.rms_norm(x, weight), scale, shift)
+        return norm.rms_norm(x, [7], weight, scale=scale, shift=shift)
 
     y, rstd = stepfuse.rms_norm_forward(x, weight, **options)
-    assert_close(y, formula(*map(exact, inputs)))
     assert_close(stepfuse.add_rms_norm_forward(x, x, weight, **options)[0], exact(y))
     gradients = stepfuse.modulated_rms_norm_backward(dy, x, weight, rstd=rstd, **options)
-    assert_gradients(gradients, formula, inputs, exact(dy))
+    assert_both_passes(formula, inputs, y, dy, gradients)
 
 
 def test_modulate(normal, dtype):
     x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
     inputs = x, *modulations(normal, dtype)
-    assert_close(stepfuse.modulate_forward(*inputs), formulas.modulate(*map(exact, inputs)))
-    assert_gradients(stepfuse.modulate_backward(dy, *inputs), formulas.modulate, inputs, exact(dy))
+    y = stepfuse.modulate_forward(*inputs)
+    assert_both_passes(norm.modulate, inputs, y, dy, stepfuse.modulate_backward(dy, *inputs))
     with pytest.raises(stepfuse.InvalidArgumentError, match="shift has type float"):
         stepfuse.modulate_backward(dy, x, shift=1.0)
 
@@ -89,14 +93,10 @@ def test_where_batch_equals_tokens_a_modulation_must_say_which(normal, function)
 def test_gated_residual(normal, dtype):
     residual, value, dy = (normal(2, 3, 7, dtype=dtype) for _ in range(3))
     gate, _ = modulations(normal, dtype)
-
-    def formula(gate, value):
-        return exact(residual) + gate[:, None] * value
-
     y = stepfuse.gated_residual_forward(residual, gate, value)
-    assert_close(y, formula(exact(gate), exact(value)))
     gradients = stepfuse.gated_residual_backward(dy, gate, value)
-    assert_gradients(gradients, formula, (gate, value), exact(dy))
+    formula = partial(norm.gated_residual, tensor(residual))
+    assert_both_passes(formula, (gate, value), y, dy, gradients)
 
 
 def test_flash_norm(normal, dtype):
@@ -104,47 +104,21 @@ def test_flash_norm(normal, dtype):
     inputs = x, weight, gain, bias = x, weight, normal(7), normal(5)
 
     def formula(x, weight, gain, bias):
-        return formulas.rms_norm(x, gain, eps=0.1, weight_offset=1) @ weight.T + bias
+        return norm.flash_norm_linear(x, gain, weight, 0.1, bias, weight_offset=1)
 
     folded = stepfuse.flash_norm_fold_forward(weight, gain, weight_offset=1)
     y, rstd = stepfuse.flash_norm_linear_forward(x, folded, bias, eps=0.1)
-    assert_close(y, formula(*map(exact, inputs)))
     dx, dfolded, dbias = stepfuse.flash_norm_linear_backward(dy, x, folded, bias, rstd=rstd)
     unfolded = stepfuse.flash_norm_fold_backward(dfolded, weight, gain, weight_offset=1)
-    assert_gradients((dx, *unfolded, dbias), formula, inputs, exact(dy), precision=dtype)
-
-
-@pytest.mark.parametrize(
-    ("activation", "gated"),
-    [
-        ("silu", formulas.swiglu),
-        ("gelu", partial(formulas.geglu, approximate="none")),
-        ("gelu_tanh", partial(formulas.geglu, approximate="tanh")),
-    ],
-)
-def test_tiled_mlp(normal, dtype, activation, gated):
-    shapes = [(2, 3, 4), (2, 3, 4), (5, 4), (5, 4), (4, 5)]
-    dy, *inputs = (normal(*shape, dtype=dtype) for shape in shapes)
-    options = {"activation": activation, "tile_rows": 4}
-
-    def formula(x, to_gate, to_up, to_out):
-        return gated(x @ to_gate.T, x @ to_up.T) @ to_out.T
-
-    assert_close(stepfuse.tiled_mlp_forward(*inputs, **options), formula(*map(exact, inputs)))
-    gradients = stepfuse.tiled_mlp_backward(dy, *inputs, **options)
-    assert_gradients(gradients, formula, inputs, exact(dy))
+    assert_both_passes(formula, inputs, y, dy, (dx, *unfolded, dbias), precision=dtype)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_sparsemax(normal, dtype, causal):
     x, dy = normal(2, 3, 5, dtype=dtype), normal(2, 3, 5, dtype=dtype)
-
-    def formula(x):
-        return formulas.sparsemax(np.where(np.tri(3, 5, 2, dtype=bool) | (not causal), x, -np.inf))
-
     y = stepfuse.sparsemax_forward(x, causal=causal)
-    assert_close(y, formula(exact(x)))
-    assert_gradients([stepfuse.sparsemax_backward(dy, y)], formula, [x], exact(dy))
+    dx = stepfuse.sparsemax_backward(dy, y)
+    assert_both_passes(partial(attention.sparsemax, causal=causal), [x], y, dy, [dx])
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -152,27 +126,19 @@ def test_multi_token_attention(normal, dtype, sparse):
     shapes = [(1, 2, 3, 3), (1, 2, 5, 5), (2, 1, 3, 2), (2,)]
     dy, *inputs = (normal(*shape, dtype=dtype) for shape in shapes)
     options = {"groups": 2, "stride_height": 2, "padding_height": 1, "dilation_width": 2}
-
-    def formula(scores, weight, bias):
-        seen = np.where(np.tri(5, dtype=bool), scores, -np.inf)
-        p = formulas.sparsemax(seen) if sparse else np.exp(formulas.log_softmax(seen))
-        padded = np.pad(p, [(0, 0), (0, 0), (1, 1), (0, 0)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
-        y = np.einsum("bcijhw,chw->bcij", windows[:, :, ::2, :, :, ::2], weight[:, 0])
-        return np.tril(y + bias[:, None, None])
-
+    convolution = {"groups": 2, "stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+    formula = partial(attention.multi_token_attention, sparse=sparse, **convolution)
     y, saved = stepfuse.multi_token_attention_forward(*inputs, sparse=sparse, **options)
-    assert_close(y, formula(*map(exact, inputs)))
     gradients = stepfuse.multi_token_attention_backward(
         dy, saved, *inputs[1:], sparse=sparse, **options
     )
-    assert_gradients(gradients, formula, inputs, exact(dy))
+    assert_both_passes(formula, inputs, y, dy, gradients)
     with pytest.raises(stepfuse.InvalidArgumentError, match="stride_height is 0"):
         stepfuse.multi_token_attention_forward(*inputs, stride_height=0)
 
 
 def test_conv_rot(xp, dtype):
-    rotation = reduce(np.kron, [0.5 - np.eye(4)[::-1]] * 4)
+    rotation = quantize.ROTATION.numpy()
     values = np.zeros((2, 256))
     values[:, [3, 77, 200]] = [[127, -64, 2], [-127, 31, 100]]
     x = xp.asarray((values @ rotation * [[1], [4]]).astype(dtype))

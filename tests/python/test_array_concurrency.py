@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_equal, host
+from array_checks import assert_close, assert_equal, evaluate, host
+from reference.loss import linear_cross_entropy
 from stepfuse._call import Call
 
 RANDOM = np.random.default_rng(0)
@@ -251,7 +251,7 @@ def test_a_call_runs_on_its_arrays_gpu(cupy):
         x, weight, target = map(cupy.asarray, (X, np.asfortranarray(WEIGHT), TARGET))
     loss, dweight = step(x, weight, target)
     assert (dweight.device.id, cupy.cuda.get_device_id()) == (1, 0)
-    assert_close(loss, formulas.cross_entropy(X.astype(float) @ WEIGHT.T, TARGET))
+    assert_close(loss, evaluate(linear_cross_entropy, X, WEIGHT, TARGET))
     with pytest.raises(
         stepfuse.InvalidArgumentError, match="weight is on GPU 0, but x is on GPU 1"
     ):

@@ -4,68 +4,59 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_equal, assert_gradients, exact, host
+from array_checks import (
+    assert_both_passes,
+    assert_close,
+    assert_equal,
+    assert_gradients,
+    evaluate,
+    exact,
+    host,
+    tensor,
+)
+from reference import attention, mlp, norm
+from reference.tensor import embedding, matmul
 
 
 @pytest.mark.parametrize("options", [{}, {"gate_multiplier": 0.7, "down_multiplier": 1.3}])
 def test_swiglu(normal, dtype, options):
     gate, up, dy, rebuilt = (normal(2, 3, 5, dtype=dtype) for _ in range(4))
-    formula = partial(formulas.swiglu, **options)
     y = stepfuse.swiglu_forward(gate, up, **options)
-    assert_close(y, formula(exact(gate), exact(up)))
     gradients = stepfuse.swiglu_backward(dy, gate, up, y=rebuilt, **options)
-    assert_gradients(gradients, formula, (gate, up), exact(dy))
+    assert_both_passes(partial(mlp.swiglu, **options), (gate, up), y, dy, gradients)
     assert_close(rebuilt, exact(y))
-
-
-def test_packed_swiglu(normal, dtype):
-    gate_up, dy = normal(3, 10, dtype=dtype), normal(3, 5, dtype=dtype)
-
-    def formula(packed):
-        return formulas.swiglu(packed[:, :5], packed[:, 5:])
-
-    assert_close(stepfuse.packed_swiglu_forward(gate_up), formula(exact(gate_up)))
-    assert_gradients([stepfuse.packed_swiglu_backward(dy, gate_up)], formula, [gate_up], exact(dy))
 
 
 @pytest.mark.parametrize(("log", "causal"), [(False, False), (True, False), (False, True)])
 def test_softmax(normal, dtype, log, causal):
     x, dy = normal(2, 3, 5, dtype=dtype), normal(2, 3, 5, dtype=dtype)
     options = {"scale": 0.5, "log": log, "causal": causal}
-
-    def formula(x):
-        seen = np.tri(3, 5, 2, dtype=bool) | (not causal)
-        logarithm = formulas.log_softmax(np.where(seen, 0.5 * x, -np.inf))
-        return logarithm if log else np.exp(logarithm)
-
     y = stepfuse.softmax_forward(x, **options)
-    assert_close(y, formula(exact(x)))
-    assert_gradients([stepfuse.softmax_backward(dy, y, **options)], formula, [x], exact(dy))
+    dx = stepfuse.softmax_backward(dy, y, **options)
+    assert_both_passes(partial(attention.softmax, **options), [x], y, dy, [dx])
 
 
 @pytest.mark.parametrize("float32_weight", [False, True])
 def test_rms_norm(normal, dtype, float32_weight):
     x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
     weight = normal(7, dtype="float32" if float32_weight else dtype)
-    formula = partial(formulas.rms_norm, eps=0.1, weight_offset=1)
+    formula = partial(norm.rms_norm_of_rows, eps=0.1, weight_offset=1)
     y, rstd = stepfuse.rms_norm_forward(x, weight, eps=0.1, weight_offset=1)
     assert y.dtype == dtype
-    assert_close(y, formula(exact(x), exact(weight)))
     assert_close(rstd, (np.mean(exact(x) ** 2, axis=-1) + 0.1) ** -0.5)
     gradients = stepfuse.rms_norm_backward(dy, x, weight, rstd=rstd, weight_offset=1)
-    assert_gradients(gradients, formula, (x, weight), exact(dy))
+    assert_both_passes(formula, (x, weight), y, dy, gradients)
 
 
 def test_rms_norm_without_a_weight(normal):
     x, dy = normal(3, 7), normal(3, 7)
     y, rstd = stepfuse.rms_norm_forward(x)
-    assert_close(y, formulas.rms_norm(exact(x)))
     dx, dweight = stepfuse.rms_norm_backward(dy, x, rstd=rstd)
     assert dweight is None
-    assert_gradients([dx], formulas.rms_norm, [x], exact(dy))
+    assert_both_passes(norm.rms_norm_of_rows, [x], y, dy, [dx])
 
 
 def test_llama_rounding_rounds_before_the_weight(normal):
@@ -81,10 +72,10 @@ def test_add_rms_norm(normal, dtype):
     weight = normal(7, dtype=dtype)
 
     def formula(x, residual, weight):
-        return np.stack([formulas.rms_norm(x + residual, weight), x + residual])
+        return torch.stack(norm.add_rms_norm(x, residual, [7], weight))
 
     y, total, rstd = stepfuse.add_rms_norm_forward(x, residual, weight)
-    expected = formula(exact(x), exact(residual), exact(weight))
+    expected = evaluate(formula, x, residual, weight)
     assert_close(y, expected[0])
     assert_close(total, expected[1])
     dx, dweight = stepfuse.rms_norm_backward(dy, total, weight, rstd=rstd, dsum=dsum)
@@ -102,11 +93,13 @@ def test_group_norm(normal, dtype, x_layout, dy_layout):
     }
     x, dy = layouts[x_layout](), layouts[dy_layout]()
     weight, bias = normal(4, dtype=dtype), normal(4, dtype=dtype)
-    formula = partial(formulas.group_norm, groups=2, eps=0.1)
+
+    def formula(x, weight, bias):
+        return norm.group_norm(x, 2, weight, bias, eps=0.1)
+
     y, mean, rstd = stepfuse.group_norm_forward(x, 2, weight, bias, eps=0.1)
-    assert_close(y, formula(exact(x), exact(weight), exact(bias)))
     gradients = stepfuse.group_norm_backward(dy, x, 2, weight, mean=mean, rstd=rstd)
-    assert_gradients(gradients, formula, (x, weight, bias), exact(dy))
+    assert_both_passes(formula, (x, weight, bias), y, dy, gradients)
     if x_layout != "neither":
         assert y.strides == gradients[0].strides == x.strides
 
@@ -117,8 +110,7 @@ def test_embedding(xp, normal, dtype, index):
     weight, dy = normal(5, 3, dtype=dtype), normal(2, 3, 3, dtype=dtype)
     assert_equal(stepfuse.embedding_forward(xp.asarray(ids), weight), exact(weight)[ids])
     dweight = stepfuse.embedding_backward(dy, xp.asarray(ids), weight, padding_index=2)
-    upstream = exact(dy) * (ids != 2)[..., None]
-    assert_gradients([dweight], lambda weight: weight[ids], [weight], upstream)
+    assert_gradients([dweight], partial(embedding, tensor(ids), padding_idx=2), [weight], dy)
 
 
 def test_an_invalid_id_is_an_error_on_the_cpu():
@@ -137,17 +129,16 @@ def test_embedding_counts_invalid_ids(xp, normal):
 
 def test_matmul(normal, dtype):
     a, b, dout = (normal(*shape, dtype=dtype) for shape in [(3, 4), (4, 5), (3, 5)])
-    assert_close(stepfuse.matmul(a, b), exact(a) @ exact(b))
     da = stepfuse.matmul(dout, b, transpose_b=True)
     db = stepfuse.matmul(a, dout, transpose_a=True)
-    assert_gradients((da, db), np.matmul, (a, b), exact(dout))
+    assert_both_passes(matmul, (a, b), stepfuse.matmul(a, b), dout, (da, db))
 
 
 def test_matmul_broadcasts_as_numpy_does(normal, dtype):
     a, b, bias = normal(2, 1, 3, 4, dtype=dtype), normal(6, 4, 5, dtype=dtype), normal(5)
     out = stepfuse.matmul(a, b, bias, alpha=2, beta=-3, dtype="float32")
     assert out.dtype == "float32"
-    assert_close(out, 2 * exact(a) @ exact(b) - 3 * exact(bias))
+    assert_close(out, evaluate(matmul, a, b, bias, alpha=2, beta=-3))
 
 
 def test_matmul_accumulates_in_place(normal):
@@ -161,12 +152,11 @@ def test_matmul_accumulates_in_place(normal):
 def test_geglu_in_both_forms(normal, dtype, approximate):
     gate_up, dy = normal(3, 10, dtype=dtype), normal(3, 5, dtype=dtype)
     gate, up, options = gate_up[:, :5], gate_up[:, 5:], {"approximate": approximate}
-    formula = partial(formulas.geglu, **options)
+    formula = partial(mlp.geglu, **options)
     y = stepfuse.geglu_forward(gate, up, **options)
-    assert_close(y, formula(exact(gate), exact(up)))
     gradients = stepfuse.geglu_backward(dy, gate, up, **options)
-    assert_gradients(gradients, formula, (gate, up), exact(dy))
+    assert_both_passes(formula, (gate, up), y, dy, gradients)
 
     assert_close(stepfuse.packed_geglu_forward(gate_up, **options), exact(y))
     packed = stepfuse.packed_geglu_backward(dy, gate_up, **options)
-    assert_gradients([packed[:, :5], packed[:, 5:]], formula, (gate, up), exact(dy))
+    assert_gradients([packed[:, :5], packed[:, 5:]], formula, (gate, up), dy)

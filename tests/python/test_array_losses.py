@@ -5,9 +5,20 @@ from functools import partial
 import numpy as np
 import pytest
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_equal, assert_gradients, exact, host
+from array_checks import (
+    assert_both_passes,
+    assert_close,
+    assert_equal,
+    assert_gradients,
+    evaluate,
+    exact,
+    host,
+    tensor,
+    with_options,
+)
+from reference import attention
+from reference.loss import cross_entropy, kl_div, linear_cross_entropy
 
 TARGET = np.array([[0, 6, 3], [2, 3, 5]])
 EVERY_OPTION = {
@@ -27,11 +38,15 @@ CASES = {
 }
 
 
+def classes_last(logits, target=TARGET, class_weight=None, **options):
+    return cross_entropy(logits.movedim(-1, 1), tensor(target), weight=class_weight, **options)
+
+
 @pytest.fixture(params=CASES)
 def case(request, xp, normal):
     """The options, their formula, and an upstream gradient as keywords and as values."""
     options = CASES[request.param]
-    formula = partial(formulas.cross_entropy, target=TARGET, **options)
+    formula = with_options(classes_last, **options)
     options = {k: xp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
     dloss = normal()
     if request.param != "none":
@@ -44,8 +59,7 @@ def test_cross_entropy(xp, normal, dtype, case):
     options, formula, upstream, upstream_values = case
     logits, target = normal(2, 3, 7, dtype=dtype), xp.asarray(TARGET)
     result = stepfuse.cross_entropy_forward(logits, target, dlogits=True, dloss=3, **options)
-    assert_close(result.loss, formula(exact(logits)))
-    assert_gradients([result.dlogits], formula, [logits], 3)
+    assert_both_passes(formula, [logits], result.loss, 3, [result.dlogits])
     dlogits = stepfuse.cross_entropy_backward(logits, target, lse=result.lse, **upstream, **options)
     assert_gradients([dlogits], formula, [logits], upstream_values)
 
@@ -61,8 +75,8 @@ def test_linear_cross_entropy(xp, normal, dtype, case):
     result = stepfuse.linear_cross_entropy_forward(
         *arguments, dx=True, dweight=True, dbias=True, dloss=3, **options
     )
-    assert_close(result.loss, linear_formula(*map(exact, inputs)), precision=dtype)
-    assert_gradients((result.dx, result.dweight, result.dbias), linear_formula, inputs, 3)
+    gradients = result.dx, result.dweight, result.dbias
+    assert_both_passes(linear_formula, inputs, result.loss, 3, gradients, precision=dtype)
     gradients = stepfuse.linear_cross_entropy_backward(
         *arguments, lse=result.lse, **upstream, **options
     )
@@ -88,8 +102,7 @@ def test_side_outputs(xp, normal, forward):
     lse = np.logaddexp.reduce(exact(logits), axis=-1) * kept
     assert_close(result.lse, lse)
     assert_close(result.z_loss, 0.1 * np.mean(lse[kept] ** 2))
-    token_loss = formulas.cross_entropy(exact(logits), TARGET, reduction="none", **options)
-    assert_close(result.token_loss, token_loss)
+    assert_close(result.token_loss, evaluate(classes_last, logits, reduction="none", **options))
     assert_equal(result.prediction, np.where(kept, host(logits).argmax(-1), -1))
 
 
@@ -104,7 +117,7 @@ def test_only_the_loss_and_lse_come_by_default(xp, normal, forward):
 def test_unreduced_loss_goes_to_the_given_token_loss(xp, normal, forward):
     logits, given = normal(2, 3, 7), normal(2, 3)
     assert forward(logits, xp.asarray(TARGET), reduction="none", token_loss=given).loss is given
-    assert_close(given, formulas.cross_entropy(exact(logits), TARGET, reduction="none"))
+    assert_close(given, evaluate(classes_last, logits, reduction="none"))
 
 
 def test_invalid_targets_are_counted(xp, normal, forward):
@@ -133,11 +146,8 @@ def test_micro_batches_add_up_to_the_whole(xp, normal):
         ).loss
         for i in range(2)
     ]
-
-    def formula(weight):
-        return formulas.cross_entropy(exact(x) @ weight.T, TARGET, ignore_index=3)
-
-    assert sum(map(float, losses)) == pytest.approx(formula(exact(weight)), rel=1e-5)
+    formula = partial(linear_cross_entropy, tensor(x), target=tensor(TARGET), ignore_index=3)
+    assert sum(map(float, losses)) == pytest.approx(evaluate(formula, weight), rel=1e-5)
     assert_gradients([dweight], formula, [weight])
 
 
@@ -148,30 +158,24 @@ def test_workspace_bytes_bounds_the_scratch(xp, normal, launches):
     bound = launches[-1].max_workspace_bytes - 2**22
     loss = run(max_workspace_bytes=bound).loss
     assert launches[-1].max_workspace_bytes == bound
-    assert_close(loss, formulas.cross_entropy(exact(x) @ exact(weight).T, target))
+    assert_close(loss, evaluate(linear_cross_entropy, x, weight, target))
     with pytest.raises(stepfuse.WorkspaceTooSmallError, match="workspace"):
         run(max_workspace_bytes=1)
 
 
 @pytest.mark.parametrize("log_target", [False, True])
-@pytest.mark.parametrize(
-    ("reduction", "divisor"), [("mean", 10), ("batchmean", 2), ("sum", 1), ("none", None)]
-)
-def test_kl_div(xp, normal, dtype, reduction, divisor, log_target):
-    x, logarithm = normal(3, 5, dtype=dtype), formulas.log_softmax(exact(normal(3, 5)))
+@pytest.mark.parametrize("reduction", ["mean", "batchmean", "sum", "none"])
+def test_kl_div(xp, normal, dtype, reduction, log_target):
+    x, logarithm = normal(3, 5, dtype=dtype), evaluate(attention.log_softmax, normal(3, 5))
     target = xp.asarray((logarithm if log_target else np.exp(logarithm)).astype(dtype))
-    mask = np.array([True, False, True])
-    options = {"row_mask": xp.asarray(mask), "log_target": log_target, "reduction": reduction}
-    each = None if divisor else normal(3, 5, dtype=dtype)
-
-    def formula(x, target):
-        elements = formulas.kl_div(x, target, log_target) * mask[:, None]
-        return elements.sum() / divisor if divisor else elements
-
-    assert_close(stepfuse.kl_div_forward(x, target, **options), formula(exact(x), exact(target)))
+    mask = xp.asarray(np.array([True, False, True]))
+    options = {"row_mask": mask, "log_target": log_target, "reduction": reduction}
+    each = normal(3, 5, dtype=dtype) if reduction == "none" else None
+    formula, y = with_options(kl_div, **options), stepfuse.kl_div_forward(x, target, **options)
     options |= {"dloss": 3, "delement_loss": each}
     dx, dtarget = stepfuse.kl_div_backward(x, target, dtarget=True, **options)
-    assert_gradients((dx, dtarget), formula, (x, target), 3 if divisor else 3 * exact(each))
+    dy = 3 if each is None else 3 * exact(each)
+    assert_both_passes(formula, (x, target), y, dy, (dx, dtarget))
     dx_alone, nothing = stepfuse.kl_div_backward(None, target, **options)
     assert_close(dx_alone, exact(dx))
     assert nothing is None

@@ -3,12 +3,24 @@
 import numpy as np
 import pytest
 
-import array_formulas as formulas
 import stepfuse
-from array_checks import assert_close, assert_gradients, exact
+from array_checks import (
+    assert_both_passes,
+    assert_close,
+    evaluate,
+    exact,
+    tensor,
+)
+from reference import norm, rope
 from stepfuse._arrays import address_of
 
 POSITIONS = np.array([[4, 0, 2], [1, 1, 3]])
+
+
+def rotating(cos, sin, style="half", full_width=False):
+    """The reference for one array of heads. The tables have a row for each token."""
+    tables = [tensor(table).tile(1 if full_width else 2) for table in (cos, sin)]
+    return lambda x: rope.rope(x, x, *tables, style, "bshd", full_width=full_width)[0]
 
 
 @pytest.fixture(params=["plain", "every option"])
@@ -18,8 +30,8 @@ def rotation(request, xp, normal):
     cos, sin = (normal(5, 3 if plain else 2) for _ in range(2))
     options = {"positions": xp.asarray(POSITIONS), "style": "interleaved", "rotary_dim": 4}
     options, rows = ({}, np.arange(3)) if plain else (options, POSITIONS)
-    angles = exact(cos)[rows], exact(sin)[rows], options.get("style", "half")
-    return (cos, sin), options, lambda heads: formulas.rope(heads, *angles)
+    rotate = rotating(exact(cos)[rows], exact(sin)[rows], options.get("style", "half"))
+    return (cos, sin), options, rotate
 
 
 def heads(normal, dtype):
@@ -34,8 +46,7 @@ def test_rope(normal, dtype, rotation):
     results = stepfuse.rope_forward(*inputs, *tables, **options)
     gradients = stepfuse.rope_backward(*upstream, *tables, **options)
     for x, y, dy, dx in zip(inputs, results, upstream, gradients, strict=True):
-        assert_close(y, rotate(exact(x)))
-        assert_gradients([dx], rotate, [x], exact(dy))
+        assert_both_passes(rotate, [x], y, dy, [dx])
 
 
 def test_qk_norm_rope(normal, dtype, rotation):
@@ -45,22 +56,21 @@ def test_qk_norm_rope(normal, dtype, rotation):
     weights = normal(6, dtype=dtype), normal(6)
 
     def formula(x, weight):
-        return rotate(formulas.rms_norm(x, weight, eps=0.1, weight_offset=1))
+        return rotate(norm.rms_norm_of_rows(x, weight, eps=0.1, weight_offset=1))
 
     results = stepfuse.qk_norm_rope_forward(*inputs, *weights, *tables, **options)
     gradients = stepfuse.qk_norm_rope_backward(*upstream, *inputs, *weights, *tables, **options)
-    for i, (x, weight) in enumerate(zip(inputs, weights, strict=True)):
-        assert_close(results[i], formula(exact(x), exact(weight)))
-        assert_gradients(gradients[i::2], formula, (x, weight), exact(upstream[i]))
+    for i, pair in enumerate(zip(inputs, weights, strict=True)):
+        assert_both_passes(formula, pair, results[i], upstream[i], gradients[i::2])
 
 
 def test_k_is_optional(normal, rotation):
     tables, options, rotate = rotation
     q = normal(2, 3, 2, 6)
     q_out, k_out = stepfuse.rope_forward(q, None, *tables, **options)
-    assert_close(q_out, rotate(exact(q)))
+    assert_close(q_out, evaluate(rotate, q))
     q_normed, k_normed = stepfuse.qk_norm_rope_forward(q, None, None, None, *tables, **options)
-    assert_close(q_normed, rotate(formulas.rms_norm(exact(q))))
+    assert_close(q_normed, rotate(norm.rms_norm_of_rows(tensor(q))))
     assert k_out is k_normed is stepfuse.rope_backward(q, None, *tables, **options)[1] is None
 
 
@@ -80,12 +90,9 @@ def test_other_models_tables_are_not_copied(normal, launches, kind):
         options = {"style": "interleaved", "full_width": True}
         angles = [exact(table)[:, ::2] for table in tables]
 
-    def rotate(heads):
-        return formulas.rope(heads, *angles, options.get("style", "half"))
-
-    assert_close(stepfuse.rope_forward(q, None, *tables, **options)[0], rotate(exact(q)))
+    q_out, _ = stepfuse.rope_forward(q, None, *tables, **options)
     dq, _ = stepfuse.rope_backward(dq_out, None, *tables, **options)
-    assert_gradients([dq], rotate, [q], exact(dq_out))
+    assert_both_passes(rotating(*angles, options.get("style", "half")), [q], q_out, dq_out, [dq])
     assert [launch.args.sin.data for launch in launches] == [address_of(tables[1])] * 2
 
 
@@ -93,16 +100,14 @@ def test_each_channel_reads_its_own_column_of_a_full_width_table(normal):
     q, dq_out, cos, sin = normal(3, 2, 8), normal(3, 2, 8), normal(3, 8), normal(3, 8)
 
     def formula(heads):
-        heads = formulas.rms_norm(heads)
-        turned = np.concatenate([-heads[..., 4:], heads[..., :4]], -1)
-        return heads * exact(cos)[:, None] + turned * exact(sin)[:, None]
+        return rotating(cos, sin, full_width=True)(norm.rms_norm_of_rows(heads))
 
     rest = None, None, None, cos, sin
     with pytest.raises(stepfuse.InvalidArgumentError, match="cos has shape"):
         stepfuse.qk_norm_rope_forward(q, *rest)
-    assert_close(stepfuse.qk_norm_rope_forward(q, *rest, full_width=True)[0], formula(exact(q)))
+    q_out, _ = stepfuse.qk_norm_rope_forward(q, *rest, full_width=True)
     gradients = stepfuse.qk_norm_rope_backward(dq_out, None, q, *rest, full_width=True)
-    assert_gradients(gradients[:1], formula, [q], exact(dq_out))
+    assert_both_passes(formula, [q], q_out, dq_out, gradients[:1])
 
 
 def test_a_position_outside_the_table_is_an_error_on_the_cpu():

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import stepfuse
-from array_checks import assert_close, assert_equal, exact, host
+from array_checks import assert_close, assert_equal, exact, host, tensor
 
 
 def zeros(xp, shape, dtype="float32"):
@@ -74,15 +75,15 @@ def test_adamw(xp, normal, dtype):
     master = normal(3, 5)
     param = xp.asarray(host(master).astype(dtype))
     moments = zeros(xp, (3, 5)), zeros(xp, (3, 5))
-    lr, start = xp.asarray(np.array(0.125, "float32")), exact(master)
+    lr, p = xp.asarray(np.array(0.125, "float32")), tensor(master)
     options = {"beta1": 0.8, "beta2": 0.9, "eps": 0.01, "weight_decay": 0.2, "grad_factor": 0.5}
-    p, m, v = start, 0, 0
+    theirs = torch.optim.AdamW([p], 0.125, betas=(0.8, 0.9), eps=0.01, weight_decay=0.2)
     for step in 1, 2, 3:
         grad = normal(3, 5, dtype=dtype)
         stepfuse.adamw(param, grad, *moments, master=master, step=step, lr=lr, **options)
-        g = 0.5 * exact(grad)
-        m, v = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g**2
-        p = p - 0.125 * (0.2 * p + m / (1 - 0.8**step) / (np.sqrt(v / (1 - 0.9**step)) + 0.01))
+        p.grad = 0.5 * tensor(grad)
+        theirs.step()
+    m, v = theirs.state[p]["exp_avg"], theirs.state[p]["exp_avg_sq"]
     for actual, expected in zip((master, *moments), (p, m, v), strict=True):
         assert_close(actual, expected)
     assert_equal(param, host(master).astype(dtype))

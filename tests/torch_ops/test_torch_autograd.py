@@ -15,8 +15,11 @@ from torch.utils.checkpoint import (
 
 import stepfuse
 import stepfuse.torch as sf
-from torch_accuracy import Maker, as_tuple, assert_same, check, gradients, run, upstream_for
-from torch_cases import CASES, PLAIN, plain_cases
+from reference import CASES, PLAIN
+from reference.case import as_tuple
+from reference.inputs import Maker
+from torch_accuracy import assert_same, check, gradients, run, upstream_for
+from torch_cases import plain_cases
 from torch_recording import library_calls, pytorch_work
 
 

@@ -10,8 +10,11 @@ from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_map_only
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, as_tuple, assert_same, check, run
-from torch_cases import CASES, PLAIN, plain_cases
+from reference import CASES, PLAIN
+from reference.case import as_tuple
+from reference.inputs import Maker
+from torch_accuracy import assert_same, check, run
+from torch_cases import plain_cases
 from torch_recording import DispatchedCalls
 
 

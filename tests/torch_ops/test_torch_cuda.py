@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, as_tuple, assert_same, gradients, run, upstream_for
-from torch_cases import CASES, plain_cases
+from reference import CASES
+from reference.case import as_tuple
+from reference.inputs import Maker
+from torch_accuracy import assert_same, gradients, run, upstream_for
+from torch_cases import plain_cases
 
 
 def _step(case, inputs, upstream):

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, assert_same, gradients, run, upstream_for
-from torch_cases import CASES
+from reference import CASES, PLAIN
+from reference.inputs import Maker
+from torch_accuracy import assert_same, gradients, run, upstream_for
 from torch_recording import library_calls, pytorch_work
 
 BATCH, TOKENS, HEADS, HEAD_DIM, EPS = 2, (3, 8), 3, 8, 1e-6
@@ -26,33 +26,7 @@ STREAM_SHAPES = {
 }
 
 
-def _plain_rope(q, k, cos, sin, **options):
-    def turned(x):
-        partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-        return x * cos[:, None] + partners * sin[:, None]
-
-    return turned(q), turned(k)
-
-
-def _plain_mlp(x, to_gate, to_up, to_out, activation):
-    return F.linear(F.gelu(F.linear(x, to_gate), approximate="tanh") * F.linear(x, to_up), to_out)
-
-
-PYTORCH = SimpleNamespace(
-    matmul=torch.matmul,
-    layer_norm=lambda x, width, eps, scale, shift: (
-        F.layer_norm(x, (width,), eps=eps) * (1 + scale) + shift
-    ),
-    modulate=lambda x, scale, shift: x + shift,
-    rms_norm=F.rms_norm,
-    concat=torch.cat,
-    rope=_plain_rope,
-    scale_add=lambda x, alpha: alpha * x,
-    softmax=F.softmax,
-    split=torch.split,
-    gated_residual=lambda residual, gate, value: residual + gate * value,
-    tiled_mlp=_plain_mlp,
-)
+PYTORCH = SimpleNamespace(**{case.operator.__name__: case.operator for case in PLAIN})
 
 
 def _attention(f, q, k, v, cos, sin):
@@ -69,7 +43,7 @@ def _double_stream_block(f, text, image, condition, cos, sin, *parameters):
     for x in (text, image):
         w = SimpleNamespace(**{name: next(remaining) for name in STREAM_SHAPES})
         shift, scale, *later = f.matmul(condition, w.to_modulations)[:, None].chunk(6, -1)
-        normed = f.layer_norm(x, WIDTH, eps=EPS, scale=scale, shift=shift)
+        normed = f.layer_norm(x, (WIDTH,), eps=EPS, scale=scale, shift=shift)
         qkv = f.modulate(f.matmul(normed, w.to_qkv), None, w.qkv_bias)
         q, k, v = qkv.unflatten(-1, (3, HEADS, HEAD_DIM)).unbind(2)
         q, k = f.rms_norm(q, (HEAD_DIM,), w.q_gain, EPS), f.rms_norm(k, (HEAD_DIM,), w.k_gain, EPS)
@@ -81,7 +55,7 @@ def _double_stream_block(f, text, image, condition, cos, sin, *parameters):
     for (x, w, later), attended in zip(streams, f.split(joint, TOKENS, 1), strict=True):
         attention_gate, shift, scale, mlp_gate = later
         x = f.gated_residual(x, attention_gate, f.matmul(attended, w.to_out))
-        normed = f.layer_norm(x, WIDTH, eps=EPS, scale=scale, shift=shift)
+        normed = f.layer_norm(x, (WIDTH,), eps=EPS, scale=scale, shift=shift)
         mlp = f.tiled_mlp(normed, w.gate_weight, w.up_weight, w.down_weight, activation="gelu_tanh")
         outputs.append(f.gated_residual(x, mlp_gate, mlp))
     return tuple(outputs)

@@ -5,7 +5,7 @@ import torch
 
 import stepfuse
 import stepfuse.torch as sf
-from torch_accuracy import Maker
+from reference.inputs import Maker
 from torch_cases import plain_cases
 from torch_recording import library_calls
 

@@ -2,13 +2,8 @@ import pytest
 import torch
 
 import stepfuse.torch as sf
+from reference.quantize import fp8_rounded
 from stepfuse import InvalidArgumentError
-
-
-def rounded(x, dtype):
-    octaves = 1 if dtype == torch.float8_e4m3fn else 4
-    scale = 2 ** (((x.abs().max() / torch.finfo(dtype).max).log2() / octaves).ceil() * octaves)
-    return (x / scale).to(dtype).double() * scale
 
 
 def draw(*shape, device):
@@ -17,15 +12,15 @@ def draw(*shape, device):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("tokens", [(32,), (3, 7)])
-def test_each_product_is_that_of_its_rounded_factors(device, tokens, compiled):
+def test_each_product_is_that_of_its_rounded_operands(device, tokens, compiled):
     x, dy = draw(*tokens, 48, device=device).requires_grad_(), draw(*tokens, 32, device=device)
     layer = sf.FP8Linear(48, 32, device=device)
     layer.weight.data = draw(32, 48, device=device) / 50
     y = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x)
     y.backward(dy)
 
-    x8, weight8 = (rounded(t.detach(), torch.float8_e4m3fn) for t in (x, layer.weight))
-    dy8 = rounded(dy, torch.float8_e5m2)
+    x8, weight8 = (fp8_rounded(t.detach(), torch.float8_e4m3fn) for t in (x, layer.weight))
+    dy8 = fp8_rounded(dy, torch.float8_e5m2)
     # Tensor cores keep about 14 bits of a running sum.
     bound = 1e-5 if device == "cpu" else 1e-3
     for actual, expected in [

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 import stepfuse
 import stepfuse.torch as sf
-from torch_accuracy import Maker, check, gradients, upstream_for
-from torch_cases import CASES
+from reference import CASES
+from reference.inputs import Maker
+from torch_accuracy import check, gradients, upstream_for
 from torch_recording import library_calls
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, assert_same
-from torch_cases import CASES
-from torch_fused_cases import ACTIVATIONS
+from reference import CASES
+from reference.inputs import Maker
+from reference.mlp import ACTIVATIONS
+from torch_accuracy import assert_same
 from torch_recording import library_calls
 
 _CLASS_WEIGHT = torch.linspace(0.5, 2, 8)

@@ -10,8 +10,9 @@ import torch
 
 import stepfuse
 import stepfuse.torch as sf
+from reference.inputs import Maker
 from stepfuse.torch._adamw_state import complete_state
-from torch_accuracy import Maker, assert_same
+from torch_accuracy import assert_same
 
 OPTIONS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
 

@@ -1,41 +1,33 @@
 """ConvRot's quantisation, against its rotation as a matrix."""
 
-from functools import reduce
-
 import pytest
 import torch
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, assert_elements_close, assert_same
+from reference.inputs import Maker
+from reference.quantize import ROTATION, conv_rot_dequantize, conv_rot_quantize
+from torch_accuracy import assert_elements_close, assert_same
 from torch_cases import all_dtypes
-
-_STAGE = (1 - 2 * torch.eye(4, dtype=torch.float64).flip(0)) / 2
-ROTATION = reduce(torch.kron, [_STAGE] * 4)
-
-
-def _rotated(x, matrix=ROTATION):
-    return (x.cpu().double().unflatten(-1, (-1, 256)) @ matrix).flatten(-2)
 
 
 @all_dtypes
 def test_quantize_has_the_definitions_bits(dtype, device):
     make = Maker(device, dtype)
     x = make.put((make.draw(2, 3, 512) * 8).round())  # whose rotation is exact in fp32
-    rotated = _rotated(x.detach()).float()
-    scale = rotated.abs().amax(-1) * (1 / 127)
-    values = (rotated.to(dtype) / scale.to(dtype)[..., None]).round().clamp(-128, 127)
     results = sf.conv_rot_quantize(x)
     assert not results[1].requires_grad
-    assert_same([t.cpu() for t in results], [values.to(torch.int8), scale])
+    assert_same([t.cpu() for t in results], conv_rot_quantize(x.detach().cpu()))
 
 
 @all_dtypes
 def test_dequantize_rotates_back(dtype, device):
     make = Maker(device)
     q, scale = (make.indices(256, 2, 3, 512) - 128).to(torch.int8), make.positive(2, 3)
-    x, values = sf.conv_rot_dequantize(q, scale, dtype), q.double() * scale[..., None]
+    x = sf.conv_rot_dequantize(q, scale, dtype)
     assert x.dtype == dtype
-    assert_elements_close(x, _rotated(values), _rotated(values.abs(), ROTATION.abs()))
+    q, scale = q.cpu().double(), scale.cpu()
+    error_scale = conv_rot_dequantize(q.abs(), scale, ROTATION.abs())
+    assert_elements_close(x, conv_rot_dequantize(q, scale), error_scale)
 
 
 @pytest.mark.parametrize("rows", [0, 3])

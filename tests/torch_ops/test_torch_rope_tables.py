@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, run
+from reference.inputs import Maker
+from reference.rope import qk_norm_rope, rope
+from torch_accuracy import run
 
 # From 8 angles a row, or 16, to the 16 columns of a table.
 TABLES = {
@@ -14,14 +15,6 @@ TABLES = {
     "all different": lambda angles: angles,
     "two equal axes": lambda angles: angles[..., :4].repeat_interleave(2, -1).tile(2),
 }
-
-
-def _formula(x, cos, sin, style):
-    if style == "half":
-        turned = torch.cat([-x[..., 8:], x[..., :8]], -1)
-    else:
-        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    return x * cos[:, None] + turned * sin[:, None]
 
 
 @pytest.mark.parametrize("normed", [False, True], ids=["rope", "qk_norm_rope"])
@@ -45,10 +38,14 @@ def test_each_channel_gets_its_angle(normed, style, table, full_width, meant, de
     def ours(q, k):
         return (sf.qk_norm_rope if normed else sf.rope)(q, k, *given, **options)
 
-    def theirs(*heads):
-        return tuple(_formula(F.rms_norm(x, [16]) if normed else x, *meant, style) for x in heads)
+    def theirs(q, k):
+        return (qk_norm_rope if normed else rope)(q, k, *meant, style=style, full_width=True)
 
     torch.testing.assert_close(run(ours, heads), run(theirs, heads))
+
+
+def _expected(heads, angles):
+    return rope(heads, heads, angles.cos(), angles.sin(), style="interleaved", full_width=True)[0]
 
 
 def test_one_compiled_graph_serves_both_interleaved_conventions():
@@ -57,7 +54,7 @@ def test_one_compiled_graph_serves_both_interleaved_conventions():
     meant = TABLES["interleaved"](angles)
     for table in (TABLES["repeated"](angles), meant):
         q, _ = compiled(heads, heads, table.cos(), table.sin(), style="interleaved")
-        torch.testing.assert_close(q, _formula(heads, meant.cos(), meant.sin(), "interleaved"))
+        torch.testing.assert_close(q, _expected(heads, meant))
 
 
 both_operators = pytest.mark.parametrize("rotate", [sf.rope, sf.qk_norm_rope])
@@ -103,9 +100,7 @@ def test_a_nan_spoils_only_its_own_pair(device):
     given = TABLES["repeated"](angles)
     given[0, 2, 3] = torch.nan
     q, _ = sf.rope(heads, heads, given.cos(), given.sin(), style="interleaved")
-    meant = TABLES["interleaved"](given)
-    wanted = _formula(heads, meant.cos(), meant.sin(), "interleaved")
-    torch.testing.assert_close(q, wanted, equal_nan=True)
+    torch.testing.assert_close(q, _expected(heads, TABLES["interleaved"](given)), equal_nan=True)
 
 
 @both_operators

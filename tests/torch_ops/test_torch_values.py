@@ -1,13 +1,15 @@
 """Results and gradients against PyTorch in float64, in every dtype and layout."""
 
-import dataclasses
-
 import pytest
 import torch
 
 import stepfuse.torch as sf
-from torch_accuracy import Maker, as_tuple, assert_elements_close, check, gradients, upstream_for
-from torch_cases import CASES, all_cases, all_dtypes, plain_cases
+from reference import CASES
+from reference.attention import log_softmax
+from reference.case import as_tuple
+from reference.inputs import Maker
+from torch_accuracy import assert_elements_close, check, gradients, upstream_for
+from torch_cases import all_cases, all_dtypes, plain_cases
 
 
 @all_cases
@@ -116,8 +118,7 @@ def test_llama_rounding_is_not_rounding_once(device):
 
 def test_causal_log_softmax_hides_later_keys(device):
     x = Maker(device).normal(3, 5)
-    hidden = torch.ones(3, 5, dtype=torch.bool, device=device).triu(3)
-    expected = x.double().masked_fill(hidden, -torch.inf).log_softmax(-1).float()
+    expected = log_softmax(x.double(), causal=True).float()
     torch.testing.assert_close(sf.log_softmax(x, causal=True), expected)
 
 
@@ -131,8 +132,7 @@ def test_softmax_takes_dtype_and_scalars(device):
 def test_kl_div_broadcasts_its_target(device):
     case = CASES["kl_div"]
     x, target = case.inputs(Maker(device))
-    expanded = dataclasses.replace(case, ours=lambda x, target: case.ours(x, target[0]))
-    check(expanded, [x, target[0].detach().expand_as(x)])
+    check(case, [x, target[0].detach().expand_as(x)], function=lambda x, t: case.ours(x, t[0]))
 
 
 @pytest.mark.parametrize(

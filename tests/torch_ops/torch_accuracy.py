@@ -1,93 +1,14 @@
 """Holding results and gradients to the accuracy bar of docs/architecture.md."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass
-class Case:
-    """`reference` is float64 PyTorch, and takes a `Rounding` before the inputs.
-
-    `size` is the same formula with nothing cancelling, in its value and in its gradient.
-    """
-
-    name: str
-    inputs: Callable
-    ours: Callable
-    reference: Callable
-    size: Callable
-    rounds_midway: bool = False
-
-    def __str__(self):
-        return self.name
-
-
-class Maker:
-    """Seeded inputs, the same on every device."""
-
-    def __init__(self, device, dtype=torch.float32, rows=5, seed=0):
-        self.device, self.dtype, self.rows = device, dtype, rows
-        self.generator = torch.Generator().manual_seed(seed)
-
-    def put(self, values, dtype=None, grad=True):
-        return values.to(self.device, dtype or self.dtype).requires_grad_(grad)
-
-    def draw(self, *shape):
-        return torch.randn(shape, generator=self.generator)
-
-    def normal(self, *shape, scale=1.0, dtype=None):
-        return self.put(self.draw(*shape) * scale, dtype)
-
-    def positive(self, *shape, dtype=None):
-        return self.put(self.draw(*shape).abs() + 0.25, dtype, grad=False)
-
-    def indices(self, limit, *shape, ignored=None):
-        indices = torch.randint(limit, shape, generator=self.generator)
-        if ignored is not None:
-            indices.view(-1)[1::3] = ignored
-        return indices.to(self.device)
-
-
-def valued(value, gradient_of):
-    return value.detach() + (gradient_of - gradient_of.detach())
-
-
-def magnitude(tensor):
-    return valued(tensor.abs(), tensor)
-
-
-@dataclass
-class Rounding:
-    dtype: torch.dtype
-    enabled: bool
-
-    def always(self, tensor):
-        """A rounding that is part of the operator's definition."""
-        return valued(tensor.to(self.dtype).double(), tensor)
-
-    def value(self, tensor):
-        return self.always(tensor) if self.enabled else tensor
-
-    def gradient(self, tensor):
-        if self.enabled and tensor.requires_grad:
-            tensor = tensor.clone()
-            tensor.register_hook(lambda gradient: gradient.to(self.dtype).double())
-        return tensor
-
-    def both(self, tensor):
-        return self.gradient(self.value(tensor))
-
-
-def as_tuple(outputs):
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+from reference.case import as_tuple
+from reference.inputs import Maker
+from reference.precision import simulate
 
 
 def upstream_for(outputs, seed=1):
-    """A scalar's is a power of two, which adds no rounding to a gradient made beforehand."""
+    """A loss gets a power of two, which scales gradients made in the forward pass exactly."""
     make = Maker(outputs[0].device, seed=seed)
     return [
         make.put(make.draw(*y.shape), y.dtype, grad=False) if y.dim() else torch.full_like(y, 4)
@@ -122,20 +43,20 @@ def _ulp(values, dtype):
     return info.eps * 2 ** values.abs().clamp(min=info.tiny).log2().floor()
 
 
-def assert_elements_close(actual, exact, size, label=""):
+def assert_elements_close(actual, exact, scale, label=""):
     error = (actual.detach().cpu().double() - exact).abs()
-    bound = _ulp(exact, actual.dtype) / 2 + 1e-5 * size + 1e-30
+    bound = _ulp(exact, actual.dtype) / 2 + 1e-5 * scale + 1e-30
     assert (error <= bound).all(), f"{label} is {(error / bound).max():.3g} times its bound"
 
 
-def _assert_norms_close(actual, exact, rounded, size, label):
+def _assert_norms_close(actual, exact, rounded, scale, label):
     own_error = rounded.to(actual.dtype).double() - exact
     error = actual.detach().cpu().double() - exact
     ulp = _ulp(exact.abs().max(), actual.dtype)
-    assert error.norm() <= 2 * own_error.norm() + 1e-5 * size.norm() + ulp, label
+    assert error.norm() <= 2 * own_error.norm() + 1e-5 * scale.norm() + ulp, label
     if exact.dim() > 1:
         share = own_error.norm() / (exact.numel() / exact.shape[-1]) ** 0.5
-        bound = 4 * own_error.norm(dim=-1).clamp(min=share) + 1e-5 * size.norm(dim=-1) + ulp
+        bound = 4 * own_error.norm(dim=-1).clamp(min=share) + 1e-5 * scale.norm(dim=-1) + ulp
         assert (error.norm(dim=-1) <= bound).all(), f"a row of {label}"
 
 
@@ -145,13 +66,12 @@ def check(case, inputs, dtype=torch.float32, function=None, upstream=upstream_fo
     dys = upstream(outputs)
     results = [*outputs, *gradients(outputs, inputs, dys)]
 
-    def reference(rounds):
-        return _in_float64(lambda *x: case.reference(Rounding(dtype, rounds), *x), inputs, dys)
-
-    exact = reference(False)
-    rounded = reference(True) if case.rounds_midway and dtype != torch.float32 else None
-    sizes = _in_float64(case.size, inputs, [dy if dy is None else dy.abs() for dy in dys])
-    for i, (actual, expected, size) in enumerate(zip(results, exact, sizes, strict=True)):
+    with simulate(dtype, intermediates=False):
+        exact = _in_float64(case.reference, inputs, dys)
+    with simulate(dtype, intermediates=dtype != torch.float32) as simulation:
+        rounded = _in_float64(case.reference, inputs, dys)
+    scales = _in_float64(case.error_scale, inputs, [dy if dy is None else dy.abs() for dy in dys])
+    for i, (actual, expected, scale) in enumerate(zip(results, exact, scales, strict=True)):
         label = f"{case}: " + (
             f"output {i}" if i < len(outputs) else f"gradient {i - len(outputs)}"
         )
@@ -159,10 +79,10 @@ def check(case, inputs, dtype=torch.float32, function=None, upstream=upstream_fo
             assert actual is None, label
             continue
         assert actual.shape == expected.shape, label
-        if rounded is None:
-            assert_elements_close(actual, expected, size, label)
+        if simulation.rounded:
+            _assert_norms_close(actual, expected, rounded[i], scale, label)
         else:
-            _assert_norms_close(actual, expected, rounded[i], size, label)
+            assert_elements_close(actual, expected, scale, label)
     return results
 
 

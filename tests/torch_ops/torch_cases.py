@@ -1,25 +1,12 @@
-"""The operators' cases. A new operator's plain case gets every test that takes `plain_cases`."""
+"""Marks that run a test on the operators' cases, or in each dtype."""
 
 import pytest
+import torch
 
-import torch_diffusion_cases
-import torch_distillation_cases
-import torch_fused_cases
-import torch_layer_cases
-import torch_loss_cases
-from torch_accuracy import DTYPES
+from reference import CASES, PLAIN
 
-_TABLES = [
-    torch_layer_cases,
-    torch_loss_cases,
-    torch_diffusion_cases,
-    torch_fused_cases,
-    torch_distillation_cases,
-]
-PLAIN = [case for table in _TABLES for case in table.PLAIN]
-ALL = PLAIN + [case for table in _TABLES for case in table.OPTIONS]
-CASES = {case.name: case for case in ALL}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 plain_cases = pytest.mark.parametrize("case", PLAIN, ids=str)
-all_cases = pytest.mark.parametrize("case", ALL, ids=str)
-all_dtypes = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+all_cases = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+all_dtypes = pytest.mark.parametrize("dtype", _DTYPES.values(), ids=_DTYPES)
