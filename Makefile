@@ -18,7 +18,7 @@ demo_length = $(if $(findstring --epochs,$(ARGS))$(findstring --resume,$(ARGS)),
 
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
-peers = PYTHONPATH="bench:bindings/python$${PYTHONPATH:+:$$PYTHONPATH}" \
+peers = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m peers
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
@@ -51,17 +51,19 @@ wheel:
 		.venv/bin/python -m pip wheel --verbose --no-deps --wheel-dir dist $(ARGS) .
 
 bench:
-	@$(SETUP) build bench
+	@$(SETUP) build bench tables
 	$(call configure,$(tests_as_before) -DSTEPFUSE_BUILD_BENCH=ON)
 	cmake --build $(BUILD) --target stepfuse-bench
 	$(BUILD)/bin/stepfuse-bench --benchmark_out=$(BUILD)/bench.json $(ARGS)
-	python3 bench/report.py $(BUILD)/bench.json
+	.venv/bin/python bench/report.py $(BUILD)/bench.json
 
 bench-scaling: all
-	python3 bench/scaling.py --trainer "$(trainer)" $(ARGS)
+	@$(SETUP) tables
+	.venv/bin/python bench/scaling.py --trainer "$(trainer)" $(ARGS)
 
 bench-packing: all
-	python3 bench/packing.py --trainer "$(trainer)" $(ARGS)
+	@$(SETUP) tables
+	.venv/bin/python bench/packing.py --trainer "$(trainer)" $(ARGS)
 
 bench-peers: all
 	@$(SETUP) peers

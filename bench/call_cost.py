@@ -2,7 +2,8 @@
 
 The tensors are so small that the GPU is always waiting for the host. Implementations take turns
 within each round, and a figure is the median of the rounds. Liger needs a GPU, and is left out
-where it is not installed.
+where it is not installed. Eager calls PyTorch directly, since the Python around the tests'
+references would count as its cost.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import stepfuse.torch as sf
+from report import table
 
 ROWS, WIDTH, EPS = 8, 128, 1e-6
 
@@ -159,8 +161,8 @@ def main() -> None:
         liger = importlib.import_module("liger_kernel.transformers.functional")
         names.insert(1, "liger")
         title += f", Liger {importlib.metadata.version('liger_kernel')}"
-    print(f"{title}\n\n| Operator | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
 
+    rows = []
     for case in cases(liger, args.device):
         calls = [c for n in names for c in passes(getattr(case, n), case.shapes, args.device)]
         rounds = [
@@ -169,7 +171,8 @@ def main() -> None:
         ]
         medians = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
         cells = (f"{medians[i]:.0f} / {medians[i + 1]:.0f}" for i in range(0, len(calls), 2))
-        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+        rows.append([case.name, *cells])
+    print(title, table(["Operator", *names], rows), sep="\n\n")
 
 
 if __name__ == "__main__":

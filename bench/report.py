@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 
 @dataclass(frozen=True)
 class Result:
@@ -40,16 +42,14 @@ class Result:
 CASE_HEADINGS = ["Operator", "Pass", "Dtype", "Shape", "Median µs"]
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    yield "| " + " | ".join(headings) + " |"
-    yield "|" + "---|" * len(headings)
-    for row in rows:
-        yield "| " + " | ".join(row) + " |"
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """In Markdown, with cells neither padded nor reformatted."""
+    return tabulate(list(rows), headings, "github", stralign=None, disable_numparse=True)
 
 
 def speeds(results: list[Result]) -> Iterator[str]:
-    yield from table(
-        [*CASE_HEADINGS, "Spread", "GB/s", "Of copy"],
+    yield table(
+        [*CASE_HEADINGS, "Spread", "GB/s", "Share of copy speed"],
         (
             [
                 *result.cells(),
@@ -63,7 +63,7 @@ def speeds(results: list[Result]) -> Iterator[str]:
 
 
 def arithmetic(results: list[Result]) -> Iterator[str]:
-    yield "Attention's bytes leave out what lies above the diagonal of its inputs.\n"
+    yield "Attention's byte counts leave out the masked upper triangle of its inputs.\n"
     yield from speeds(results)
 
 
@@ -87,15 +87,15 @@ def sweep(results: list[Result]) -> Iterator[str]:
         )
         return [f"{width}{'' if at_width[0].aligned else '*'}", *cells]
 
-    yield from table(
+    yield table(
         ["Width", *(" ".join(column) for column in columns)],
         map(row, sorted({result.width for result in results})),
     )
 
 
 def ratios(results: list[Result], baseline: str) -> Iterator[str]:
-    yield from table(
-        [*CASE_HEADINGS, f"{baseline} µs", "Ratio", "Workspace MiB"],
+    yield table(
+        [*CASE_HEADINGS, f"{baseline} µs", f"Time / {baseline} time", "Workspace MiB"],
         (
             [
                 *result.cells(),
@@ -117,10 +117,10 @@ def flash_norm(results: list[Result]) -> Iterator[str]:
         times = (f"{counters[key]:,.1f}" for key in ("median_us", "baseline_us"))
         return [*times, f"{1 - counters['times_baseline']:+.1%}"]
 
-    yield "The gain is the share of RMSNorm and matmul's time that is saved, with folding left out."
+    yield "Time saved is relative to a separate RMSNorm and matmul. Folding is not timed."
     yield "Shapes are rows x inputs x outputs.\n"
-    beside = ["Norm and matmul µs", "Gain"]
-    yield from table(
+    beside = ["RMSNorm + matmul µs", "Time saved"]
+    yield table(
         ["Shape", "Forward µs", *beside, "Backward µs", *beside],
         (
             [shape, *cells(shape, "forward"), *cells(shape, "backward")]
@@ -131,7 +131,7 @@ def flash_norm(results: list[Result]) -> Iterator[str]:
 
 def host_times(results: list[Result]) -> Iterator[str]:
     rows = ([result.operator, result.direction, result.cells()[-1]] for result in results)
-    yield from table(["Operator", "Pass", "Median µs"], rows)
+    yield table(["Operator", "Pass", "Median µs"], rows)
 
 
 SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
@@ -139,7 +139,7 @@ SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "fused": ("Fused operators", speeds),
     "linear": ("Linear cross-entropy", partial(ratios, baseline="GEMMs")),
     "fp8": ("FP8 operands", speeds),
-    "streaming": ("Further operators that are bound by memory", speeds),
+    "streaming": ("Further memory-bound operators", speeds),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
     "chunked": ("The tiled MLP and the distillation loss", partial(ratios, baseline="GEMMs")),
     "flash": ("FlashNorm", flash_norm),

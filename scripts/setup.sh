@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|bench|peers|pytest|latest|packaging|pip|lint|format|abi ...
+#   scripts/setup.sh build|gtest|bench|peers|pytest|latest|packaging|pip|lint|format|abi|tables ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -60,13 +60,12 @@ missing_packages() {
       ;;
     bench)
       has_header benchmark/benchmark.h || echo libbenchmark-dev
-      has_program python3 || echo python3
       ;;
     lint)
       has_program clang-tidy-14 || echo clang-tidy-14
       has_program shellcheck || echo shellcheck
       ;;&
-    peers | pytest | latest | packaging | pip | lint | format | abi)
+    peers | pytest | latest | packaging | pip | lint | format | abi | tables)
       [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
         echo python3-venv
       ;;
@@ -207,6 +206,6 @@ for group; do
       prepare_rust
       ;;
     format) uv_install --group lint ;;
-    abi) uv_install --group abi ;;
+    abi | tables) uv_install --group "$group" ;;
   esac
 done

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from peers.plan import FP8_TRAINER, TRAINER, Row
 from peers.results import OUT_OF_MEMORY
 from peers.run_file import STEP_LABELS, RunFile, contenders
-from scaling import GIB
+from trainer_run import GIB
 
 STYLES: dict[str, dict[str, Any]] = {
     TRAINER: {"color": "#0053a0", "marker": "o", "linewidth": 2.6, "zorder": 4},

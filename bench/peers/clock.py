@@ -38,7 +38,9 @@ def intervals_ms(marks: Sequence[Mark]) -> list[float]:
     return [start.ms_until(end) for start, end in itertools.pairwise(marks)]
 
 
-def hot_ms(call: Callable[[], object], device: str, warm_up: int, repeats: int) -> list[float]:
+def sustained_ms(
+    call: Callable[[], object], device: str, warm_up: int, repeats: int
+) -> list[float]:
     """Times calls that follow each other with no pause, as in training."""
     for _ in range(warm_up):
         call()

@@ -1,4 +1,4 @@
-"""The floor: a step's bare GEMMs, attention and AdamW's traffic, run hot in the step's order."""
+"""The floor: a step's bare GEMMs, attention and AdamW's traffic, run in the step's order."""
 
 import argparse
 import time
@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from peers.cases import Case
-from peers.clock import Mark, hot_ms, intervals_ms, synchronize
+from peers.clock import Mark, intervals_ms, sustained_ms, synchronize
 from peers.plan import Model, Row, model_of, step_counts
 from peers.results import OK, summary
 
 # AdamW reads a weight, its gradient and two moments, and writes all but the gradient.
 ADAMW_BYTES = 14
 # Far larger than any cache.
-MOST_COPY_BYTES = 2**31
+MAX_COPY_BYTES = 2**31
 PARTS = ("gemm", "attention", "adamw")
 
 # A part's name, and some of its work.
@@ -82,7 +82,7 @@ class Attention:
 
 def adamw_traffic(parameters: int, device: str) -> Phase:
     elements = parameters * ADAMW_BYTES // 4  # A copy moves four bytes for each bf16 element.
-    source = normal(device, min(elements, MOST_COPY_BYTES // 2))
+    source = normal(device, min(elements, MAX_COPY_BYTES // 2))
     target = torch.empty_like(source)
 
     def run() -> None:
@@ -128,7 +128,7 @@ class Floor:
                 run()
 
         row: Row = {"status": OK, "layers": self.sizes.layers}
-        row |= summary("ms", hot_ms(step, self.device, *step_counts(self.options, case)))
+        row |= summary("ms", sustained_ms(step, self.device, *step_counts(self.options, case)))
 
         # The host's time to queue a step shows whether the device can have waited for it.
         synchronize(self.device)

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from peers import operators
-from peers.cases import FORWARD_ONLY, GEMM_BOUND, Case
-from peers.clock import hot_ms, queued_ms
-from peers.inputs import tensors_of
+from peers.cases import GEMM_BOUND, Case
+from peers.clock import queued_ms, sustained_ms
 from peers.plan import Row
 from peers.results import INACCURATE, OK, REFUSED, UNAVAILABLE, fault, summary
+from reference.case import as_tuple
+from reference.inputs import BenchmarkMaker
 
 # Of any output or gradient, as a share of its norm. Eager rounds to bf16 several times itself.
-MOST_ERROR = 0.03
+MAX_ERROR = 0.03
 CALLS_IN_ROUND = 5
 # About 20 ms, and doubled whenever the host needs longer to queue a round.
 HEAD_START_CYCLES = 40_000_000
-MOST_HEAD_START_CYCLES = 8 * HEAD_START_CYCLES
+MAX_HEAD_START_CYCLES = 8 * HEAD_START_CYCLES
 
 
 class Call:
@@ -28,18 +29,22 @@ class Call:
 
     def __init__(self, function: Callable[..., Any], case: Case, device: str) -> None:
         self.function = function
-        self.tensors = tensors_of(case, device)
-        self.outputs: list[Tensor] = []
+        call = case.call
+        self.inputs: list[Tensor] = call.inputs(BenchmarkMaker(device))
+        self.variables = [x for x in self.inputs if x.requires_grad]
+        self.outputs: Sequence[Tensor] = ()
+        self.upstream: list[Any] = []
+        if self.variables:
+            # These have the layouts of eager's results for every contender. A loss needs none.
+            like = as_tuple(call.reference(*(x.detach().to("meta") for x in self.inputs)))
+            self.upstream = [torch.randn_like(y, device=device) if y.dim() else None for y in like]
 
     def forward(self) -> None:
-        outputs = self.function(*self.tensors.variables, *self.tensors.constants)
-        self.outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        self.outputs = as_tuple(self.function(*self.inputs))
 
     def backward(self) -> Sequence[Tensor]:
-        outputs, self.outputs = self.outputs, []
-        if not self.tensors.variables:
-            return ()
-        return torch.autograd.grad(outputs, self.tensors.variables, self.tensors.upstream)
+        outputs, self.outputs = self.outputs, ()
+        return torch.autograd.grad(outputs, self.variables, self.upstream) if self.variables else ()
 
     def both(self) -> Sequence[Tensor]:
         self.forward()
@@ -55,7 +60,7 @@ def error_against_eager(
     function: Callable[..., Any], case: Case, device: str, contender: str = "eager"
 ) -> float:
     found = Call(function, case, device).results()
-    expected = Call(operators.reference(contender, case.operator), case, device).results()
+    expected = Call(operators.reference(contender, case), case, device).results()
     errors = [
         (ours.float().reshape_as(theirs) - theirs).norm() / theirs.float().norm()
         for ours, theirs in zip(found, expected, strict=True)
@@ -68,25 +73,24 @@ class Kernels:
         self.contender = contender
         self.options = options
         self.device: str = options.device
-        self.operators = operators.CONTENDERS[contender]()
 
     def prepare(self, case: Case) -> None:
-        if self.contender != "eager" and case.operator in self.operators:
-            Call(self._function(case), case, self.device).both()
+        if self.contender != "eager" and (function := self._function(case)):
+            Call(function, case, self.device).both()
 
     def measure(self, case: Case) -> Row:
-        if case.operator not in self.operators:
-            return fault(UNAVAILABLE, "it has no such operator")
         function = self._function(case)
+        if not function:
+            return fault(UNAVAILABLE, "it has no such operator")
         try:
             error = error_against_eager(function, case, self.device, self.contender)
         except RuntimeError as failure:
             if any(words in str(failure) for words in operators.REFUSALS):
                 return fault(REFUSED, str(failure))
             raise
-        time = self._time_hot if case.operator in GEMM_BOUND else self._time_passes
-        verdict = {"status": OK if error <= MOST_ERROR else INACCURATE, "error": error}
-        return verdict | self._chunking(case) | time(function, case)
+        time = self._time_sustained if case.operator in GEMM_BOUND else self._time_passes
+        accuracy = {"status": OK if error <= MAX_ERROR else INACCURATE, "error": error}
+        return accuracy | self._chunking(case) | time(function, case)
 
     def _chunking(self, case: Case) -> dict[str, int]:
         if case.operator != "linear_loss" or not self.contender.startswith("liger"):
@@ -95,9 +99,9 @@ class Kernels:
         least = self.options.liger_chunk_tokens if self.contender == "liger" else 1
         return operators.liger_chunking(tokens, hidden, vocab, least)
 
-    def _function(self, case: Case) -> Callable[..., Any]:
-        function = self.operators[case.operator]
-        if chunking := self._chunking(case):
+    def _function(self, case: Case) -> Callable[..., Any] | None:
+        function = operators.function_of(self.contender, case)
+        if function and (chunking := self._chunking(case)):
             return functools.partial(function, chunk_mem_const=chunking["chunk_mem_const"])
         return function
 
@@ -124,21 +128,21 @@ class Kernels:
         always_hidden = True
         while len(rounds) < self.options.repeats:
             times_us, host_hidden = self._round(function, case, cycles)
-            if not host_hidden and self.device == "cuda" and cycles < MOST_HEAD_START_CYCLES:
+            if not host_hidden and self.device == "cuda" and cycles < MAX_HEAD_START_CYCLES:
                 cycles *= 2
                 continue
             rounds.append(times_us)
             always_hidden &= host_hidden
         forward, backward = zip(*rounds, strict=True)
         figures = summary("forward_us", forward)
-        if case.operator not in FORWARD_ONLY:
+        if Call(function, case, self.device).variables:
             figures |= summary("backward_us", backward)
         return figures | {"host_hidden": always_hidden}
 
-    def _time_hot(self, function: Callable[..., Any], case: Case) -> Row:
-        """Its GEMMs outlast the host's work, and run slower hot, so it is timed as a step is."""
+    def _time_sustained(self, function: Callable[..., Any], case: Case) -> Row:
+        """Timed as a step is: its GEMMs hide the host's work, and slow down as the GPU heats."""
         call = Call(function, case, self.device)
-        times_ms = hot_ms(call.both, self.device, self.options.warm_up, self.options.repeats)
+        times_ms = sustained_ms(call.both, self.device, self.options.warm_up, self.options.repeats)
         figures = summary("ms", times_ms)
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()

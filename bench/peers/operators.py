@@ -11,17 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from peers.inputs import piece_sizes
-from peers.plain import (
-    EPS,
-    GROUPS,
-    SCALE,
-    SECTIONS,
-    Operators,
-    convolution_of,
-    eager,
-    multi_token_attention,
-)
+from peers.cases import Case
+from reference import BENCHMARKS
+from reference.attention import softmax, sparsemax
+from reference.norm import EPS, GROUPS
+from reference.rope import SECTIONS
+
+Function = Callable[..., Any]
 
 # What Liger says of a shape or dtype that it does not take.
 REFUSALS = ("exceeds the recommended Triton blocksize", "only supports fp32")
@@ -38,61 +34,15 @@ def liger_chunking(tokens: int, hidden: int, vocab: int, least_chunk: int) -> di
     return {"chunk_mem_const": constant, "chunk_tokens": chunk(constant)}
 
 
-def _attentions(attend: Callable[..., Any]) -> Operators:
-    def call(scores: Tensor, weight: Tensor, bias: Tensor, sparse: bool = False) -> Any:
-        return attend(scores, weight, bias, sparse=sparse, **convolution_of(scores, weight))
-
-    return {
-        "multi_token_attention": call,
-        "sparse_multi_token_attention": functools.partial(call, sparse=True),
-    }
-
-
-def _stepfuse() -> Operators:
-    import stepfuse.torch as sf
-
-    return {
-        "rms_norm": lambda x, gain: sf.rms_norm(x, gain.shape, gain, EPS, rounding="llama"),
-        "swiglu": sf.swiglu,
-        "rope": sf.rope,
-        "softmax": lambda x: sf.softmax(x, -1),
-        "kl_div": lambda x, target: sf.kl_div(x, target, reduction="batchmean"),
-        "group_norm": lambda x, gain, bias: sf.group_norm(x, GROUPS, gain, bias, EPS),
-        "linear_loss": sf.linear_cross_entropy,
-        "layer_norm": lambda x, gain, bias: sf.layer_norm(x, gain.shape, gain, bias, EPS),
-        "modulated_layer_norm": lambda x, scale, shift: sf.layer_norm(
-            x, x.shape[-1:], eps=EPS, scale=scale, shift=shift
-        ),
-        "modulated_rms_norm": lambda x, gain, scale, shift: sf.rms_norm(
-            x, gain.shape, gain, EPS, scale=scale, shift=shift
-        ),
-        "modulate": sf.modulate,
-        "gated_residual": sf.gated_residual,
-        "broadcast_add": lambda x, shift: sf.modulate(x, None, shift),
-        "scale": lambda x: sf.scale_add(x, alpha=SCALE),
-        "concat": lambda *pieces: sf.concat(pieces, 1),
-        "split": lambda x: sf.split(x, piece_sizes(x.shape[1]), 1),
-        "batched_matmul": sf.matmul,
-        "tanh_geglu": lambda gate, up: sf.geglu(gate, up, approximate="tanh"),
-        "mrope": lambda *args: sf.rope(*args, mrope_section=SECTIONS),
-        "complex_rope": lambda *args: sf.complex_rope(*args, layout="bhsd"),
-        "full_width_rope": lambda *args: sf.rope(*args, style="interleaved", full_width=True),
-        "sparsemax": sf.sparsemax,
-        **_attentions(sf.multi_token_attention),
-        "jsd": sf.jsd,
-        "tvd": sf.tvd,
-        "conv_rot_quantize": lambda x, _: sf.conv_rot_quantize(x),
-        "conv_rot_dequantize": lambda q, scale, like: sf.conv_rot_dequantize(q, scale, like.dtype),
-        "flash_norm_linear": lambda x, gain, weight: sf.flash_norm_linear(x, gain, weight, EPS),
-        "tiled_mlp": sf.tiled_mlp,
-        "linear_jsd": sf.linear_jsd,
-    }
-
-
-def _liger() -> Operators:
+def _liger(case: Case) -> dict[str, Function]:
     liger = importlib.import_module("liger_kernel.transformers.functional")
     llama4 = importlib.import_module("liger_kernel.transformers.llama4_rope")
     tiling = importlib.import_module("liger_kernel.ops.tiled_mlp")
+    options = case.call.arguments
+
+    def attention(*tensors: Tensor) -> Any:
+        convolution = {name: options[name] for name in ("padding", "groups", "sparse")}
+        return liger.liger_multi_token_attention(*tensors, **convolution)
 
     def complex_rope(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         q, k = llama4.liger_llama4_text_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), table)
@@ -120,7 +70,8 @@ def _liger() -> Operators:
         "mrope": lambda *args: liger.liger_qwen2vl_mrope(*args, SECTIONS),
         "complex_rope": complex_rope,
         "sparsemax": liger.liger_sparsemax,
-        **_attentions(liger.liger_multi_token_attention),
+        "multi_token_attention": attention,
+        "sparse_multi_token_attention": attention,
         "jsd": liger.liger_jsd,
         "tvd": lambda x, target: liger.liger_tvd(x, target, reduction="batchmean"),
         "tiled_mlp": tiled_mlp,
@@ -128,7 +79,7 @@ def _liger() -> Operators:
     }
 
 
-def _quack() -> Operators:
+def _quack() -> dict[str, Function]:
     quack = importlib.import_module("quack")
     loss = importlib.import_module("quack.linear_cross_entropy")
     return {
@@ -138,23 +89,35 @@ def _quack() -> Operators:
     }
 
 
-def _compiled() -> Operators:
-    return {name: torch.compile(function, dynamic=False) for name, function in eager().items()}
+def _eager(case: Case) -> Function:
+    function: Function = BENCHMARKS[case.operator].peer or case.call.reference
+    return function
 
 
-def reference(contender: str, operator: str) -> Callable[..., Any]:
-    """Liger's attention does the same work as the others', but with its padding all above."""
-    if contender == "liger" and operator.endswith("multi_token_attention"):
-        sparse = operator.startswith("sparse")
-        return functools.partial(multi_token_attention, sparse=sparse, pad_above=True)
-    return eager()[operator]
+@functools.cache
+def function_of(contender: str, case: Case) -> Function | None:
+    """It takes the case's tensors in order. There is none if the contender lacks the operator."""
+    functions: dict[str, Callable[[], Function | None]] = {
+        "stepfuse": lambda: case.call.ours,
+        "eager": lambda: _eager(case),
+        "compile": lambda: torch.compile(_eager(case), dynamic=False),
+        "liger": lambda: _liger(case).get(case.operator),
+        "quack": lambda: _quack().get(case.operator),
+    }
+    return functions[contender.removesuffix("-default")]()
 
 
-CONTENDERS: dict[str, Callable[[], Operators]] = {
-    "stepfuse": _stepfuse,
-    "eager": eager,
-    "compile": _compiled,
-    "liger": _liger,
-    "liger-default": _liger,
-    "quack": _quack,
-}
+def reference(contender: str, case: Case) -> Function:
+    """What a contender's results are checked against."""
+    if contender != "liger" or not case.operator.endswith("multi_token_attention"):
+        return _eager(case)
+    options = case.call.arguments
+    rows, columns = options["padding"]
+
+    def attention(scores: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Liger does the same work, but pads above only, so that no row reads a later one."""
+        probabilities = (sparsemax if options["sparse"] else softmax)(scores, causal=True)
+        padded = F.pad(probabilities, (columns, columns, 2 * rows, 0))
+        return F.conv2d(padded, weight, bias, groups=options["groups"]).tril()
+
+    return attention

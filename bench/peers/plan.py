@@ -11,7 +11,7 @@ from typing import Any
 
 import peers
 from peers.cases import FURTHER, HEADLINE, LINEAR_LOSSES, OPERATOR_SETS, Case, shrunk
-from scaling import count, counts, rate
+from trainer_run import BUILT_TRAINER, count, counts, rate
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -25,9 +25,9 @@ KERNEL_CONTENDERS = ("stepfuse", "eager", "compile", "liger", "liger-default", "
 # In running order. A waiting process holds a little of the card, so those that need most are last.
 STEP_CONTENDERS = ("floor", "compile", "stepfuse", "liger", "liger-checkpoint", "eager", *TRAINERS)
 LONG_CONTENDERS = ("liger-checkpoint", TRAINER)
-# Compiling is the longest wait, and most of it uses one core.
-CASES_A_COMPILER = {"compile": 4, "liger": 12}
-MOST_COMPILERS = 8
+# Compiling takes longest and mostly uses one core, so cases are shared among processes.
+CASES_PER_COMPILER = {"compile": 4, "liger": 12}
+MAX_COMPILERS = 8
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def _kernel_jobs(options: argparse.Namespace, contender: str) -> Iterator[Job]:
     if options.model == "tiny":
         cases = tuple(map(shrunk, cases))
     processes = 1
-    if options.device == "cuda" and contender in CASES_A_COMPILER:
-        processes = min(math.ceil(len(cases) / CASES_A_COMPILER[contender]), MOST_COMPILERS)
+    if options.device == "cuda" and contender in CASES_PER_COMPILER:
+        processes = min(math.ceil(len(cases) / CASES_PER_COMPILER[contender]), MAX_COMPILERS)
     for first in range(processes):
         yield Job("kernels", contender, cases[first::processes])
 
@@ -124,7 +124,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parts = ["kernels", "loss", "step"]
     everyone = list(dict.fromkeys(KERNEL_CONTENDERS + STEP_CONTENDERS))
-    trainer = os.environ.get("STEPFUSE_TRAIN", ROOT / "build/bin/stepfuse-train")
+    trainer = os.environ.get("STEPFUSE_TRAIN", BUILT_TRAINER)
     add = parser.add_argument
     add("--output", type=Path, default=ROOT / "build/peers.json", help="the JSON to write")
     add("--parts", type=_some_of(parts), default=",".join(parts), help="what to measure")

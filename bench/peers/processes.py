@@ -4,25 +4,19 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 from peers.cases import Case
 from peers.plan import Job, Row
 from peers.results import FAILED, TIMED_OUT, fault
+from peers.worker import serve
 
 
 class WorkerError(Exception):
     def __init__(self, status: str, reason: str) -> None:
         super().__init__(reason)
         self.row = fault(status, reason)
-
-
-def _serve(pipe: Connection, job: Job, options: argparse.Namespace, rank: int, store: str) -> None:
-    # Imported in the child, so that the parent needs neither PyTorch nor a share of the card.
-    from peers.worker import serve
-
-    serve(pipe, job, options, rank, store)
 
 
 class Worker:
@@ -38,7 +32,7 @@ class Worker:
         for rank in range(job.ranks):
             ours, theirs = context.Pipe()
             arguments = (theirs, job, options, rank, f"file://{self.folder.name}/store")
-            process = context.Process(target=_serve, args=arguments)
+            process = context.Process(target=serve, args=arguments)
             process.start()
             theirs.close()
             self.pipes.append(ours)

@@ -9,7 +9,7 @@ from peers.results import INACCURATE, OK, OUT_OF_MEMORY
 from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
 from peers.speedups import PASSES, kernel_speedup, mean_kernel_speedup, total_speedup
 from report import table
-from scaling import GIB
+from trainer_run import GIB
 
 HOST_NOTE = "A † marks times that may include waiting for the host.\n"
 
@@ -57,18 +57,18 @@ def step_table(run: RunFile) -> Iterator[str]:
         ]
 
     mixed = run.options["layers"] is not None
-    headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time over floor's"]
-    headings += [f"Time over {TRAINER}'s", "Peak allocated GiB", "Driver's GiB", "Recompute"]
+    headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time / floor"]
+    headings += [f"Time / {TRAINER}", "Peak allocated GiB", "Device memory GiB", "Recompute"]
     names = [name for name in contenders(run.steps) if name != FP8_TRAINER]
     points = ((name, tokens) for tokens in run.lengths for name in names)
-    yield from table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
+    yield table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
 
 
 def fp8_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
     peers = (TRAINER, "compile")
-    headings = ["Tokens", "ms", "Spread", *(f"Speed over {LABELS[name]} in bf16" for name in peers)]
-    yield from table(
-        [*headings, "Peak allocated GiB", "Driver's GiB", "Recompute"],
+    headings = ["Tokens", "ms", "Spread", *(f"Speedup over bf16 {LABELS[name]}" for name in peers)]
+    yield table(
+        [*headings, "Peak allocated GiB", "Device memory GiB", "Recompute"],
         (
             [
                 f"{row['tokens']:,}",
@@ -89,8 +89,8 @@ def fp8_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
 def floor_table(floors: list[Row]) -> Iterator[str]:
     keys = ("ms", "gemm_ms", "attention_ms", "adamw_ms", "host_ms")
     yield "Milliseconds. The parts are timed within one further step.\n"
-    yield from table(
-        ["Tokens", "Floor", "GEMMs", "Attention", "AdamW's traffic", "Host's time to queue it"],
+    yield table(
+        ["Tokens", "Floor", "GEMMs", "Attention", "AdamW memory traffic", "Host launch time"],
         ([f"{row['tokens']:,}", *(shown(row, key, ",.1f") for key in keys)] for row in floors),
     )
 
@@ -102,8 +102,8 @@ def case_table(
 ) -> Iterator[str]:
     rows = [row for entries in cases.values() for row in entries.values()]
     names = contenders(rows)
-    yield from table(
-        ["Case", *(LABELS[name] for name in names), "Speed over the best peer's"],
+    yield table(
+        ["Case", *(LABELS[name] for name in names), "Speedup over the best peer"],
         (
             [case, *(cell(found.get(name), figures) for name in names), ratio_cell(speedup(found))]
             for case, found in cases.items()
@@ -132,7 +132,7 @@ def further_table(run: RunFile) -> Iterator[str]:
     yield from case_table(run.further_kernels, pass_figures, total_speedup)
 
 
-def hot_table(cases: dict[str, dict[str, Row]]) -> Iterator[str]:
+def gemm_bound_table(cases: dict[str, dict[str, Row]]) -> Iterator[str]:
     def figures(row: Row) -> str:
         scratch = shown(row, "scratch_bytes", ",.0f", 2**20)
         return f"{row['ms']:,.{1 if row['ms'] >= 10 else 2}f}" + (f", {scratch}" if scratch else "")
@@ -170,12 +170,12 @@ def report(run: RunFile) -> Iterator[str]:
         ("The step in FP8", fp8_steps, fp8_table(run, fp8_steps)),
         ("The floor", floors, floor_table(floors)),
         ("Kernels", run.kernels, kernel_table(run)),
-        ("The linear loss", run.losses, hot_table(run.losses)),
+        ("The linear loss", run.losses, gemm_bound_table(run.losses)),
         ("Further operators", run.further_kernels, further_table(run)),
         (
-            "Further operators that are bound by GEMMs",
+            "Further GEMM-bound operators",
             run.further_layers,
-            hot_table(run.further_layers),
+            gemm_bound_table(run.further_layers),
         ),
         ("Notes", remarks, remarks),
     ):

@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from peers.cases import Case
-from peers.clock import hot_ms
+from peers.clock import sustained_ms
 from peers.operators import liger_chunking
 from peers.plan import Model, Row, model_of, step_counts
 from peers.results import FAILED, LEARNING_RATE, OK, fault, summary
 
 # Enough for Liger to compile the loss kernel that it uses for any larger vocabulary.
-REHEARSAL_VOCAB = 32768
+WARM_UP_VOCAB = 32768
 
 
 def build(contender: str, sizes: Model, device: str, ranks: int) -> Any:
@@ -73,7 +73,7 @@ class Step:
         """Compiles on one layer. All contenders do this at once, so it must take little memory."""
         sizes = replace(self.sizes, layers=1)
         if self.contender != "compile":
-            sizes = replace(sizes, vocab=min(sizes.vocab, REHEARSAL_VOCAB))
+            sizes = replace(sizes, vocab=min(sizes.vocab, WARM_UP_VOCAB))
         model = build(self.contender, sizes, self.device, self.options.ranks)
         self._loss(model, case).backward()  # type: ignore[no-untyped-call]
 
@@ -94,7 +94,7 @@ class Step:
         # A full collection takes as long as a step, unless it can pass over the imports.
         gc.freeze()
         try:
-            times_ms = hot_ms(step, self.device, *step_counts(self.options, case))
+            times_ms = sustained_ms(step, self.device, *step_counts(self.options, case))
         finally:
             gc.unfreeze()
         if not all(math.isfinite(loss) for loss in losses):

@@ -17,7 +17,7 @@ from peers.floor import Floor
 from peers.kernels import Kernels
 from peers.plan import Job, Row
 from peers.results import FAILED, OUT_OF_MEMORY, fault
-from scaling import GIB
+from trainer_run import GIB
 
 
 class Bench(Protocol):

@@ -55,10 +55,10 @@ class Contender:
         return EXACT
 
     @property
-    def yardsticks(self) -> tuple["Contender", ...]:
+    def noise_baselines(self) -> tuple["Contender", ...]:
         """The runs whose largest gap to fp32 is the noise to expect of this one.
 
-        bf16 state adds its rounding to that of the arithmetic. Rounding to nearest is no yardstick,
+        bf16 state adds its rounding to that of the arithmetic. Rounding to nearest does not serve,
         as its gap is mostly lost updates. Stochastic rounding stands in: it adds about as much
         variance a step as there is between two runs that round to nearest.
         """
@@ -72,7 +72,7 @@ class Contender:
     @property
     def baselines(self) -> tuple["Contender", ...]:
         """All the runs that are needed to judge this one."""
-        return (EXACT, self.reference, *self.yardsticks)
+        return (EXACT, self.reference, *self.noise_baselines)
 
 
 EXACT = Contender(Engine.TRANSFORMERS, Precision.FP32)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from contenders import EXACT, Contender, Engine, Fault
 from verdicts import (
@@ -18,7 +19,7 @@ from verdicts import (
     WORST_STEP,
     Record,
     checks,
-    complaints,
+    failures,
     gaps,
     judged_runs,
     loss_differences,
@@ -70,8 +71,8 @@ def table_row(record: Record, run: Contender) -> list[str]:
 def table(record: Record) -> str:
     header = ["Run", "Held-out loss", "Worst step", "After warm-up", "Held out"]
     header += ["Matrices", "Norms", "Checks passed"]
-    rows = [header, ["---"] * len(header), *(table_row(record, run) for run in record.outcomes)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [table_row(record, run) for run in record.outcomes]
+    return tabulate(rows, header, "github", stralign=None, disable_numparse=True)
 
 
 def plot(axes: Axes, run: Contender, values: np.ndarray, label: str, **style: object) -> None:
@@ -81,12 +82,12 @@ def plot(axes: Axes, run: Contender, values: np.ndarray, label: str, **style: ob
 
 def draw_precision(record: Record, runs: list[Contender], above: Axes, below: Axes) -> None:
     """Runs of one precision: their losses above, and their gaps to the reference below."""
-    reference, yardsticks = runs[0].reference, runs[0].yardsticks
+    reference, noise_baselines = runs[0].reference, runs[0].noise_baselines
     losses = record.outcomes[reference].losses
     plot(above, reference, losses, reference.name, color="black", linewidth=1.8)
-    if yardsticks:
-        noise = np.abs([loss_differences(record, run) for run in yardsticks]).max(0)
-        plot(below, yardsticks[0], noise, "PyTorch's own bf16 against fp32")
+    if noise_baselines:
+        noise = np.abs([loss_differences(record, run) for run in noise_baselines]).max(0)
+        plot(below, noise_baselines[0], noise, "PyTorch's own bf16 against fp32")
     for run in reversed(runs):  # sound runs come first, and go on top
         label = ", ".join(part.value for part in (run.engine, run.fault) if part)
         plot(above, run, record.outcomes[run].losses, label)
@@ -99,7 +100,7 @@ def draw_precision(record: Record, runs: list[Contender], above: Axes, below: Ax
         below.hlines(bounds[measure], first_step, len(losses), "black", dashes, label=label)
 
     above.set_title(runs[0].precision.value)
-    below.set(xlabel="step", yscale="log", ylim=(1e-6 if yardsticks else 1e-8, 10))
+    below.set(xlabel="step", yscale="log", ylim=(1e-6 if noise_baselines else 1e-8, 10))
     above.legend(fontsize="small", loc="upper right", bbox_to_anchor=(1, 0.9))
     below.legend(fontsize="small", loc="lower right")
 
@@ -132,9 +133,9 @@ def main() -> int:
     print(f"{title(record)}.\n\n{table(record)}")
     if arguments.chart and judged_runs(record):
         draw(record, arguments.chart)
-    found = complaints(record)
-    for complaint in found:
-        print(complaint, file=sys.stderr)
+    found = failures(record)
+    for failure in found:
+        print(failure, file=sys.stderr)
     return 1 if found else 0
 
 

@@ -36,7 +36,7 @@ class Experiment:
         return list(dict.fromkeys((*baselines, *self.judged)))
 
 
-def conduct(experiment: Experiment, corpus: Corpus) -> Record:
+def run_experiment(experiment: Experiment, corpus: Corpus) -> Record:
     """A run that raises is recorded as an error, and the others are kept."""
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(Path(folder), experiment.shape, experiment.recipe, experiment.device)

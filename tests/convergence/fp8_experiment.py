@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tabulate import tabulate
 
 import runners
 from source_corpus import Corpus
@@ -21,7 +22,7 @@ PRECISIONS = {"bf16": {}, "FP8": {"fp8": True}}
 SMOOTHED_STEPS = 25
 
 
-def conduct(folder: Path, shape: Shape, recipe: Recipe, device: str, corpus: Corpus) -> dict:
+def run_experiment(folder: Path, shape: Shape, recipe: Recipe, device: str, corpus: Corpus) -> dict:
     """A seed sets the starting weights and the batches, which its two runs share."""
     record = {
         "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
@@ -68,18 +69,14 @@ def title(record: dict) -> str:
 
 
 def table(record: dict) -> str:
-    lines = [
-        "| Seed | bf16 | FP8 | FP8 against bf16 | bf16 against the other seed's |",
-        "|---" * 5 + "|",
-    ]
+    header = ["Seed", "bf16", "FP8", "FP8 against bf16", "bf16 against the other seed's"]
+    rows = []
     for seed, other in zip(SEEDS, reversed(SEEDS), strict=True):
         bf16, fp8 = (run_of(record, seed, precision) for precision in PRECISIONS)
         between_seeds = held_out_gap(bf16, run_of(record, other, "bf16"))
-        lines.append(
-            f"| {seed} | {bf16['held_out_loss']:.4f} | {fp8['held_out_loss']:.4f} "
-            f"| {fp8_gap(record, seed):+.2%} | {between_seeds:+.2%} |"
-        )
-    return "\n".join(lines)
+        losses = (f"{run['held_out_loss']:.4f}" for run in (bf16, fp8))
+        rows.append([seed, *losses, f"{fp8_gap(record, seed):+.2%}", f"{between_seeds:+.2%}"])
+    return tabulate(rows, header, "github", stralign=None, disable_numparse=True)
 
 
 def draw(record: dict, path: Path) -> None:

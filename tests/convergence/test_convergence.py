@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from contenders import EXACT, Contender, Engine, Fault, Precision
-from experiment import Experiment, conduct
-from verdicts import Record, complaints, judged_runs
+from experiment import Experiment, run_experiment
+from verdicts import Record, failures, judged_runs
 from workload import Recipe, Shape
 
 FP32_RUNS = (
@@ -65,10 +65,10 @@ def test_sound_runs_follow_pytorch_and_faulty_ones_are_caught(
     if experiment.device == "cuda":
         request.getfixturevalue("cuda")
     path = Path(os.environ.get("STEPFUSE_CONVERGENCE_RECORDS", tmp_path), f"{experiment.name}.json")
-    conduct(experiment, corpus).save(path)
+    run_experiment(experiment, corpus).save(path)
 
     record = Record.load(path)
-    found = complaints(record)
+    found = failures(record)
     assert not found, "\n".join([f"from {path}:", *found])
     assert judged_runs(record) == list(experiment.judged)
     exact = record.outcomes[EXACT]

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from fp8_experiment import SEEDS, conduct, draw, fp8_gap, run_of, table
+from fp8_experiment import SEEDS, draw, fp8_gap, run_experiment, run_of, table
 from workload import Recipe, Shape
 
 SETTINGS = {
@@ -20,7 +20,7 @@ SETTINGS = {
 
 
 def test_held_out_loss_is_within_a_hundredth_of_bf16(device, corpus, tmp_path):
-    record = conduct(tmp_path, *SETTINGS[device], device, corpus)
+    record = run_experiment(tmp_path, *SETTINGS[device], device, corpus)
     folder = Path(os.environ.get("STEPFUSE_CONVERGENCE_RECORDS", tmp_path))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{device}-fp8.json").write_text(json.dumps(record))

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from contenders import EXACT, Contender, Engine, Fault, Precision
-from verdicts import HELD_OUT, LATE_STEPS, WORST_STEP, Outcome, Record, checks, complaints
+from verdicts import HELD_OUT, LATE_STEPS, WORST_STEP, Outcome, Record, checks, failures
 
-YARDSTICK = Contender(Engine.TRANSFORMERS, Precision.FP32_STATE)
+NOISE_BASELINE = Contender(Engine.TRANSFORMERS, Precision.FP32_STATE)
 SOUND = Contender(Engine.TRAINER, Precision.FP32_STATE)
 FAULTY = Contender(Engine.TRAINER, Precision.FP32_STATE, Fault.NO_UPDATE)
 
@@ -19,7 +19,7 @@ def outcome(early=0.0, late=0.0, held_out=0.0, change=0.0):
 
 def record_of(run, result):
     noise = outcome(early=0.1, late=0.01, held_out=0.01, change=0.1)
-    outcomes = {EXACT: outcome(), YARDSTICK: noise, run: result}
+    outcomes = {EXACT: outcome(), NOISE_BASELINE: noise, run: result}
     return Record({"recipe": {"warmup_steps": 1}}, outcomes, {})
 
 
@@ -37,10 +37,10 @@ def record_of(run, result):
 def test_each_measure_has_its_own_bound(offsets, failed):
     record = record_of(SOUND, outcome(**offsets))
     assert [check.measure for check in checks(record, SOUND) if not check.passed] == failed
-    assert bool(complaints(record)) == bool(failed)
+    assert bool(failures(record)) == bool(failed)
 
 
-def test_bf16_state_is_bounded_by_the_noisier_yardstick_in_each_measure():
+def test_bf16_state_is_bounded_by_the_noisier_noise_baseline_in_each_measure():
     run = Contender(Engine.TRAINER, Precision.STOCHASTIC)
     record = record_of(run, outcome())
     stochastic = Contender(Engine.TRANSFORMERS, Precision.STOCHASTIC)
@@ -48,22 +48,22 @@ def test_bf16_state_is_bounded_by_the_noisier_yardstick_in_each_measure():
     assert [check.bound for check in checks(record, run)] == pytest.approx([0.4, 0.08, 0.04, 0.6])
 
 
-def test_a_yardstick_that_diverged_passes_nothing():
+def test_a_noise_baseline_that_diverged_passes_nothing():
     record = record_of(SOUND, outcome())
-    record.outcomes[YARDSTICK] = outcome(math.inf, math.inf, math.inf, math.inf)
+    record.outcomes[NOISE_BASELINE] = outcome(math.inf, math.inf, math.inf, math.inf)
     assert not any(check.passed for check in checks(record, SOUND))
 
 
 def test_a_fault_must_be_caught_and_not_by_diverging():
-    assert not complaints(record_of(FAULTY, outcome(change=1)))
-    assert "no check caught" in complaints(record_of(FAULTY, outcome()))[0]
-    assert "not finite" in complaints(record_of(FAULTY, outcome(late=math.nan)))[0]
+    assert not failures(record_of(FAULTY, outcome(change=1)))
+    assert "no check caught" in failures(record_of(FAULTY, outcome()))[0]
+    assert "not finite" in failures(record_of(FAULTY, outcome(late=math.nan)))[0]
 
 
 def test_a_crash_is_saved_and_reported(tmp_path):
     record = record_of(SOUND, outcome())
-    del record.outcomes[YARDSTICK]
-    record.errors[YARDSTICK] = "out of memory"
+    del record.outcomes[NOISE_BASELINE]
+    record.errors[NOISE_BASELINE] = "out of memory"
     record.save(tmp_path / "record.json")
     assert Record.load(tmp_path / "record.json") == record
-    assert complaints(record) == ["transformers, fp32 state: out of memory"]
+    assert failures(record) == ["transformers, fp32 state: out of memory"]

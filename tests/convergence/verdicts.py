@@ -84,14 +84,14 @@ def gaps(record: Record, run: Contender) -> dict[str, float]:
         WORST_STEP: float(np.abs(differences).max()),
         # The loss falls so fast at first that a slight lag there would hide all later gaps.
         LATE_STEPS: rms(differences[record.setting["recipe"]["warmup_steps"] :]),
-        # Over sequences. It bounds the gap in their mean, which in a yardstick can be 0 by luck.
+        # Over sequences. It bounds the gap in their mean, which in a baseline can be 0 by luck.
         HELD_OUT: rms(np.subtract(outcome.held_out_losses, reference.held_out_losses)),
         **outcome.change_gaps,
     }
 
 
 def checks(record: Record, run: Contender) -> list[Check]:
-    noises = [gaps(record, yardstick) for yardstick in run.yardsticks]
+    noises = [gaps(record, noise_baseline) for noise_baseline in run.noise_baselines]
 
     def bound(measure: str) -> float:
         of_loss = measure in LOSS_MEASURES
@@ -109,7 +109,7 @@ def judged_runs(record: Record) -> list[Contender]:
     return [run for run in ours if set(run.baselines) <= set(record.outcomes)]
 
 
-def complaints(record: Record) -> list[str]:
+def failures(record: Record) -> list[str]:
     """A sound run must pass every check. A faulty one must fail at least one."""
     found = [f"{run.name}: {error}" for run, error in record.errors.items()]
     for run in judged_runs(record):

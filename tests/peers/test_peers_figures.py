@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from peers.cases import FURTHER, HEADLINE, Case
+from peers.cases import FURTHER, HEADLINE, LINEAR_LOSSES, Case, shrunk
 from peers.floor import parameter_count, phases_of
-from peers.kernels import MOST_ERROR, Kernels, error_against_eager
-from peers.operators import liger_chunking, reference
+from peers.kernels import MAX_ERROR, Kernels, error_against_eager
+from peers.operators import function_of, liger_chunking, reference
 from peers.plan import MODELS, jobs, parse_arguments
 from peers.run_file import RunFile
 from peers.speedups import kernel_speedup, mean_kernel_speedup, total_speedup
@@ -81,13 +81,13 @@ def test_operators_are_chosen_by_name_or_by_set():
         planned("swish")
 
 
-def test_a_refusal_is_told_from_a_failure():
+def test_a_refusal_is_told_from_a_failure(monkeypatch):
     def measure(message):
         def raises(_):
             raise RuntimeError(message)
 
+        monkeypatch.setattr("peers.operators.function_of", lambda *_: raises)
         kernels = Kernels("eager", parse_arguments(["--device", "cpu"]))
-        kernels.operators["sparsemax"] = raises
         return kernels.measure(Case("sparsemax", (4, 16)))
 
     assert measure("n = 151936 exceeds the recommended Triton blocksize")["status"] == "refused"
@@ -101,7 +101,7 @@ def test_ligers_attention_is_checked_against_one_that_reads_no_later_row():
     changed[..., 5, 0] = 3
 
     def first_changed_row(contender):
-        attend = reference(contender, "multi_token_attention")
+        attend = reference(contender, Case("multi_token_attention", (1, 1, 8, 1, 3, 3)))
         differs = attend(scores, weight, bias) != attend(changed, weight, bias)
         return int(differs[0, 0].nonzero()[0, 0])
 
@@ -118,7 +118,16 @@ def test_ligers_attention_is_checked_against_one_that_reads_no_later_row():
     ids=["output", "nan", "gradient"],
 )
 def test_a_wrong_kernel_is_noticed(wrong):
-    assert error_against_eager(wrong, Case("softmax", (4, 16)), "cpu") > MOST_ERROR
+    assert error_against_eager(wrong, Case("softmax", (4, 16)), "cpu") > MAX_ERROR
+
+
+@pytest.mark.parametrize("case", HEADLINE + LINEAR_LOSSES + FURTHER, ids=lambda case: case.name)
+def test_each_case_agrees_with_eager_and_compiles_as_one_graph(case):
+    case = shrunk(case)
+    torch.compiler.reset()
+    traced = torch.compile(function_of("eager", case), fullgraph=True, backend="eager")
+    for function in (function_of("stepfuse", case), case.call.reference, traced):
+        assert error_against_eager(function, case, "cpu") <= MAX_ERROR
 
 
 @pytest.mark.parametrize("tokens", [2048, 4096, 8192, 16384, 32768])

@@ -15,7 +15,7 @@ KERNEL_CASES = len(HEADLINE + FURTHER + LINEAR_LOSSES)
 
 
 def python(*arguments):
-    folders = [str(ROOT / "bench"), str(ROOT / "bindings/python")]
+    folders = [str(ROOT / folder) for folder in ("bench", "bindings/python", "tests")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

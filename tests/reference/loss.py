@@ -258,7 +258,7 @@ def _large_divergence(case, log_target):
 
 
 def _large_tvd(*shape):
-    """The lowest bits of the two differ, so there is no tie, where two right gradients can."""
+    """The inputs differ in their lowest bit, since at a tie two right gradients can differ."""
 
     def probabilities(lowest_bit, grad):
         def draw(maker):

@@ -28,8 +28,8 @@ def conv_rot_quantize(x):
     return q.to(torch.int8), scale
 
 
-def conv_rot_dequantize(q, scale, rotation=ROTATION):
-    return rotate((q * scale[..., None]).to(rotation.dtype), rotation)
+def conv_rot_dequantize(q, scale, dtype=torch.float64, rotation=ROTATION):
+    return rotate((q * scale[..., None]).to(dtype), rotation.to(dtype))
 
 
 def _quantize_by_gemm(x, rotation):
@@ -37,6 +37,10 @@ def _quantize_by_gemm(x, rotation):
     rotated = rotate(x, rotation).float()
     scale = (rotated.abs().amax(-1) / 127).clamp(min=1e-30)
     return (rotated / scale[:, None]).round().to(torch.int8), scale
+
+
+def _dequantize_by_gemm(q, scale, rotation):
+    return conv_rot_dequantize(q, scale, rotation.dtype, rotation)
 
 
 def _rotation(maker):
@@ -67,5 +71,5 @@ _SHAPES = [(32768, 5376), (32768, 7168)]
 
 BENCHMARKS = [
     Benchmark("conv_rot_quantize", _large_quantize, _SHAPES, peer=_quantize_by_gemm),
-    Benchmark("conv_rot_dequantize", _large_dequantize, _SHAPES, peer=conv_rot_dequantize),
+    Benchmark("conv_rot_dequantize", _large_dequantize, _SHAPES, peer=_dequantize_by_gemm),
 ]

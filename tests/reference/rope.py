@@ -27,18 +27,16 @@ def _rotate(x, cos, sin, style, negate):
     if width < x.shape[-1]:
         return torch.cat([_rotate(x[..., :width], cos, sin, style, negate), x[..., width:]], -1)
     if style == "half":
-        partners = torch.cat((negate(x[..., width // 2 :]), x[..., : width // 2]), -1)
-    else:
-        u, v = torch.unflatten(x, -1, (-1, 2)).unbind(-1)
-        partners = torch.stack((negate(v), u), -1).flatten(-2)
-    return (x * cos + partners * sin).to(x.dtype)
+        return x * cos + torch.cat((negate(x[..., width // 2 :]), x[..., : width // 2]), -1) * sin
+    u, v = torch.unflatten(x, -1, (-1, 2)).unbind(-1)
+    return x * cos + torch.stack((negate(v), u), -1).flatten(-2) * sin
 
 
 def rope(q, k, cos, sin, style="half", layout="bhsd", negate=torch.neg, **options):
     """As transformers computes it."""
     table = {"positions": None, "full_width": False, "mrope_section": None} | options
     cos, sin = (_columns(values, style=style, layout=layout, **table) for values in (cos, sin))
-    return tuple(_rotate(x, cos, sin, style, negate) for x in (q, k))
+    return tuple(_rotate(x, cos, sin, style, negate).to(x.dtype) for x in (q, k))
 
 
 @error_scale_of(rope)

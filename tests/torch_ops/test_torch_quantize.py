@@ -26,7 +26,7 @@ def test_dequantize_rotates_back(dtype, device):
     x = sf.conv_rot_dequantize(q, scale, dtype)
     assert x.dtype == dtype
     q, scale = q.cpu().double(), scale.cpu()
-    error_scale = conv_rot_dequantize(q.abs(), scale, ROTATION.abs())
+    error_scale = conv_rot_dequantize(q.abs(), scale, rotation=ROTATION.abs())
     assert_elements_close(x, conv_rot_dequantize(q, scale), error_scale)
 
 
