@@ -275,7 +275,7 @@ def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path: Path) -> None:
         subprocess.run([BINARY, *flags, "--metrics=/dev/stdout"], stdout=log, check=True)
     text = (tmp_path / "log").read_text()
     assert text.startswith("model ")
-    assert text.count('{"step": ') == 2
+    assert text.count('{"step":') == 2
 
 
 def test_a_resume_takes_a_new_interval_in_place_of_the_clock(tmp_path: Path) -> None:

@@ -61,6 +61,17 @@ def test_paths_are_relative_to_the_working_folder(
     assert (tmp_path / "run/model/config.json").exists()
 
 
+def test_a_string_may_hold_escapes(tmp_path: Path) -> None:
+    (tmp_path / 'é "x"').write_bytes(b"a" * 100)
+    path = saved(tmp_path, OPTIONS + f'data = "{tmp_path}/\\u00e9 \\"x\\""\n')
+    assert 'é "x": 100 bytes' in summary_row(succeed(config=path, dry_run=True), "data")
+
+
+def test_an_empty_file_sets_nothing(tmp_path: Path) -> None:
+    log = succeed(config=saved(tmp_path, ""), dry_run=True, **FLAGS)
+    assert summary_row(log, "schedule").startswith("4 steps")
+
+
 def test_a_file_can_start_ranks_and_resume(tmp_path: Path) -> None:
     straight = train(tmp_path / "straight", ranks=2, **FLAGS)
     parts = tmp_path / "parts"
@@ -88,6 +99,7 @@ def test_on_a_resume_the_file_wins_over_the_checkpoint(tmp_path: Path) -> None:
         ('no-shuffle = "perhaps"', "no-shuffle"),
         ('lr = "fast"', "lr"),
         ("lr = 0,001", "0,001|line 2"),
+        ("no-shuffle", "no-shuffle"),
         ("steps: 3", "steps|line 2"),
         ('data = "unclosed', "unclosed|line 2"),
     ],

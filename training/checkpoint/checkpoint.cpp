@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <sstream>
 
 #include "checkpoint/together.h"
+#include "formats/json.h"
 #include "model/families/config_file.h"
 
 namespace trainer {
@@ -39,16 +39,17 @@ std::vector<Path> entries_matching(const Path& folder,
   return paths;
 }
 
-// Those of a checkpoint's files whose names no other program is likely to use.
-std::vector<Path> telling_files(const Path& checkpoint) {
+// The files that mark a folder as a checkpoint, since no other program is likely to use their
+// names.
+std::vector<Path> identifying_files(const Path& checkpoint) {
   return entries_matching(checkpoint, {kChecksumFileName, "rank-[0-9]*-of-[0-9]*.safetensors"});
 }
 
-// A user's notes in the folder stay, and so does a checkpoint to which it is only a link.
+// Keeps any other files in the folder. If it is a symbolic link, its target is kept too.
 void delete_checkpoint(const Path& checkpoint) {
   if (!is_taken(checkpoint)) return;
   if (!is_symlink(checkpoint) && is_directory(checkpoint)) {
-    for (const Path& file : telling_files(checkpoint)) remove(file);
+    for (const Path& file : identifying_files(checkpoint)) remove(file);
     remove(checkpoint / kManifestFileName);
     if (is_empty(checkpoint)) return static_cast<void>(remove(checkpoint));
   }
@@ -69,7 +70,7 @@ std::vector<int64_t> CheckpointFolder::steps() const {
     int64_t step = 0;
     std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
     if (path_of(step) != path || (is_directory(path) && is_empty(path))) continue;
-    if (telling_files(path).empty()) {
+    if (identifying_files(path).empty()) {
       fail("{} is not a checkpoint of stepfuse-train; move it, or choose another --output",
            path.string());
     }
@@ -82,7 +83,7 @@ std::vector<int64_t> CheckpointFolder::steps() const {
 size_t CheckpointFolder::stored_bytes() const {
   size_t bytes = 0;
   for (const int64_t step : steps()) {
-    for (const Path& file : telling_files(path_of(step))) bytes += file_size(file);
+    for (const Path& file : identifying_files(path_of(step))) bytes += file_size(file);
   }
   return bytes;
 }
@@ -148,11 +149,11 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
     map_files();
   });
   try {
-    retry_together(team_, patience_, open_together);
+    retry_together(team_, retry_timeout_, open_together);
   } catch (const SharedError& error) {
     throw SharedError(
-        formatted("{} is whole on rank 0, but not on every rank; all ranks must share --output: {}",
-                  path_of(step).string(), error.what()));
+        "{} is whole on rank 0, but not on every rank; all ranks must share --output: {}",
+        path_of(step).string(), error.what());
   }
   return checkpoint;
 }
@@ -160,16 +161,15 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
 Checkpoint CheckpointFolder::open_latest(
     const std::function<void(const std::string&)>& on_damage) const {
   // Machines may see a network folder differently for a while, so all follow rank 0's list.
-  std::string listed;
+  std::vector<int64_t> listed;
   on_first_rank(team_, [&] {
-    for (const int64_t step : steps()) listed += formatted("{} ", step);
+    listed = steps();
     if (listed.empty())
       fail("--resume: there is no checkpoint in {}; to start a run, leave --resume out",
            folder_.string());
   });
-  std::istringstream candidates(team_.exchange(listed).front());
   std::string faults;
-  for (int64_t step = 0; candidates >> step;) {
+  for (const int64_t step : Json::parse(team_.exchange(Json(listed).dump()).front())) {
     try {
       return open(step);
     } catch (const DamageError& error) {
@@ -177,7 +177,7 @@ Checkpoint CheckpointFolder::open_latest(
       faults += formatted("{}{}", faults.empty() ? "" : "; ", error.what());
     }
   }
-  throw SharedError(formatted("--resume: no checkpoint is whole: {}", faults));
+  throw SharedError("--resume: no checkpoint is whole: {}", faults);
 }
 
 void CheckpointFolder::set_aside_after(int64_t step) const {
@@ -200,16 +200,14 @@ void CheckpointFolder::save(Manifest manifest, const ModelLayout& layout,
       own = write_shard_file(partial / shard_file_name(place.rank, place.ranks), layout, state,
                              transfer);
     });
-    for (const std::string& text : team_.exchange(formatted("{} {}", own.bytes, own.crc32))) {
-      ShardRecord record;
-      record.file = shard_file_name(manifest.shards.size(), place.ranks);
-      std::istringstream(text) >> record.bytes >> record.crc32;
-      manifest.shards.push_back(record);
+    for (const std::string& text : team_.exchange(Json{own.file, own.bytes, own.crc32}.dump())) {
+      const Json shard = Json::parse(text);
+      manifest.shards.push_back({shard[0], shard[1], shard[2]});
     }
     on_first_rank(team_, [&] { write_manifest(partial, manifest); });
   };
   const auto publish = [&] {
-    // Another run's would hide this one from a resume, or hold its name, so they go first.
+    // An overwritten run's checkpoints go first if they would hide this one or have its name.
     const std::vector<int64_t> others = steps();
     if (!others.empty() && others.front() >= manifest.step) retire_all_but(0);
     publish_folder(partial, destination);
@@ -232,7 +230,7 @@ void CheckpointFolder::keep_latest(size_t count) const {
   on_first_rank(team_, [&] {
     retire_all_but(count);
     for (const Path& path : entries_matching(folder_, {"step-[0-9]???????*.partial"})) {
-      if (is_directory(path) && (is_empty(path) || !telling_files(path).empty())) {
+      if (is_directory(path) && (is_empty(path) || !identifying_files(path).empty())) {
         delete_checkpoint(path);
       }
       team_.begin("deleting old checkpoints");

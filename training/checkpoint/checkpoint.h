@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/manifest.h"
 #include "checkpoint/shard_files.h"
 #include "distributed/team.h"
 #include "distributed/watchdog.h"
+#include "formats/manifest.h"
 #include "model/config.h"
 
 namespace trainer {
@@ -25,9 +25,9 @@ struct Checkpoint {
 // DIR/checkpoints. It deletes no file but those that make up a checkpoint.
 class CheckpointFolder {
  public:
-  // `patience` is for a rank whose view of the folder lags behind rank 0's.
-  CheckpointFolder(Path folder, Team& team, Seconds patience)
-      : folder_(std::move(folder)), team_(team), patience_(patience) {}
+  // A rank that cannot yet see what rank 0 sees in the folder retries for `retry_timeout`.
+  CheckpointFolder(Path folder, Team& team, Seconds retry_timeout)
+      : folder_(std::move(folder)), team_(team), retry_timeout_(retry_timeout) {}
 
   // Any rank may make these four calls alone.
   [[nodiscard]] const Path& path() const { return folder_; }
@@ -37,19 +37,19 @@ class CheckpointFolder {
   [[nodiscard]] std::vector<int64_t> steps() const;
   [[nodiscard]] size_t stored_bytes() const;
 
-  // The latest that is whole. `on_damage` is told what is wrong with each later one.
+  // The latest that is intact. `on_damage` is told what is wrong with each later one.
   [[nodiscard]] Checkpoint open_latest(
       const std::function<void(const std::string&)>& on_damage) const;
 
   // Renames the checkpoints after `step`, so that damaged ones are not counted among those kept.
   void set_aside_after(int64_t step) const;
 
-  // Writes a checkpoint, which appears whole or not at all. Only then does it take the place of all
+  // Writes a checkpoint, which appears atomically. Only then does it delete all
   // but `others_kept` of the rest. The manifest's list of shards is filled in here.
   void save(Manifest manifest, const ModelLayout& layout, const std::vector<StateShard>& state,
             Transfer& transfer, size_t others_kept) const;
 
-  // Deletes all but the latest `count`, and what saves that were cut short have left.
+  // Deletes all but the latest `count`, and the remains of interrupted saves.
   void keep_latest(size_t count) const;
 
  private:
@@ -60,7 +60,7 @@ class CheckpointFolder {
 
   Path folder_;
   Team& team_;
-  Seconds patience_;
+  Seconds retry_timeout_;
 };
 
 }  // namespace trainer

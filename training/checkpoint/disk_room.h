@@ -14,11 +14,11 @@ struct WritePlan {
   int ranks = 1;
   int64_t saves = 0;  // the most that the run can make
   int64_t kept = 0;   // at least 1, if there are saves
-  // Of the checkpoints that are there, and that the run's own will replace.
+  // Of the existing checkpoints, which this run's will replace.
   size_t stored_bytes = 0;
-  bool replaces_all = false;  // with its first, and not one by one
+  bool replaces_all = false;  // the first save deletes them all, as with --overwrite
 
-  // The most by which the checkpoints grow, with so many bytes of a model written after them.
+  // The peak increase in disk use, if `later_bytes` of the model follow the last checkpoint.
   [[nodiscard]] size_t peak_growth(size_t later_bytes) const;
 };
 

@@ -1,9 +1,9 @@
 #include "checkpoint/output_folder.h"
 
+#include <fmt/chrono.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <ctime>
 #include <random>
@@ -27,8 +27,8 @@ OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team, Second
     : folder_(std::move(folder)),
       existing_(existing),
       team_(team),
-      patience_(std::min(kLongestStaleView, timeout / 2)),
-      checkpoints_(folder_ / "checkpoints", team, patience_),
+      retry_timeout_(std::min(kLongestStaleView, timeout / 2)),
+      checkpoints_(folder_ / "checkpoints", team, retry_timeout_),
       model_(folder_ / "model", team),
       holds_old_checkpoints_(existing == ExistingRun::kOverwrite) {
   on_first_rank(team_, [&] { check_contents(); });
@@ -41,11 +41,8 @@ OutputFolder::~OutputFolder() {
 }
 
 Path OutputFolder::fresh_path(Team& team) {
-  const std::time_t time = std::time(nullptr);
-  std::tm local = {};
-  std::array<char, 32> date{};
-  std::strftime(date.data(), date.size(), "%Y%m%d-%H%M%S", localtime_r(&time, &local));
-  const std::string started = team.exchange(date.data()).front();
+  const std::string started =
+      team.exchange(formatted("{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)))).front();
   return Path("runs") / formatted("{}-{}", started, random_name_for_all(team).substr(0, 4));
 }
 
@@ -74,7 +71,7 @@ void OutputFolder::claim(WritePlan plan) {
     created_ = !is_taken(folder_);
     make_writable_folder(folder_);
     if (!lock_) lock_.emplace(folder_);
-    check_contents();  // another may have finished since the first look
+    check_contents();  // another run may have finished since the first look
     for (const Path& part : {checkpoints_.path(), model_path()}) {
       if (is_taken(part)) make_writable_folder(part);
     }
@@ -103,7 +100,7 @@ void OutputFolder::check_every_rank_sees_it() const {
   on_first_rank(team_, [&] { write_file(probe, "\n"); });
   std::string fault;
   try {
-    retry_together(team_, patience_, [&] {
+    retry_together(team_, retry_timeout_, [&] {
       team_.begin("looking for " + folder_.string());
       on_every_rank(team_, [&] { OutputFile(probe, 0); });
     });
@@ -113,9 +110,9 @@ void OutputFolder::check_every_rank_sees_it() const {
   on_first_rank(team_, [&] { remove(probe); });
   if (fault.empty()) return;
   throw SharedError(
-      formatted("all ranks must share the --output folder, but a file that rank 0 wrote in {} "
-                "cannot be opened by all: {}",
-                folder_.string(), fault));
+      "all ranks must share the --output folder, but a file that rank 0 wrote in {} "
+      "cannot be opened by all: {}",
+      folder_.string(), fault);
 }
 
 void OutputFolder::lock_if_present() {

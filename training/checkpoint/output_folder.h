@@ -16,15 +16,15 @@ enum class ExistingRun : uint8_t { kRefuse, kOverwrite, kResume };
 // The folder of a run, which all ranks share. Every rank must make each call.
 class OutputFolder : Immovable {
  public:
-  // Changes nothing. `timeout` is the ranks' own.
+  // Changes nothing. `timeout` is --timeout.
   OutputFolder(Path folder, ExistingRun existing, Team& team, Seconds timeout);
   ~OutputFolder();
 
   // A path under runs/ that no other run has, the same on every rank.
   static Path fresh_path(Team& team);
 
-  // Takes the folder for this run. Call before training, so that a folder that cannot be written,
-  // has no room or is not shared costs no run. What the folder holds is filled in here.
+  // Takes the folder for this run. Call it before training, to fail early if the folder is
+  // read-only, has no room or is not shared. It adds the folder's checkpoints to the plan.
   void claim(WritePlan plan);
   void lock_if_present();
 
@@ -48,13 +48,13 @@ class OutputFolder : Immovable {
   Path folder_;
   ExistingRun existing_;
   Team& team_;
-  Seconds patience_;
+  Seconds retry_timeout_;
   CheckpointFolder checkpoints_;
   ExportFolder model_;
   bool holds_old_checkpoints_;
   std::optional<WriteLock> lock_;  // held by rank 0
   bool created_ = false;           // by rank 0
-  bool marked_ = false;            // the same
+  bool marked_ = false;            // rank 0 has written overwrite_mark()
 };
 
 }  // namespace trainer

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/manifest.h"
 #include "checkpoint/transfer.h"
+#include "formats/manifest.h"
 #include "formats/safetensors.h"
 #include "model/layout.h"
 #include "parameters/state_shard.h"

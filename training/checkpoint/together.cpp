@@ -19,7 +19,7 @@ void on_every_rank(Team& team, const std::function<void()>& work) {
   const std::vector<std::string> faults = team.exchange(fault);
   if (!fault.empty()) throw SharedError(fault);
   for (size_t rank = 0; rank < faults.size(); ++rank) {
-    if (!faults[rank].empty()) throw SharedError(formatted("{} (on rank {})", faults[rank], rank));
+    if (!faults[rank].empty()) throw SharedError("{} (on rank {})", faults[rank], rank);
   }
 }
 
@@ -34,8 +34,8 @@ bool on_any_rank(Team& team, bool condition) {
   return std::find(all.begin(), all.end(), "yes") != all.end();
 }
 
-void retry_together(Team& team, Seconds patience, const std::function<void()>& work) {
-  const Moment deadline = now() + patience;
+void retry_together(Team& team, Seconds timeout, const std::function<void()>& work) {
+  const Moment deadline = now() + timeout;
   for (Seconds pause(0.05);; pause = std::min(2 * pause, Seconds(2))) {
     try {
       return work();

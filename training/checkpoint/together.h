@@ -10,7 +10,7 @@
 
 namespace trainer {
 
-// Every rank throws it at the same point, so the job can still end in good order.
+// Every rank throws it at the same point, so the job can still shut down cleanly.
 class SharedError : public Error {
  public:
   using Error::Error;
@@ -24,12 +24,12 @@ void on_first_rank(Team& team, const std::function<void()>& work);
 // Whether it is true on any rank.
 bool on_any_rank(Team& team, bool condition);
 
-// Repeats `work` until it throws no SharedError, or `patience` is out, since a network file system
-// can hide a new file from some ranks for a while.
-void retry_together(Team& team, Seconds patience, const std::function<void()>& work);
+// Repeats `work` until it throws no SharedError, or `timeout` has passed, since a network file
+// system can hide a new file from some ranks for a while.
+void retry_together(Team& team, Seconds timeout, const std::function<void()>& work);
 
-// Has the ranks fill the folder `partial`, and rank 0 `publish` it once it is whole. If they fail
-// to fill it, `discard` gives its space back. `write` must do its work through the functions above.
+// All ranks `write` the folder `partial`, and then rank 0 calls `publish`, or `discard` if a write
+// failed. `write` must do its work through the functions above.
 void write_folder(Team& team, const Path& partial, const std::function<void()>& write,
                   const std::function<void()>& discard, const std::function<void()>& publish);
 

@@ -1,13 +1,10 @@
-// Every flag, with its help and its limits.
 #pragma once
 
-#include <CLI/CLI.hpp>
-
-#include "cli/options.h"
+#include "run/options.h"
 
 namespace trainer {
 
-// Parsing then fills `options`.
-void add_flags(CLI::App& app, Options& options);
+// Every flag of stepfuse-train, bound to its field of `options`, which is set to the default.
+Flags flag_table(Options& options);
 
 }  // namespace trainer

@@ -5,14 +5,17 @@
 #include <memory>
 
 #include "checkpoint/together.h"
+#include "cli/flags.h"
+#include "cli/parse.h"
+#include "cli/summary.h"
 #include "distributed/stop_signal.h"
 #include "run/job.h"
-#include "run/training.h"
 
 namespace trainer {
 namespace {
 
-// In one write, so that ranks' messages do not mix. Returns the exit status.
+// Prints the error in one write, so that ranks' messages do not interleave.
+// Returns the exit status.
 int report(const std::exception& error, const Team* team) {
   const bool usage = dynamic_cast<const UsageError*>(&error) != nullptr;
   const bool several = team != nullptr && team->placement().ranks > 1;
@@ -23,11 +26,14 @@ int report(const std::exception& error, const Team* team) {
   return usage ? 2 : 1;
 }
 
-int run_rank(const Options& options, Team& team) {
-  Job job{};
+int run_rank(Options& options, const Flags& flags, Team& team) {
+  const bool prints = team.placement().rank == 0;
+  Job job(options, flags);
   try {
-    job.options = options;
     prepare(job, team);
+    if (prints) print_inputs(job);
+    plan_memory(job, team);
+    if (prints) print_memory(job);
     if (!options.dry_run) train(job, team);
     team.finish();
     return 0;
@@ -37,35 +43,36 @@ int run_rank(const Options& options, Team& team) {
     return status;
   } catch (const std::exception& error) {
     const int status = report(error, &team);
-    // Releasing a GPU may wait for the other ranks, which learn of the fault only once this one
-    // ends.
+    // Skip the destructors: releasing a GPU may wait for the other ranks, which learn of the
+    // failure only when this process ends.
     if (team.placement().ranks > 1) std::_Exit(status);
     return status;
   }
 }
 
 int run(int argc, char** argv) {
-  std::optional<Options> options = parse_options(argc, argv);
-  if (!options) return 0;
-  // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
+  Options options;
+  const Flags flags = flag_table(options);
+  if (!parse_options(argc, argv, flags, options)) return 0;
+  // Ctrl-C also ends a `tee` that reads the log, and the run must survive that to save.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  options->team.on_gpu = wants_gpu(*options);
-  TeamOptions team_options = options->team;
-  team_options.deterministic = options->deterministic;
-  if (options->dry_run) {
+  options.team.on_gpu = wants_gpu(options);
+  TeamOptions team_options = options.team;
+  team_options.deterministic = options.deterministic;
+  if (options.dry_run) {
     team_options.ranks.reset();
-  } else if (!options->projected_ranks) {
+  } else if (!options.projected_ranks) {
     if (const std::optional<int> status = launch_ranks(team_options, argc, argv)) return *status;
   }
-  if (!options->dry_run) catch_stop_signals();
-  // A file that passes the size limit is then a failed write like any other.
+  if (!options.dry_run) catch_stop_signals();
+  // Exceeding `ulimit -f` then fails like any other write.
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
 
   const std::unique_ptr<Team> team = join_team(team_options);
-  if (options->projected_ranks && team->placement().ranks > 1) {
+  if (options.projected_ranks && team->placement().ranks > 1) {
     throw UsageError("--project-ranks runs as one process, with no launcher");
   }
-  return run_rank(*options, *team);
+  return run_rank(options, flags, *team);
 }
 
 }  // namespace

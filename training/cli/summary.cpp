@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cli/settings.h"
+#include "run/consistency.h"
 
 namespace trainer {
 namespace {
@@ -37,32 +37,33 @@ std::string schedule_text(const Schedule& schedule) {
 }
 
 void print_memory_item(size_t bytes, const std::string& purpose) {
-  print_summary_row("", formatted("{:>11}  {}", byte_size_text(bytes), purpose));
+  print_row("", formatted("{:>11}  {}", byte_size_text(bytes), purpose));
 }
 
 void print_ranks(const Job& job) {
   const int ranks = job.settings.ranks;
   if (job.options.projected_ranks) {
-    print_summary_row("ranks", formatted("a projection: one rank's share of {}, with local copies "
-                                         "in place of communication; its losses mean nothing",
-                                         ranks));
+    print_row("ranks", formatted("a projection: one rank's share of {}, with local copies "
+                                 "in place of communication; its losses mean nothing",
+                                 ranks));
   } else if (ranks > 1) {
     const bool shared = job.options.team.on_gpu && job.options.team.share_gpu;
-    print_summary_row(
-        "ranks", formatted("{}{}; memory is for each", ranks, shared ? ", sharing one GPU" : ""));
+    print_row("ranks",
+              formatted("{}{}; memory is for each", ranks, shared ? ", sharing one GPU" : ""));
   }
 }
 
 void print_resume(const Job& job, const Checkpoint& checkpoint) {
   const Manifest& manifest = checkpoint.manifest;
-  print_summary_row("resume",
-                    formatted("{}: after step {}, at sequence {}", checkpoint.folder.string(),
-                              manifest.step, manifest.next_sequence));
-  std::vector<std::string> changes = changed_flags(job.options, manifest);
-  if (manifest.shards.size() != static_cast<size_t>(job.settings.ranks)) {
-    changes.push_back(formatted("--ranks {} (was {})", job.settings.ranks, manifest.shards.size()));
+  print_row("resume", formatted("{}: after step {}, at sequence {}", checkpoint.folder.string(),
+                                manifest.step, manifest.next_sequence));
+  const auto print_change = [](const std::string& key, const auto& value, const auto& saved) {
+    if (value != saved) print_row("changed", formatted("--{} {} (was {})", key, value, saved));
+  };
+  for (const auto& [key, value] : recorded_flags(job)) {
+    if (manifest.flags.contains(key)) print_change(key, value, manifest.flags.at(key));
   }
-  for (const std::string& change : changes) print_summary_row("changed", change);
+  print_change("ranks", job.settings.ranks, std::ssize(manifest.shards));
 }
 
 std::string epochs_text(const Job& job) {
@@ -90,7 +91,7 @@ std::string output_text(const Job& job) {
 void print_driver_count(const Job& job) {
   const DriverOverhead overhead = driver_overhead(job.options, job.settings.ranks);
   const size_t bytes = job.fitted.plan.total_bytes() + overhead.cuda_bytes + overhead.nccl_bytes;
-  print_summary_row(
+  print_row(
       "driver",
       formatted(
           "about {} ({} bytes) by the driver's count: the plan, {} for CUDA{}",
@@ -100,40 +101,34 @@ void print_driver_count(const Job& job) {
 
 }  // namespace
 
-void print_summary_row(const std::string& label, const std::string& text) {
-  print_line(formatted("{:<11}{}", label, text));
-}
-
 void print_inputs(const Job& job) {
   const ModelConfig& config = job.model.config;
   const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
-  print_summary_row(
-      "model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
-                         job.options.model, ModelLayout(config).parameter_count(), config.layers,
-                         config.vocab, config.tied_embeddings ? " (tied)" : "",
-                         job.resumed ? "the checkpoint's" : origin));
-  print_summary_row("data", job.data.training->description());
+  print_row("model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
+                               job.options.model, ModelLayout(config).parameter_count(),
+                               config.layers, config.vocab, config.tied_embeddings ? " (tied)" : "",
+                               job.resumed ? "the checkpoint's" : origin));
+  print_row("data", job.data.training->description());
   if (job.data.validation) {
-    print_summary_row(
-        "validation",
-        formatted("{}; {} of them every {} steps", job.data.validation->description(),
-                  job.data.validation_sequences, job.data.validation_interval(job.options)));
+    print_row("validation",
+              formatted("{}; {} of them every {} steps", job.data.validation->description(),
+                        job.data.validation_sequences, job.data.validation_interval(job.options)));
   }
   const BatchShape& batch = job.settings.batch;
   const int ranks = job.settings.ranks;
-  print_summary_row(
-      "batch", formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}{}",
-                         batch.step_tokens() * ranks, batch.seq_len, batch.batch_size,
-                         batch.micro_batches, ranks > 1 ? formatted(" x ranks {}", ranks) : ""));
-  print_summary_row("schedule", schedule_text(job.options.schedule) + epochs_text(job));
+  print_row("batch",
+            formatted("{} tokens a step: seq-len {} x batch-size {} x grad-accum {}{}",
+                      batch.step_tokens() * ranks, batch.seq_len, batch.batch_size,
+                      batch.micro_batches, ranks > 1 ? formatted(" x ranks {}", ranks) : ""));
+  print_row("schedule", schedule_text(job.options.schedule) + epochs_text(job));
   if (job.resumed) print_resume(job, *job.resumed);
-  print_summary_row("output", output_text(job));
-  print_summary_row("device", job.target.description);
+  print_row("output", output_text(job));
+  print_row("device", job.target.description);
   print_ranks(job);
-  print_summary_row("attention", job.attention->description());
+  print_row("attention", job.attention->description());
 }
 
-void print_memory(const Job& job, size_t budget_bytes) {
+void print_memory(const Job& job) {
   const StepSettings& settings = job.settings;
   const auto& [choices, plan] = job.fitted;
   const bool accumulates = settings.batch.micro_batches > 1;
@@ -144,19 +139,18 @@ void print_memory(const Job& job, size_t budget_bytes) {
     precision += formatted(", gradient sums {}", precision_text(choices.accumulator_dtype));
   if (settings.ranks > 1)
     precision += formatted(", reduction {}", dtype_name(settings.reduce_dtype));
-  print_summary_row("precision", precision);
+  print_row("precision", precision);
   if (settings.ranks > 1) {
-    print_summary_row("gathering", choices.keep_gathered ? "weights are kept for the backward pass"
-                                                         : "weights are gathered for each pass");
+    print_row("gathering", choices.keep_gathered ? "weights are kept for the backward pass"
+                                                 : "weights are gathered for each pass");
   }
-  print_summary_row("recompute", recompute_text(choices.activations));
+  print_row("recompute", recompute_text(choices.activations));
 
-  const bool limited = budget_bytes != MemoryLimits().budget_bytes;
-  print_summary_row(
-      "memory",
-      formatted("{} ({} bytes), {}", byte_size_text(plan.total_bytes()), plan.total_bytes(),
-                limited ? "of " + byte_size_text(budget_bytes) + " available"
-                        : "with no --memory-budget to fit"));
+  const bool limited = job.budget_bytes != MemoryLimits().budget_bytes;
+  print_row("memory",
+            formatted("{} ({} bytes), {}", byte_size_text(plan.total_bytes()), plan.total_bytes(),
+                      limited ? "of " + byte_size_text(job.budget_bytes) + " available"
+                              : "with no --memory-budget to fit"));
   for (const auto& [purpose, bytes] : plan.resident_bytes_by_purpose) {
     print_memory_item(bytes, purpose);
   }

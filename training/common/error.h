@@ -9,13 +9,18 @@
 
 namespace trainer {
 
-// A fault whose message is written for the user. Faults of the trainer itself are std::logic_error.
+// An error whose message is written for the user. Bugs in the trainer throw std::logic_error.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  template <class First, class... Rest>
+  Error(fmt::format_string<First, Rest...> pattern, First&& first, Rest&&... rest)
+      : runtime_error(formatted(pattern, std::forward<First>(first), std::forward<Rest>(rest)...)) {
+  }
 };
 
-// The system refused or failed to reach a file, which says nothing of what the file holds.
+// A file could not be read or written, as for lack of permission. Its contents may be intact.
 class AccessError : public Error {
  public:
   using Error::Error;

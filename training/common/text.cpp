@@ -62,4 +62,8 @@ void print_line(const std::string& line) {
   static_cast<void>(std::fflush(stdout));
 }
 
+void print_row(const char* label, const std::string& text) {
+  print_line(formatted("{:<11}{}", label, text));
+}
+
 }  // namespace trainer

@@ -28,4 +28,7 @@ std::string duration_text(double seconds);
 // Writes a line to standard output and flushes it, so that piped logs stay current.
 void print_line(const std::string& line);
 
+// Prints a line of the run's summary, with the label in a column of its own.
+void print_row(const char* label, const std::string& text);
+
 }  // namespace trainer

@@ -28,7 +28,8 @@ void check_tokenizer(const Corpus& corpus, const ModelSource& model, const std::
        path, name, name);
 }
 
-// A preset is named like a published model, so chats for it mean that its weights were expected.
+// A preset is named like a published model, so a user who gives it chats expects that model's
+// weights.
 void check_chats_have_a_pretrained_model(const DataPart& part, const Options& options) {
   if (!options.model_is_preset || options.model == "tiny" || !options.saves() || options.dry_run) {
     return;
@@ -40,8 +41,8 @@ void check_chats_have_a_pretrained_model(const DataPart& part, const Options& op
   if (!raw && !prepared) return;
   fail(
       "{} is data for fine-tuning, but --model {} is a preset with random weights. To fine-tune, "
-      "download the "
-      "model and give its folder. To start from random weights, write them to a folder with "
+      "download the model and give its folder. To start from random weights, write them to a "
+      "folder with "
       "--steps 0",
       options.data, options.model);
 }

@@ -1,4 +1,4 @@
-// Data that would train, and give a wrong model.
+// Checks for data on which training would succeed, but give a wrong model.
 #pragma once
 
 #include "run/job_data.h"

@@ -9,7 +9,7 @@ namespace trainer {
 enum class Health : uint8_t { kSound, kDiverged, kNotFinite };
 
 // Tells a run that has diverged from one that met a bad batch or a spike in its loss. Losses are
-// set against a baseline: that of the first step, or of a uniform guess if that is higher.
+// set against a baseline: that of the first step, or of a uniform distribution if that is higher.
 class DivergenceWatch {
  public:
   static constexpr int kMostBadStepsInARow = 5;
@@ -34,8 +34,8 @@ class DivergenceWatch {
   [[nodiscard]] bool too_many_bad_steps() const { return bad_steps_ >= kMostBadStepsInARow; }
   [[nodiscard]] bool diverged() const { return beyond_repair_ || too_many_bad_steps(); }
 
-  // `loss` is the weights' on such a batch. It does not tell all: with huge weights a norm's sum of
-  // squares overflows, its output is 0, and the loss is exactly a uniform guess's.
+  // `loss` is measured on such a batch. It is not enough alone: with huge weights a norm's sum of
+  // squares overflows, its output is 0, and the loss is exactly a uniform distribution's.
   Health judge(double loss, double weight_norm) {
     constexpr double kHugeGrowth = 200;
     const bool comparable = std::isfinite(first_weight_norm_);

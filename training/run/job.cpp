@@ -3,12 +3,10 @@
 #include <utility>
 
 #include "checkpoint/together.h"
-#include "cli/settings.h"
-#include "cli/summary.h"
 #include "model/families/config_file.h"
+#include "run/consistency.h"
 #include "run/data_checks.h"
 #include "run/metrics_file.h"
-#include "run/run_length.h"
 
 namespace trainer {
 namespace {
@@ -21,7 +19,7 @@ ExistingRun existing_run(const Options& options) {
   return options.overwrite ? ExistingRun::kOverwrite : ExistingRun::kRefuse;
 }
 
-// A dry run and a projection stand for ranks that are not there.
+// A dry run or a projection plans for ranks that were not started.
 int planned_ranks(const Options& options, const Placement& place) {
   return options.projected_ranks.value_or(options.team.ranks.value_or(place.ranks));
 }
@@ -36,41 +34,38 @@ void read_inputs(Job& job, Team& team) {
     job.data = JobData::read(options, on_progress);
     if (job.data.has_documents()) job.model.tokenizer = {job.model.extras, options.model};
   });
-  check_ranks_agree(team, options, job.model.config, job.data);
+  check_ranks_agree(job, team);
   if (options.saves()) {
     job.output = std::make_unique<OutputFolder>(
         options.output.empty() ? OutputFolder::fresh_path(team) : Path(options.output),
         existing_run(options), team, Seconds(options.team.timeout_seconds));
   }
   if (options.resume || team.placement().ranks > 1 || (options.saves() && !options.dry_run)) {
-    job.identities = identities_of(job.data, job.model, on_progress);
-    job.data_fingerprint = data_fingerprint(job.data);
-    check_identities_agree(team, job.identities);
+    identify_inputs(job, team, on_progress);
   }
 }
 
 void open_checkpoint(Job& job, Team& team) {
-  // Locked first, or a run that is still ending could save a later checkpoint than the one taken.
+  // Lock first, or a run that is still exiting could save a later checkpoint than the one opened.
   if (!job.options.dry_run) job.output->lock_if_present();
   job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
-    if (team.placement().rank == 0) print_summary_row("damaged", fault);
+    if (team.placement().rank == 0) print_row("damaged", fault);
   });
   on_every_rank(team, [&] {
-    // The run's own export may have replaced its source, and has the same files beside the weights.
+    // --model may name the run's own export, which has newer weights but the same other files.
     const Settings& saved = job.resumed->manifest.identities;
     if (std::error_code absent; saved.contains("model") &&
                                 equivalent(job.output->model_path(), job.options.model, absent)) {
       job.identities["model"] = saved.at("model");
     }
-    job.options =
-        resumed_options(job.options, job.model.config, job.data, job.identities, *job.resumed);
+    restore_options(job);
   });
 }
 
-void settle_data(Job& job, int ranks) {
+void open_data(Job& job, int ranks) {
   Options& options = job.options;
-  options.batch.seq_len = seq_len_for(job.data, options, ranks);
-  // A resume has the inputs with which its run began, and could not change them if it were refused.
+  options.batch.seq_len = job.data.choose_seq_len(options, ranks);
+  // A resume cannot change its training data, so only its --validation-data is checked.
   if (!job.resumed) {
     check_data_suits_model(job.data, job.model, options);
     check_chats_fit(job.data, options.batch.seq_len);
@@ -82,17 +77,17 @@ void settle_data(Job& job, int ranks) {
   job.data.open_datasets(options, job.model.config.vocab);
 
   if (options.epochs || !(options.data.empty() || options.gave("--steps"))) {
-    options.set_steps(steps_for(*job.data.training, options, job.start(), ranks));
+    options.set_steps(job.data.choose_steps(options, job.start(), ranks));
   }
   if (job.resumed) check_steps_remain(options, *job.resumed);
 }
 
-// Now, so that nothing in them can fail once there is a model to lose.
-void settle_export_files(Job& job) {
+// Built before training, so that a bad file cannot fail the export of a trained model.
+void build_export_files(Job& job) {
   const std::string original = job.model.original_config();
   job.export_files = std::move(job.model.extras);
-  add_stop_tokens(job.export_files, job.data.stop_tokens(job.model.tokenizer), original,
-                  job.options.model);
+  add_stop_tokens(job.export_files, job.data.stop_tokens(job.model.tokenizer),
+                  parse_json_object(original, kConfigFileName), job.options.model);
   const std::string& config = job.export_files[kConfigFileName] =
       config_text(job.model.config, job.settings.dtype, original);
   parse_config(config, "the exported config.json");
@@ -159,25 +154,25 @@ void open_device(Job& job, Team& team) {
 }  // namespace
 
 void prepare(Job& job, Team& team) {
-  const bool prints = team.placement().rank == 0;
   // The files first, so that a mistake in them is reported at once.
   read_inputs(job, team);
   if (job.options.resume) open_checkpoint(job, team);
-  on_every_rank(team, [&] { settle_data(job, planned_ranks(job.options, team.placement())); });
-  // Again, since a flag that one rank left out may have followed the checkpoint or the data.
-  check_ranks_agree(team, job.options, job.model.config, job.data);
+  on_every_rank(team, [&] { open_data(job, planned_ranks(job.options, team.placement())); });
+  // Again, since a rank may have taken an omitted flag from the checkpoint or the data.
+  check_ranks_agree(job, team);
   job.settings = step_settings(job, team.placement());
-  if (job.output) on_every_rank(team, [&] { settle_export_files(job); });
+  if (job.output) on_every_rank(team, [&] { build_export_files(job); });
   open_device(job, team);
-  if (prints) print_inputs(job);
+}
 
+void plan_memory(Job& job, Team& team) {
   team.begin("planning memory");
   const MemoryLimits limits = agree_on_limits(job.options, job.target, team);
+  job.budget_bytes = limits.budget_bytes;
   on_every_rank(team, [&] {
     job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);
   });
-  check_plans_agree(team, job.fitted.choices);
-  if (prints) print_memory(job, limits.budget_bytes);
+  check_plans_agree(job, team);
 }
 
 }  // namespace trainer

@@ -5,19 +5,23 @@
 #include <string>
 
 #include "checkpoint/output_folder.h"
-#include "cli/options.h"
 #include "distributed/collectives.h"
 #include "run/job_data.h"
+#include "run/options.h"
 #include "run/target.h"
 
 namespace trainer {
 
-// All that a rank settles before it trains. Nothing has been written, and no tensor allocated.
+// Everything that a rank decides before it trains. Until train(), nothing is written and no tensor
+// is allocated.
 struct Job {
-  Options options;  // with a resumed checkpoint's flags filled in
+  Job(Options& given, const Flags& table) : options(given), flags(table) {}
+
+  Options& options;    // a resume fills in the checkpoint's flags
+  const Flags& flags;  // bound to `options`
   ModelSource model;
   JobData data;
-  // Empty for one rank that saves nothing.
+  // Checksums of the inputs. A single rank that saves nothing leaves them empty.
   Settings identities;
   std::string data_fingerprint;
   ModelExtras export_files;  // all of DIR/model but the weights
@@ -27,6 +31,7 @@ struct Job {
   std::unique_ptr<Collectives> collectives;  // null with one rank
   StepSettings settings;
   std::unique_ptr<Attention> attention;
+  size_t budget_bytes = 0;  // the least of all ranks
   FittedStep fitted;
 
   [[nodiscard]] RunPosition start() const {
@@ -35,7 +40,11 @@ struct Job {
   }
 };
 
-// Fills in a job from its options: checks every input, plans memory and prints the summary.
+// Every rank calls these three, in order.
+// Opens and checks the model, the data, the output folder and the device.
 void prepare(Job& job, Team& team);
+void plan_memory(Job& job, Team& team);
+// Runs the steps and saves checkpoints. Exports the model, unless the run stops early.
+void train(Job& job, Team& team);
 
 }  // namespace trainer

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/together.h"
 #include "device/trace.h"
 #include "distributed/watchdog.h"
 #include "step/staging.h"
@@ -18,7 +19,7 @@ class SaveClock {
  public:
   explicit SaveClock(double seconds) : interval_(seconds) {}
 
-  // Asked as each step starts: whether the end of the step after it would be too late.
+  // Call it as each step starts. True if waiting for one more step would exceed the interval.
   bool due() {
     const Seconds step = now() - std::exchange(last_asked_, now());
     return interval_.count() > 0 && now() + 2 * step >= last_saved_ + interval_;
@@ -42,21 +43,25 @@ struct TrainingLoop::InFlight {
   double learning_rate = 0;
 };
 
-TrainingLoop::TrainingLoop(Device& device, Stream& stream, TrainingStep& step,
-                           const StepSettings& settings, const Dataset& dataset)
-    : stream_(stream),
+TrainingLoop::TrainingLoop(const Job& job, Team& team, Stream& stream, Executor& executor,
+                           TrainingStep& step)
+    : job_(job),
+      team_(team),
+      device_(*job.target.device),
+      stream_(stream),
+      executor_(executor),
       step_(step),
-      settings_(settings),
-      request_memory_(device.allocate_pinned(2 * sizeof(Requests))),
+      settings_(job.settings),
+      request_memory_(device_.allocate_pinned(2 * sizeof(Requests))),
       own_requests_(*new (request_memory_.get()) Requests()),
       all_requests_(*new (&own_requests_ + 1) Requests()),
       stop_mirror_(own_requests_.stop),
-      requests_known_(device.make_event()),
-      watch_(settings.model.vocab) {
+      requests_known_(device_.make_event()),
+      watch_(settings_.model.vocab) {
   const auto make_slot = [&] {
     return std::make_unique<InFlight>(
-        InFlight{Staging(device, settings, settings.batch, step.attention(), dataset),
-                 device.make_event(), device.make_event()});
+        InFlight{Staging(device_, settings_, settings_.batch, step.attention(), *job.data.training),
+                 device_.make_event(), device_.make_event()});
   };
   for (auto& slot : slots_) slot = make_slot();
   last_ordinary_ = make_slot();
@@ -68,77 +73,86 @@ TrainingLoop::InFlight& TrainingLoop::slot_of(int64_t step) {
   return *slots_[step % slots_.size()];
 }
 
-RunPosition TrainingLoop::run(const Schedule& schedule, const LoopControl& control) {
+RunPosition TrainingLoop::run(const RunPosition& start,
+                              const std::function<void(const StepReport&)>& on_step,
+                              const std::function<void(const RunPosition&)>& save) {
+  const Options& options = job_.options;
+  const int64_t last_step = options.last_step();
+  const int64_t validate_every = job_.data.validation_interval(options);
+  const bool checkpoints = job_.output && options.keep_checkpoints > 0;
+  const int64_t save_every = checkpoints ? options.save_every : 0;
+  const auto renew_deadline = [&](int64_t step) { team_.begin(formatted("step {}", step)); };
   const auto after = [&](int64_t step) {
     const int64_t step_sequences = settings_.ranks * settings_.batch.step_sequences();
-    return RunPosition{step,
-                       control.start.sequences + (step - control.start.step) * step_sequences};
+    return RunPosition{step, start.sequences + (step - start.step) * step_sequences};
   };
   const auto read = [&](int64_t step) {
-    if (step <= control.last_step) slot_of(step).staging.read(after(step - 1).sequences);
+    if (step <= last_step) slot_of(step).staging.read(after(step - 1).sequences);
   };
   const auto validates = [&](int64_t step) {
-    return control.validate_every > 0 &&
-           (step % control.validate_every == 0 || step == schedule.steps);
+    return validate_every > 0 && (step % validate_every == 0 || step == options.schedule.steps);
   };
-  int64_t step = control.start.step;
+  int64_t step = start.step;
   int64_t reported = step;
+  renew_deadline(step + 1);
   read(step + 1);
   read(step + 2);
   watch_.start(weight_norm());
   // All ranks see it turn true at the same point.
-  bool stopping = control.any_rank_stops();
+  bool stopping = on_any_rank(team_, stop_requested());
   const auto report_through = [&](int64_t last) {
     while (reported < last) {
-      control.on_wait(++reported);
+      renew_deadline(++reported);
       StepReport report = await(reported);
-      stopping |= control.stops_if_diverged && watch_.diverged();
-      if (validates(reported) && !stopping)
-        report.validation_loss = control.validate(own_requests_);
-      control.on_step(report);
+      stopping |= !options.projected_ranks && watch_.diverged();
+      if (validates(reported) && !stopping) report.validation_loss = validation_loss();
+      on_step(report);
     }
   };
 
-  SaveClock clock(control.save_seconds);
-  while (!stopping && step < control.last_step) {
-    // On the CPU, queueing a step is doing it.
-    control.on_wait(++step);
-    control.before_step(step);
+  SaveClock clock(checkpoints ? 60 * options.save_minutes : 0);
+  while (!stopping && step < last_step) {
+    // Before the step is queued, since on the CPU that already runs it.
+    renew_deadline(++step);
     own_requests_.save = clock.due() ? 1 : 0;
-    enqueue(step, schedule.learning_rate(step));
+    enqueue(step);
     report_through(step - 1);
     read(step + 2);
 
-    control.on_wait(step);
+    renew_deadline(step);
     requests_known_->synchronize();
     stopping |= all_requests_.stop > 0;
-    const bool saves =
-        all_requests_.save > 0 || (control.save_every > 0 && step % control.save_every == 0);
+    const bool saves = all_requests_.save > 0 || (save_every > 0 && step % save_every == 0);
     const bool pauses = saves || validates(step) || settings_.backend == STEPFUSE_BACKEND_CPU;
     if (pauses) report_through(step);
-    if (saves && !stopping && step < control.last_step) {
-      control.save(after(step));
+    if (saves && !stopping && step < last_step) {
+      save(after(step));
       clock.restart();
       stopping |= watch_.diverged();
     }
-    if (pauses || settings_.ranks == 1) stopping |= control.any_rank_stops();
+    if (pauses || settings_.ranks == 1) stopping |= on_any_rank(team_, stop_requested());
   }
   report_through(step);
   stream_.synchronize();
   return after(step);
 }
 
-void TrainingLoop::enqueue(int64_t step, double learning_rate) {
+void TrainingLoop::enqueue(int64_t step) {
+  if (job_.options.profile && step == job_.options.last_step()) {
+    executor_.profile_into(&profile_.emplace(device_, stream_));
+  }
   const TraceRange range(formatted("step {}", step));
   InFlight& slot = slot_of(step);
-  slot.learning_rate = learning_rate;
+  slot.learning_rate = job_.options.schedule.learning_rate(step);
   stream_.record(*slot.started);
-  step_.run(step, slot.staging.batch(), learning_rate, &own_requests_, [&](const Tensor& summed) {
-    stream_.copy(&all_requests_, summed.data, sizeof all_requests_);
-    stream_.record(*requests_known_);
-  });
+  step_.run(step, slot.staging.batch(), slot.learning_rate, &own_requests_,
+            [&](const Tensor& summed) {
+              stream_.copy(&all_requests_, summed.data, sizeof all_requests_);
+              stream_.record(*requests_known_);
+            });
   slot.staging.fetch_result(stream_, step_);
   stream_.record(*slot.finished);
+  executor_.profile_into(nullptr);
 }
 
 StepReport TrainingLoop::await(int64_t step) {
@@ -159,6 +173,25 @@ StepReport TrainingLoop::await(int64_t step) {
     std::swap(slots_[step % slots_.size()], last_ordinary_);
   }
   return report;
+}
+
+// The mean over all ranks' targets, or NaN if there is none. Empty if a stop request cut it short.
+std::optional<double> TrainingLoop::validation_loss() {
+  const BatchShape shape{settings_.batch.seq_len, settings_.batch.batch_size};
+  const int64_t sequences = job_.data.validation_sequences;
+  Staging staging(device_, settings_, shape, step_.attention(), *job_.data.validation);
+  double sum = 0;
+  int64_t targets = 0;
+  for (int64_t first = 0; first < sequences; first += settings_.ranks * shape.batch_size) {
+    team_.begin("validation");
+    step_.evaluate(staging.read(first, sequences), /*micro_batch=*/0, &own_requests_);
+    staging.fetch_result(stream_, step_);
+    stream_.synchronize();
+    if (staging.result().requests.stop > 0) return std::nullopt;
+    sum += staging.result().loss;
+    targets += staging.batch().kept_targets;
+  }
+  return sum / static_cast<double>(targets);
 }
 
 double TrainingLoop::weight_norm() {

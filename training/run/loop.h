@@ -5,12 +5,10 @@
 #include <memory>
 #include <optional>
 
-#include "data/dataset.h"
-#include "device/device.h"
+#include "device/profile.h"
 #include "distributed/stop_signal.h"
-#include "optimizer/schedule.h"
 #include "run/divergence.h"
-#include "step/step.h"
+#include "run/job.h"
 
 namespace trainer {
 
@@ -26,59 +24,40 @@ struct StepReport {
   std::optional<double> validation_loss{};  // after the update
 };
 
-// How far a run has come.
-struct RunPosition {
-  int64_t step = 0;       // the last one taken
-  int64_t sequences = 0;  // read so far, by all ranks
-};
-
-// All ranks must give the same numbers, and every function.
-struct LoopControl {
-  RunPosition start;
-  int64_t last_step = 0;
-  int64_t save_every = 0;      // 0 for never
-  double save_seconds = 0;     // the same; the most time between two saves
-  int64_t validate_every = 0;  // the same; the schedule's last step is validated too
-  bool stops_if_diverged = true;
-  // Called before the host waits for the given step.
-  std::function<void(int64_t)> on_wait;
-  std::function<void(const StepReport&)> on_step;
-  // Called with the device idle when a save is due, unless the run is about to end.
-  std::function<void(const RunPosition&)> save;
-  // Called with the device idle. Returns the validation loss, unless a stop cut it short.
-  std::function<std::optional<double>(const Requests&)> validate;
-  // Whether any rank has been asked to stop. With several ranks, called with the device idle.
-  std::function<bool()> any_rank_stops;
-  // Called before the given step is queued.
-  std::function<void(int64_t)> before_step;
-};
-
-// Runs the schedule's steps. The host queues each step while the device makes the update of the one
-// before, so the device is never idle, and yet a stop costs only the step in hand.
+// Runs the schedule's steps. The host queues each step while the device runs the previous step's
+// update, so the device is never idle, yet a stop has to wait only for the current step.
 class TrainingLoop : Immovable {
  public:
-  TrainingLoop(Device& device, Stream& stream, TrainingStep& step, const StepSettings& settings,
-               const Dataset& dataset);
+  TrainingLoop(const Job& job, Team& team, Stream& stream, Executor& executor, TrainingStep& step);
   ~TrainingLoop();
 
-  // Returns with the device idle: at last_step, or short of it after a request to stop or once the
-  // run has diverged. All ranks end after the same step.
-  RunPosition run(const Schedule& schedule, const LoopControl& control);
+  // Returns with the device idle, after the job's last step, a request to stop, or divergence. All
+  // ranks end after the same step. Calls `save`, with the device idle, when a checkpoint is due and
+  // the run is not about to end.
+  RunPosition run(const RunPosition& start, const std::function<void(const StepReport&)>& on_step,
+                  const std::function<void(const RunPosition&)>& save);
 
+  // Of the last step, with --profile.
+  [[nodiscard]] const std::optional<Profile>& profile() const { return profile_; }
   [[nodiscard]] bool too_many_bad_steps() const { return watch_.too_many_bad_steps(); }
-  // By their norm, and their loss on the latest batch that had an ordinary one. It costs a forward
-  // pass, with the device idle. Every rank must call.
+  // Judges the weights by their norm, and by their loss on the latest batch whose loss was normal.
+  // It runs a forward pass, and the device must be idle. Every rank must call it.
   Health check_weights();
 
  private:
   struct InFlight;
 
   InFlight& slot_of(int64_t step);
-  void enqueue(int64_t step, double learning_rate);
+  void enqueue(int64_t step);
   StepReport await(int64_t step);
+  std::optional<double> validation_loss();
   double weight_norm();
 
+  const Job& job_;
+  Team& team_;
+  Device& device_;
   Stream& stream_;
+  Executor& executor_;
   TrainingStep& step_;
   const StepSettings& settings_;
   Allocation request_memory_;
@@ -86,11 +65,12 @@ class TrainingLoop : Immovable {
   Requests& all_requests_;
   StopMirror stop_mirror_;
   std::unique_ptr<Event> requests_known_;
-  // The step in hand and the two after it. A step can ask for a stop only if the data of the next
-  // have been read before it is queued.
+  // The current step and the next two. The next step's data is read before a step is queued, so
+  // that if the read fails, that step can carry the request to stop.
   std::array<std::unique_ptr<InFlight>, 3> slots_;
   std::unique_ptr<InFlight> last_ordinary_;
   DivergenceWatch watch_;
+  std::optional<Profile> profile_;
 };
 
 }  // namespace trainer

@@ -1,7 +1,7 @@
 #include "run/metrics_file.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstdlib>
 #include <utility>
 
 #include "formats/json.h"
@@ -9,10 +9,8 @@
 namespace trainer {
 namespace {
 
-// JSON has no NaN or infinity.
-std::string json_number(double value) {
-  return std::isfinite(value) ? formatted("{:.9g}", value) : "null";
-}
+// Nine significant digits identify a float, and keep the lines short.
+double rounded(double value) { return std::strtod(formatted("{:.9g}", value).c_str(), nullptr); }
 
 // Such as /dev/stdout, where the log goes to a file.
 bool is_standard_output(const Path& path) {
@@ -29,9 +27,9 @@ std::optional<int64_t> step_of(std::string_view line) {
   return ours ? std::optional(json["step"].get<int64_t>()) : std::nullopt;
 }
 
-// What a run leaves that is killed, or finds the disk full, as it writes.
+// Whether this is the start of a line that a killed run or a full disk left unfinished.
 bool is_cut_short(std::string_view last_line) {
-  constexpr std::string_view kLineStart = R"({"step": )";
+  constexpr std::string_view kLineStart = R"({"step":)";
   return (last_line.starts_with(kLineStart) || kLineStart.starts_with(last_line)) &&
          last_line.find('}') == std::string_view::npos;
 }
@@ -67,9 +65,7 @@ void check_metrics_replaceable(const Path& path) {
 
 MetricsFile::MetricsFile(Path path, int64_t steps_done, size_t peak_bytes,
                          std::optional<int> projected_ranks)
-    : path_(std::move(path)),
-      peak_bytes_(peak_bytes),
-      label_(projected_ranks ? formatted(R"(, "projected_ranks": {})", *projected_ranks) : "") {
+    : path_(std::move(path)), peak_bytes_(peak_bytes), projected_ranks_(projected_ranks) {
   if (is_standard_output(path_)) return;
   if (!is_regular_file(path_)) file_.emplace(path_);
   if (!is_regular_file(path_)) return;  // a pipe or a device
@@ -83,15 +79,20 @@ MetricsFile::MetricsFile(Path path, int64_t steps_done, size_t peak_bytes,
 }
 
 void MetricsFile::add(const StepReport& report, size_t device_bytes) {
-  const std::string validation =
-      report.validation_loss ? R"(, "val_loss": )" + json_number(*report.validation_loss) : "";
-  const std::string line = formatted(
-      R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "step_ms": {}, "tokens_per_s": {}, )"
-      R"("peak_bytes": {}, "device_bytes": {}, "skipped": {}{}{}}})",
-      report.step, json_number(report.loss), json_number(report.grad_norm),
-      json_number(report.learning_rate), json_number(report.milliseconds),
-      json_number(static_cast<double>(report.tokens) * 1000 / report.milliseconds), peak_bytes_,
-      device_bytes, report.skipped, validation, label_);
+  // NaN and infinity are written as null.
+  nlohmann::ordered_json json{
+      {"step", report.step},
+      {"loss", rounded(report.loss)},
+      {"grad_norm", rounded(report.grad_norm)},
+      {"lr", rounded(report.learning_rate)},
+      {"step_ms", rounded(report.milliseconds)},
+      {"tokens_per_s", rounded(static_cast<double>(report.tokens) * 1000 / report.milliseconds)},
+      {"peak_bytes", peak_bytes_},
+      {"device_bytes", device_bytes},
+      {"skipped", report.skipped}};
+  if (report.validation_loss) json["val_loss"] = rounded(*report.validation_loss);
+  if (projected_ranks_) json["projected_ranks"] = *projected_ranks_;
+  const std::string line = json.dump();
   if (!file_) return print_line(line);
   if (cut_at_) file_->resize(*std::exchange(cut_at_, std::nullopt));
   file_->write(std::exchange(line_start_, "") + line + "\n");

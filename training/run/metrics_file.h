@@ -24,9 +24,9 @@ class MetricsFile {
   std::optional<OutputFile> file_;  // none for standard output
   std::optional<WriteLock> lock_;
   std::optional<size_t> cut_at_;
-  std::string line_start_;  // a line end, if the last line that is kept has lost its own
+  std::string line_start_;  // a newline, if the last line that is kept lacks one
   size_t peak_bytes_;
-  std::string label_;
+  std::optional<int> projected_ranks_;
 };
 
 }  // namespace trainer

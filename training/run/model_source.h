@@ -6,8 +6,8 @@
 #include <string>
 
 #include "checkpoint/pretrained.h"
-#include "checkpoint/tokenizer_files.h"
-#include "cli/options.h"
+#include "formats/tokenizer_files.h"
+#include "run/options.h"
 
 namespace trainer {
 
@@ -15,15 +15,15 @@ namespace trainer {
 struct ModelSource {
   ModelConfig config;
   std::unique_ptr<InitialWeights> weights;
-  const PretrainedModel* pretrained = nullptr;  // the same, if they are a folder's
+  const PretrainedModel* pretrained = nullptr;  // `weights`, if they come from a folder
   ModelExtras extras{};
   TokenizerFiles tokenizer{};  // read only for a token file of documents
 
   static ModelSource open(const Options& options);
 
-  // A folder's own, or else an empty object.
+  // The folder's config.json, or an empty object for a preset.
   [[nodiscard]] std::string original_config() const;
-  // What tells these starting weights from others. It reads them through.
+  // A checksum of the starting weights, for messages and manifests. It reads them in full.
   [[nodiscard]] std::string identity(const std::function<void()>& on_progress) const;
   // Whether its ids are a tokenizer's, and not bytes.
   [[nodiscard]] bool needs_tokenizer() const;

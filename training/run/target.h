@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "cli/options.h"
+#include "run/options.h"
 
 namespace trainer {
 

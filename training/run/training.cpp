@@ -1,18 +1,14 @@
-#include "run/training.h"
-
 #include <algorithm>
 #include <exception>
 
 #include "checkpoint/together.h"
-#include "cli/settings.h"
 #include "distributed/stop_signal.h"
 #include "model/families/config_file.h"
 #include "planner/planned_arena.h"
+#include "run/consistency.h"
 #include "run/loop.h"
 #include "run/metrics_file.h"
 #include "run/progress.h"
-#include "run/validation.h"
-#include "run/write_plan.h"
 
 namespace trainer {
 namespace {
@@ -33,7 +29,37 @@ class PacedWeights final : public InitialWeights {
   Team& team_;
 };
 
-// A job's state on the device, and what is done with it.
+// What the job will write to its output folder.
+WritePlan write_plan(const Job& job) {
+  // The step time is not known yet. Three saves reach the peak of the default --keep-checkpoints.
+  constexpr int64_t kLikelyTimedSaves = 3;
+  const Options& options = job.options;
+  const DType dtype = job.settings.dtype;
+  const DType state = job.fitted.choices.state_dtype;
+  const Shape parameters{ModelLayout(job.model.config).parameter_count()};
+  const size_t weights = byte_count(dtype, parameters);
+  const int state_tensors = state == kF32 && dtype != kF32 ? 3 : 2;
+  WritePlan plan{.checkpoint_bytes = weights + state_tensors * byte_count(state, parameters),
+                 .ranks = job.settings.ranks,
+                 .kept = std::max<int64_t>(options.keep_checkpoints, 1)};
+
+  const int64_t first = job.start().step;
+  const int64_t last = options.last_step();
+  if (last == options.schedule.steps) {
+    plan.model_bytes = weights;
+    for (const auto& file : job.export_files) plan.model_bytes += file.second.size();
+  }
+  if (last == first || (options.keep_checkpoints == 0 && plan.model_bytes > 0)) return plan;
+  plan.saves = 1;
+  if (options.keep_checkpoints == 0) return plan;
+  if (options.save_every > 0)
+    plan.saves += (last - 1) / options.save_every - first / options.save_every;
+  if (options.save_minutes > 0)
+    plan.saves = std::max(plan.saves, std::min<int64_t>(last - first, kLikelyTimedSaves));
+  return plan;
+}
+
+// A job's state on the device, from loading it to exporting the model.
 class Training : Immovable {
  public:
   Training(const Job& job, Team& team)
@@ -50,7 +76,7 @@ class Training : Immovable {
         executor_(job.settings.backend, arena_, device_, *stream_),
         step_(executor_, job.settings, job.fitted.choices, *job.attention,
               interconnect_ ? &*interconnect_ : nullptr),
-        loop_(device_, *stream_, step_, job.settings, *job.data.training),
+        loop_(job, team, *stream_, executor_, step_),
         start_(job.start()),
         saved_step_(job.resumed ? std::optional(start_.step) : std::nullopt) {}
 
@@ -74,48 +100,27 @@ class Training : Immovable {
 
   RunPosition take_steps() {
     ProgressPrinter progress(options_.schedule.steps, options_.projected_ranks.has_value());
-    const int64_t last_step = options_.last_step();
-    const bool saves = job_.output && options_.keep_checkpoints > 0;
-    const LoopControl control{
-        .start = start_,
-        .last_step = last_step,
-        .save_every = saves ? options_.save_every : 0,
-        .save_seconds = saves ? 60 * options_.save_minutes : 0,
-        .validate_every = job_.data.validation_interval(options_),
-        .stops_if_diverged = !options_.projected_ranks,
-        .on_wait = [&](int64_t step) { team_.begin(formatted("step {}", step)); },
-        .on_step =
-            [&](const StepReport& report) {
-              trained_targets_ += report.targets;
-              if (prints()) progress.add(report);
-              if (metrics_ &&
-                  !stop_on_fault([&] { metrics_->add(report, device_.used_bytes()); })) {
-                metrics_.reset();
-              }
-            },
-        .save = [&](const RunPosition& position) { save(position, loop_.check_weights()); },
-        .validate = [&](const Requests& requests) { return validate(requests); },
-        .any_rank_stops = [&] { return on_any_rank(team_, stop_requested()); },
-        .before_step =
-            [&](int64_t step) {
-              if (options_.profile && step == last_step)
-                executor_.profile_into(&profile_.emplace(device_, *stream_));
-            }};
-    team_.begin(formatted("step {}", start_.step + 1));
-    const RunPosition end = loop_.run(options_.schedule, control);
+    const auto on_step = [&](const StepReport& report) {
+      trained_targets_ += report.targets;
+      if (prints()) progress.add(report);
+      if (metrics_ && !stop_on_fault([&] { metrics_->add(report, device_.used_bytes()); })) {
+        metrics_.reset();
+      }
+    };
+    const auto on_save = [&](const RunPosition& at) { save(at, loop_.check_weights()); };
+    const RunPosition end = loop_.run(start_, on_step, on_save);
     if (prints()) progress.finish();
-    executor_.profile_into(nullptr);
-    if (prints() && profile_) print_profile(profile_->rows());
+    if (prints() && loop_.profile()) print_profile(loop_.profile()->rows());
     return end;
   }
 
-  // Keeps whatever is worth keeping, and only then reports a fault.
+  // Saves and exports what it can before it reports an error.
   void finish(const RunPosition& end) {
     const bool stopped = end.step < options_.schedule.steps;
     const bool moved = end.step > start_.step;
     if (moved && (!stopped || loop_.too_many_bad_steps())) check_something_was_trained();
     const Health health = moved && job_.output ? loop_.check_weights() : Health::kSound;
-    // A single huge step is no run that went wrong: it is how a gradient is read from an export.
+    // One step at a huge learning rate is not divergence: users read a gradient off its export.
     const bool ruined =
         health == Health::kNotFinite || (health != Health::kSound && options_.schedule.steps > 1);
     const bool diverged = ruined || (loop_.too_many_bad_steps() && !options_.projected_ranks);
@@ -171,7 +176,7 @@ class Training : Immovable {
                             .config_json = job_.export_files.at(kConfigFileName),
                             .dtype = job_.settings.dtype,
                             .state_dtype = job_.fitted.choices.state_dtype,
-                            .flags = training_flags(options_),
+                            .flags = recorded_flags(job_),
                             .shards = {}};
     job_.output->save(manifest, step_.layout(), step_.state(), transfer,
                       std::max<int64_t>(options_.keep_checkpoints, 1));
@@ -212,13 +217,6 @@ class Training : Immovable {
         end.step, symptom, remains);
   }
 
-  std::optional<double> validate(const Requests& requests) {
-    executor_.profile_into(nullptr);  // the last step's profile is of the step alone
-    Validation validation(device_, *stream_, step_, job_.settings, *job_.data.validation,
-                          job_.data.validation_sequences);
-    return validation.mean_loss(requests, [&] { team_.begin("validation"); });
-  }
-
   int64_t updates_made() {
     int64_t count = 0;
     stream_->copy(&count, step_.updates_made().data, sizeof count);
@@ -241,7 +239,6 @@ class Training : Immovable {
   std::optional<int64_t> saved_step_;  // of this run's latest checkpoint
   int64_t trained_targets_ = 0;
   std::optional<MetricsFile> metrics_;
-  std::optional<Profile> profile_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "checkpoint/tokenizer_files.h"
+#include "formats/tokenizer_files.h"
 
 #include <algorithm>
 #include <array>
@@ -6,8 +6,6 @@
 #include <map>
 
 #include "common/checksum.h"
-#include "formats/json.h"
-#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {
@@ -84,10 +82,9 @@ bool TokenizerFiles::matches(uint32_t file_checksum, uint32_t vocabulary_checksu
   return file_checksum == 0 || file_checksums_.empty() || file_checksums_.contains(file_checksum);
 }
 
-void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens,
-                     const std::string& config_json, const Path& folder) {
+void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens, const Json& model,
+                     const Path& folder) {
   if (tokens.empty()) return;
-  const Json model = parse_json_object(config_json, folder / kConfigFileName);
   Json generation = parse_extra(extras, kGenerationConfig, folder, kMaxConfigBytes);
   // With no generation config, transformers takes these from the model's.
   if (generation.is_null()) {

@@ -1,8 +1,7 @@
-#include "checkpoint/manifest.h"
+#include "formats/manifest.h"
 
 #include "common/checksum.h"
 #include "formats/json.h"
-#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {
@@ -46,7 +45,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
             {"next_sequence", manifest.next_sequence},
             {"data", manifest.data},
             {"identities", manifest.identities},
-            {"model", parse_json_object(manifest.config_json, kConfigFileName)},
+            {"model", parse_json_object(manifest.config_json, "the model's config")},
             {"dtype", dtype_name(manifest.dtype)},
             {"optimizer_state", dtype_name(manifest.state_dtype)},
             {"flags", manifest.flags}};
@@ -67,8 +66,8 @@ Manifest read_manifest(const Path& folder) {
   if (file.text("format") != kFormatName) file.reject("format", kFormatName);
   // Before the checksum, which a later version may keep in another way.
   if (const int64_t version = file.integer("version", 1, kMaxCount); version > kFormatVersion) {
-    throw NewerFormatError(formatted("{} has format version {}, and this release reads up to {}",
-                                     origin, version, kFormatVersion));
+    throw NewerFormatError("{} has format version {}, and this release reads up to {}", origin,
+                           version, kFormatVersion);
   }
   const MappedFile checksum(folder / kChecksumFileName);
   if (!checksum.bytes().starts_with(Checksum().add(text.bytes()).text())) {

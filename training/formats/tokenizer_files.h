@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "formats/json.h"
 #include "formats/model_extras.h"
 
 namespace trainer {
@@ -30,8 +31,8 @@ class TokenizerFiles {
   std::set<int64_t> special_;
 };
 
-// Makes the generation config stop at these tokens too. It stays as it is if it already does.
-void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens,
-                     const std::string& config_json, const Path& folder);
+// Adds these stop tokens to the generation config, unless it has them. `model` is config.json.
+void add_stop_tokens(ModelExtras& extras, const std::set<int64_t>& tokens, const Json& model,
+                     const Path& folder);
 
 }  // namespace trainer
