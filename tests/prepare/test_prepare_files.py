@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import lzma
 import random
 import tracemalloc
 
@@ -25,6 +26,8 @@ SAME_RECORDS = {
     "blank lines": "\n \n" + LINES.replace("\n", "\n\t\n\n"),
     "no last line end": LINES.rstrip(),
     "gzip": gzip.compress(("\ufeff" + LINES).encode()),
+    "xz": lzma.compress(LINES.encode()),
+    "NaN": [record | {"source": float("nan")} for record in RECORDS],
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2),
     "indented records": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
@@ -37,7 +40,7 @@ def test_every_form_gives_the_same_tokens_however_it_is_read(prepare, form, monk
     expected = prepare(RECORDS)
     assert prepare(SAME_RECORDS[form], name="misnamed.txt") == expected
     for size in (1, 7):
-        monkeypatch.setattr(_text_file, "CHUNK_CHARACTERS", size)
+        monkeypatch.setattr(_text_file, "CHUNK_SIZE", size)
         assert prepare(SAME_RECORDS[form]) == expected
 
 
@@ -48,9 +51,11 @@ def test_every_form_gives_the_same_tokens_however_it_is_read(prepare, form, monk
         ('{"text": "a"', "invalid JSON: Expecting ',' delimiter"),
         ('{"text": "a', "invalid JSON: Invalid control character"),
         ('"words"', 'a record must be an object, not "words"'),
-        ('{"text": 5}', '"text" must be a string, not 5'),
+        ('{"text": 5}', 'the "text" of the record must be a string, not 5'),
+        ('{"prompt": 5, "completion": "a"}', "must be a string or a list, not 5"),
+        (json.dumps(chat(["Q"], "A")), 'each item of the "content" of message 1'),
         ('{"prompt": "a", "completion": null}', 'this one has "prompt", "completion" (null)'),
-        ('{"messages": "a"}', '"messages" must be a list of messages'),
+        ('{"messages": "a"}', 'the "messages" of the record must be a list'),
         ('{"messages": [{"from": "human"}]}', 'message 1 of "messages" has no "role"'),
         ('{"messages": [{"role": "gpt", "content": "a"}]}', 'has the role "gpt"'),
         ('{"messages": [{"role": "user"}]}', 'has no "content"'),
@@ -75,7 +80,7 @@ def test_a_broken_record_is_named_and_nothing_is_written(prepare, line, cause):
         ('[\n{"text": "a"},\n', "data.jsonl:3: the file ends before the array's closing ]"),
         ('[{"text": "a"}\n{"text": "b"}]', "data.jsonl:2: expected , or ] after record 1"),
         ("text,label\n", "data.jsonl:1: invalid JSON"),
-        (gzip.compress(LINES.encode(), mtime=0)[:-12], "data.jsonl: damaged gzip data"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "data.jsonl: damaged data"),
         (LINES.encode("utf-16")[:-1], "data.jsonl: damaged UTF-16 text"),
         ("", "data.jsonl: nothing to train on"),
         ([chat("Q")], "dropped     1 record with no reply"),
@@ -91,8 +96,17 @@ def test_refuses_a_record_beyond_the_limit(prepare, monkeypatch):
     assert "data.jsonl:2: a record may have at most 100,000 characters" in message
 
 
+def test_compression_is_told_by_content_not_by_name(prepare):
+    assert prepare(RECORDS, name="unpacked.jsonl.gz") == prepare(RECORDS)
+
+
+def test_text_after_a_long_blank_start_is_kept(prepare):
+    assert "z" in prepare.marked("\r\n" * 40_000 + "z", "--validation-fraction=0", name="a.txt")[0]
+
+
 def test_a_table_is_not_taken_for_text_unless_asked(prepare):
     assert "convert it to JSON Lines" in prepare.refusal("a,b\n", name="data.csv")
+    assert "convert it" in prepare.refusal(lzma.compress(b"a,b\n"), name="data.csv.xz")
     assert prepare.marked("z,b\n", "--format=text", name="data.csv") == ["z«,b\n<end>»"]
 
 
@@ -137,7 +151,7 @@ def test_streamed_text_has_the_tokens_of_the_whole(preparer, kind, sentencepiece
     expected = prepare.tokenizer.encode(text + "<end>")
     flags = "--validation-fraction=0", "--special-tokens=tokens"
     for size in (333, 4096):
-        monkeypatch.setattr(_text_file, "CHUNK_CHARACTERS", size)
+        monkeypatch.setattr(_text_file, "CHUNK_SIZE", size)
         [document] = prepare(text, *flags, name="book.txt")
         assert document.ids == expected
         assert all(document.trained[1:])
@@ -145,7 +159,7 @@ def test_streamed_text_has_the_tokens_of_the_whole(preparer, kind, sentencepiece
 
 @pytest.mark.parametrize("form", ["line", "array"])
 def test_memory_does_not_grow_with_the_data(prepare, form, monkeypatch):
-    monkeypatch.setattr(_text_file, "CHUNK_CHARACTERS", 2048)
+    monkeypatch.setattr(_text_file, "CHUNK_SIZE", 2048)
     monkeypatch.setattr("stepfuse.prepare._split._PART_TOKENS", 1024)
 
     def peak(count):

@@ -126,9 +126,9 @@ def test_a_models_file_beyond_its_limit_is_refused_unread(prepare, name, mebibyt
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(DEEP, "JSON may be nested"), (gzip.compress(b" " * 5_000_000), "this file may have at most")],
+    [(DEEP, ": JSON may be nested"), (gzip.compress(b" " * 5_000_000), ":1: the byte 0x8b is not")],
     ids=["deep", "zipped"],
 )
 def test_a_models_small_file_may_be_beyond_a_limit_too(prepare, data, cause):
     prepare.write(data, "model/tokenizer_config.json")
-    assert f"tokenizer_config.json: {cause}" in prepare.refusal([{"text": "T"}])
+    assert f"tokenizer_config.json{cause}" in prepare.refusal([{"text": "T"}])

@@ -60,7 +60,7 @@ def test_a_special_tokens_text_stays_text_in_a_chat(preparer, place, sentencepie
 
 @pytest.mark.parametrize("size", [1, 4, 4096])
 def test_a_special_tokens_text_is_ambiguous_in_plain_text(prepare, size, monkeypatch):
-    monkeypatch.setattr(_text_file, "CHUNK_CHARACTERS", size)
+    monkeypatch.setattr(_text_file, "CHUNK_SIZE", size)
     text = f"<bos>\n{FORGERY}<end>"
     assert "a.txt: the file holds <end> on its line 2" in prepare.refusal(text, name="a.txt")
     assert 'data.jsonl:1: "text" holds <end>' in prepare.refusal([{"text": text}])
@@ -174,12 +174,16 @@ def test_a_config_may_leave_the_end_token_to_its_class(prepare):
 @pytest.mark.parametrize(
     "name", ["config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
 )
-def test_a_models_file_may_have_a_byte_order_mark(prepare, name):
+def test_a_models_file_may_have_crlf_but_no_byte_order_mark(prepare, name):
     prepare.write('{\n"model_type": "llama"\n}', "model/config.json")
     expected = prepare([chat("Q", "A")])
     text = (prepare.model / name).read_text()
-    prepare.write("\ufeff" + text.replace("\n", "\r\n"), f"model/{name}")
+    prepare.write(text.replace("\n", "\r\n"), f"model/{name}")
     assert prepare([chat("Q", "A")]) == expected
+    prepare.write("\ufeff" + text, f"model/{name}")
+    assert f"model/{name}: starts with a byte-order mark" in prepare.refusal([chat("Q", "A")])
+    prepare.write(text.encode("utf-16"), f"model/{name}")
+    assert f"model/{name}:1: the byte 0xff is not UTF-8" in prepare.refusal([chat("Q", "A")])
 
 
 @pytest.mark.parametrize(
@@ -187,6 +191,7 @@ def test_a_models_file_may_have_a_byte_order_mark(prepare, name):
     [
         ("config.json", '{\n"model_type": llama\n}', ":2: invalid JSON: Expecting value"),
         ("tokenizer_config.json", "[]", ": expected a JSON object"),
+        ("tokenizer_config.json", '{"fast_tokenizer_files": []}', ': its "fast_tokenizer_files"'),
         ("tokenizer.json", '{"model": {"vocab": {"a": -1}}}', ': its "vocab" or "added_tokens"'),
     ],
 )

@@ -19,11 +19,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(Exception):
-    """A fault in what the user gave. It ends the command with its message alone."""
+    """Bad input from the user. The command prints the message, with no traceback, and exits."""
 
 
 def _stop(number: int, _: object) -> NoReturn:
-    """Unwinds, so that temporary files are removed. A hang-up often comes twice."""
+    """Exits by an exception, so that temporary files are removed, and ignores further signals."""
     for each in _STOP_SIGNALS:
         signal.signal(each, lambda *_: None)
     sys.exit(128 + number)
@@ -61,7 +61,7 @@ def require_packages(*names: str, extra: str) -> None:
 def replacing(
     output: Path, inputs: Iterable[Path], kind: str, is_of_kind: Callable[[Path], bool]
 ) -> Iterator[Path]:
-    """A path in a scratch folder beside `output`, whose place it takes if the block succeeds.
+    """Yields a temporary path, which atomically replaces `output` if the block succeeds.
 
     Only an empty file, or one of the kind that the command writes, is replaced.
     """
@@ -93,7 +93,7 @@ def replacing(
             if error.errno in _NO_ROOM:
                 raise InputError(f"--output {output}: {error.strerror}") from error
             raise
-        check()  # A file may have come meanwhile.
+        check()  # The output may have been created while the block ran.
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)

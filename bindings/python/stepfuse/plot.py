@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepfuse._command_line import InputError, replacing, reporting_errors, require_packages
-from stepfuse._text_file import read_chunks
+from stepfuse._text_file import PACKAGES, read_chunks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,12 +26,12 @@ _PANELS = {
     "tokens_per_s": "Tokens a second",
 }
 _KEYS = (*_PANELS, "val_loss")
-_MOST_MARKED_POINTS = 50
+_MAX_MARKED_POINTS = 50
 MAX_LINE_CHARACTERS = 1 << 16
-# The trainer's figures are floats. Near a double's limit, matplotlib's own arithmetic overflows.
+# The trainer's metrics are fp32. Values near the fp64 limit would overflow inside matplotlib.
 _LARGEST = float(np.finfo(np.float32).max)
 
-# In a plot's metadata, which a PDF has near its end and the others near their start.
+# Identifies our own plots. A PDF has its metadata near its end, a PNG or SVG near its start.
 _CREATOR = "Drawn by stepfuse-plot"
 _CREATOR_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
 _METADATA_BYTES = 1 << 14
@@ -67,7 +67,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_run(path: Path) -> Run:
     run: Run = {key: (array("d"), array("d")) for key in _KEYS}
-    broken = None  # A run that is going on, or was killed, may end in part of a line.
+    broken = None  # Forgiven in the last line, which a live or killed run leaves unfinished.
     for number, line in _lines(path):
         if not line.strip():
             continue
@@ -87,10 +87,10 @@ def read_run(path: Path) -> Run:
 
 
 def _marked_points(values: Sequence[float]) -> list[int]:
-    """All of a short run's, and those between two gaps, which no line would show."""
+    """The points that get a marker: all of a short run, and any that has a gap on both sides."""
     shown = np.pad(np.isfinite(values), 1)
     is_alone = ~shown[:-2] & ~shown[2:]
-    marked = shown[1:-1] & (is_alone | (len(values) <= _MOST_MARKED_POINTS))
+    marked = shown[1:-1] & (is_alone | (len(values) <= _MAX_MARKED_POINTS))
     return list(np.flatnonzero(marked).tolist())
 
 
@@ -121,7 +121,7 @@ def draw(runs: dict[str, Run]) -> "Figure":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         axes.tick_params(labelbottom=True)
         axes.grid(alpha=0.3)
-    # Named outright, since matplotlib would leave out a label that starts with an underscore.
+    # Without explicit handles, matplotlib would leave out a label that starts with an underscore.
     legend = panels["loss"].legend(handles=list(panels["loss"].lines), loc="upper right")
     for text in legend.get_texts():
         text.set_parse_math(False)  # A file's name may hold dollar signs.
@@ -147,7 +147,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if kind not in _CREATOR_KEYS:
         parser.error(f"--output {options.output} must end in .png, .svg or .pdf")
     with reporting_errors(parser.prog):
-        require_packages("matplotlib", extra="plot")
+        require_packages("matplotlib", *PACKAGES, extra="plot")
         ours = f"a plot of {parser.prog}"
         with replacing(options.output, options.metrics, ours, _is_plot) as partial:
             figure = draw({str(path): read_run(path) for path in options.metrics})

@@ -1,7 +1,7 @@
 """Checks that what a chat says is in what its template renders.
 
-Templates pass over what they do not know in silence. So each value is looked for in the rendered
-text, and, since a short one may be there by chance, so is a probe that takes its place.
+Templates silently drop what they do not know, so each value is searched for in the rendered text.
+A short value may be there by chance, so the chat is also rendered with a probe for each value.
 """
 
 import json
@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stepfuse.prepare._chat import RenderedChat, Turn
 from stepfuse.prepare._errors import RecordError
 from stepfuse.prepare._json import leaves, mapped
-from stepfuse.prepare._keys import advice
+from stepfuse.prepare._keys import ignore_hint
 from stepfuse.prepare._messages import END_THINK, REASONING_KEYS, Message
 from stepfuse.prepare._records import Chat
 from stepfuse.prepare._search import Search
 from stepfuse.prepare._template import ChatTemplate
 from stepfuse.prepare._tokenizer import ESCAPE
+from stepfuse.prepare._turns import RenderedChat, Turn
 
 # Nine letters and digits, which some templates demand of a tool call's id.
 _PROBE = re.compile(r"Zq[0-9a-f]{6}Z")
 _MAX_REMEMBERED_SHAPES = 1024
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 # A template that writes tools in a syntax of its own has its own words for these.
 _SCHEMA_KEYWORDS = ("type", "required", "$schema")
 
@@ -34,25 +35,25 @@ class _Scalar(NamedTuple):
 
 
 def _with_values(message: Message, is_reply: bool, change: Callable[[str, Any], Any]) -> Message:
-    """Changes each value that must be shown. Inference too drops earlier turns' reasoning."""
-    said = dict(message.said)
+    """Maps each value that must be rendered. As in inference, earlier reasoning need not be."""
+    fields = dict(message.fields)
     is_history = message.role == "assistant" and not is_reply
-    for key, value in said.items():
+    for key, value in fields.items():
         if key == "tool_calls":
             functions = [
                 {part: change(key, item) if item != {} else item for part, item in parts}
                 for parts in (call["function"].items() for call in value)
             ]
-            said[key] = [c | {"function": f} for c, f in zip(value, functions, strict=True)]
+            fields[key] = [c | {"function": f} for c, f in zip(value, functions, strict=True)]
         elif key == "content":
             parts = message.content_parts()
             for index in range(len(parts) - 1 if is_history else 0, len(parts), 2):
                 if parts[index].strip():
                     parts[index] = change(key, parts[index])
-            said[key] = "".join(parts)
+            fields[key] = "".join(parts)
         elif not (is_history and key in REASONING_KEYS):
-            said[key] = change(key, value)
-    return replace(message, said=said)
+            fields[key] = change(key, value)
+    return replace(message, fields=fields)
 
 
 def _scalars(message: Message, is_reply: bool) -> list[_Scalar]:
@@ -86,13 +87,13 @@ def _remedy(key: str) -> str:
         return "change the message, or take another template"
     if key == "tool_call_id":
         return "put the results in the order of their calls"
-    return advice([key])
+    return ignore_hint(key)
 
 
 def _require(search: Search, scalars: Iterable[_Scalar]) -> None:
-    """Each may be trimmed, or quoted as JSON."""
+    """Raises unless the text has every scalar, as it is, trimmed, or quoted as JSON."""
     for value, key, name in scalars:
-        plain, text = str(value).strip(), json.dumps(value, ensure_ascii=False)
+        plain, text = str(value).strip(), _to_json(value)
         if not search.finds(plain, text[1:-1].strip() if isinstance(value, str) else text):
             shown = plain.replace(ESCAPE, "")[:40]
             cause = f", as it takes its {END_THINK} for reasoning" if END_THINK in plain else ""
@@ -104,7 +105,7 @@ def _require(search: Search, scalars: Iterable[_Scalar]) -> None:
 class Coverage:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._shown_shapes: set[int] = set()
+        self._checked_shapes: set[int] = set()
 
     def checked_turns(self, rendered: RenderedChat) -> Iterator[Turn]:
         chat, text, previous = rendered.chat, "", 0
@@ -112,12 +113,12 @@ class Coverage:
         for index, (prompt, reply) in zip(rendered.replies, rendered.turns(), strict=True):
             self._probe(chat, rendered.excerpt(previous, index))
             history += [_scalars(each, False) for each in chat.messages[len(history) : index]]
-            goes_on = bool(text) and prompt.startswith(text)
-            search = Search(prompt[len(text) :] if goes_on else prompt)
-            if not goes_on:
+            is_appended = bool(text) and prompt.startswith(text)
+            search = Search(prompt[len(text) :] if is_appended else prompt)
+            if not is_appended:
                 tools = _tool_texts(chat.tools)
                 _require(search, (_Scalar(each, "tools", '"tools"') for each in tools))
-            for scalars in history[previous + 1 if goes_on else 0 :]:
+            for scalars in history[previous + 1 if is_appended else 0 :]:
                 _require(search, scalars)
             _require(Search(reply), _scalars(chat.messages[index], True))
             yield prompt, reply
@@ -138,10 +139,10 @@ class Coverage:
             return _with_values(message, is_reply, probe)
 
         probed = [with_probes(message, message is messages[-1]) for message in messages]
-        calls = [len(message.said.get("tool_calls", ())) for message in messages]
-        said = [(each.role, each.said["content"], *each.said) for each in probed]
-        shape = hash(repr((said, calls, len(probes), bool(chat.tools), chat.variables)))
-        if shape in self._shown_shapes:
+        calls = [len(message.fields.get("tool_calls", ())) for message in messages]
+        fields = [(each.role, each.content, *each.fields) for each in probed]
+        shape = hash(repr((fields, calls, len(probes), bool(chat.tools), chat.variables)))
+        if shape in self._checked_shapes:
             return
         text = self._template.render(chat, probed)
         if chat.tools and text == self._template.render(replace(chat, tools=None), probed):
@@ -153,5 +154,5 @@ class Coverage:
                 if key == "content" and message.role not in ("user", "assistant"):
                     name = f'the role "{message.role}" in {message.name}'
                 raise RecordError(f"the chat template ignores {name}; {_remedy(key)}")
-        if len(self._shown_shapes) < _MAX_REMEMBERED_SHAPES:
-            self._shown_shapes.add(shape)
+        if len(self._checked_shapes) < _MAX_REMEMBERED_SHAPES:
+            self._checked_shapes.add(shape)

@@ -1,4 +1,4 @@
-"""Faults in a record, and how they get its place."""
+"""Errors in a record, and how they get its file and line."""
 
 import json
 from collections.abc import Iterator
@@ -7,29 +7,21 @@ from typing import Any
 
 from stepfuse._command_line import InputError
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
 
 class RecordError(Exception):
-    """A fault in a record, raised where its place is not known."""
-
-
-class SpecialTokenError(RecordError):
-    """The tokenizer cannot be kept from making a special token of some text."""
+    """Bad input, found by code that does not know its file and line. `located` adds them."""
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(location: str) -> Iterator[None]:
     try:
         yield
     except RecordError as error:
-        raise InputError(f"{place}: {error}") from error
+        raise InputError(f"{location}: {error}") from error
 
 
 def quoted(value: Any) -> str:
-    """The start of a value, as JSON spells it."""
-    return json.dumps(value, ensure_ascii=False, default=str)[:60]
-
-
-def expect(value: Any, kind: type, name: str, expected: str) -> Any:
-    if not isinstance(value, kind):
-        raise RecordError(f"{name} must be {expected}, not {quoted(value)}")
-    return value
+    """The start of a value as JSON, for an error message."""
+    return _ENCODER.encode(value)[:60]

@@ -1,4 +1,4 @@
-"""The sets of keys that make a record, and what to tell of a value that has none of them."""
+"""The forms of a record, as sets of keys, and the errors for a value that has none of them."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _OTHER_NAMES = {
 
 
 def refuse_bare_messages(value: Any) -> None:
-    """A line that is a list is read as an array of records, so it may come here in pieces."""
+    """A top-level list is read as an array of records, so `value` may be a single message."""
     if _is_message(value) or _is_chat(value):
         raise RecordError(
             'messages are not records by themselves; wrap each chat as {"messages": [...]}'

@@ -1,15 +1,17 @@
-"""JSON that is read with no loss, and to a limited depth."""
+"""Decodes JSON to a limited depth, without dropping a duplicate key or rounding a number."""
 
 import json
 import sys
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from stepfuse.prepare._errors import RecordError, quoted
 
-MAX_DEPTH = 64
+MAX_DEPTH = 64  # Templates, and the functions below, recurse into a value.
 
+_TOO_DEEP = f"JSON may be nested at most {MAX_DEPTH} deep"
 _DOUBLE_DIGITS = 17
 
 
@@ -23,7 +25,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> float | Decimal:
-    """A Decimal stands for a number that a float would change."""
+    """A number that a float would round stays a Decimal, and is refused if it is to be trained."""
     exact = Decimal(text)
     fits = abs(exact.adjusted()) < sys.float_info.max_10_exp
     digits = "".join(map(str, exact.as_tuple().digits)).rstrip("0")
@@ -33,56 +35,42 @@ def _number(text: str) -> float | Decimal:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)
 
 
-def _children(value: Any) -> Any:
-    return value.values() if isinstance(value, dict) else value
-
-
-def within_depth(parse: Callable[[], Any]) -> Any:
-    """What `parse` returns. Templates and our own code recurse into it."""
-    try:
-        value = parse()
-        level = [value]
-        for _ in range(MAX_DEPTH + 1):
-            containers = [each for each in level if isinstance(each, dict | list)]
-            if not containers:
-                return value
-            level = [child for each in containers for child in _children(each)]
-    except RecursionError:
-        pass
-    raise RecordError(f"JSON may be nested at most {MAX_DEPTH} deep")
-
-
-def decode_at(text: str, position: int) -> tuple[Any, int]:
+def decode_at(text: str, position: int, decoder: json.JSONDecoder = _DECODER) -> tuple[Any, int]:
     """The value that starts at `position`, and where it ends."""
-    end = position
+    try:
+        value, end = decoder.raw_decode(text, position)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError as error:
+        raise RecordError(_TOO_DEEP) from error
+    except (ArithmeticError, ValueError) as error:
+        raise RecordError("a number is too large to read; give it as a string") from error
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        children = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+        if not children:
+            return value, end
+        level = list(chain.from_iterable(children))
+    raise RecordError(_TOO_DEEP)
 
-    def parse() -> Any:
-        nonlocal end
-        try:
-            value, end = _DECODER.raw_decode(text, position)
-        except json.JSONDecodeError:
-            raise
-        except (ArithmeticError, ValueError) as error:
-            raise RecordError("a number is too large to read; give it as a string") from error
-        return value
 
-    return within_depth(parse), end
+def decode(text: str, decoder: json.JSONDecoder = _DECODER) -> Any:
+    value, end = decode_at(text, len(text) - len(text.lstrip()), decoder)
+    if text[end:].strip():
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
 
 
-def unwrapped(value: Any, name: str) -> Any:
-    """OpenAI's format holds some JSON in strings, which a template would quote a second time."""
+def decode_if_string(value: Any, name: str) -> Any:
+    """OpenAI's format holds some JSON in strings, which a template would quote again."""
     if not isinstance(value, str):
         return value
-    text = value.strip()
     try:
-        value, end = decode_at(text, 0)
-        if end < len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
+        return decode(value)
     except json.JSONDecodeError as error:
         raise RecordError(f"{name} is a string of invalid JSON: {error}") from error
     except RecordError as error:
         raise RecordError(f"{name}: {error}") from error
-    return value
 
 
 def leaves(value: Any) -> Iterator[Any]:

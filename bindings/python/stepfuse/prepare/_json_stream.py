@@ -1,4 +1,9 @@
-"""Finds the records of JSON Lines, or of a JSON array, without holding the whole file."""
+"""Finds the records of JSON Lines, or of a JSON array, without holding the whole file.
+
+The standard library decodes each record. ijson would not do: it refuses the NaN that Python
+writes, its C back end turns a lone surrogate into other text, and its Python back end can buffer
+the whole file.
+"""
 
 import json
 import re
@@ -7,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse._command_line import InputError
-from stepfuse.prepare._errors import located
+from stepfuse.prepare._errors import RecordError, located
 from stepfuse.prepare._json import decode_at
 
 MAX_RECORD_CHARACTERS = 1 << 24
 
-# Joining files leaves their byte-order marks between records.
+# Concatenating files leaves their byte-order marks between records.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-# A number, word or escape that the buffer's end cuts short is reported at most this far before it.
+# An error this close to the buffer's end may only mean that a number or an escape is incomplete.
 _LONGEST_CUT_TOKEN = 16
 
 
@@ -24,48 +29,41 @@ class JsonStream:
         self._text, self._position, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """Each record's place, for messages, and its value."""
+        """Each record's location, for messages, and its value."""
         while first := self._peek():
             if first == "[":
                 yield from self._array()
             else:
-                yield self._place(), self._value(self._place())
+                yield self._location(), self._value(self._location())
 
     def _array(self) -> Iterator[tuple[str, Any]]:
         self._advance(self._position + 1)
         count = 0
         while (following := self._peek()) != "]":
             if not following:
-                raise InputError(f"{self._place()}: the file ends before the array's closing ]")
+                raise InputError(f"{self._location()}: the file ends before the array's closing ]")
             count += 1
-            place = f"{self._place()}: record {count}"  # The array may be all on one line.
-            yield place, self._value(place)
+            location = f"{self._location()}: record {count}"  # The array may be all on one line.
+            yield location, self._value(location)
             if self._peek() == ",":
                 self._advance(self._position + 1)
             elif self._peek() not in ("]", ""):
-                raise InputError(f"{self._place()}: expected , or ] after record {count}")
+                raise InputError(f"{self._location()}: expected , or ] after record {count}")
         self._advance(self._position + 1)
 
-    def _value(self, place: str) -> Any:
-        while True:
-            try:
-                with located(place):
+    def _value(self, location: str) -> Any:
+        with located(location):
+            while True:
+                try:
                     value, end = decode_at(self._text, self._position)
-            except json.JSONDecodeError as error:
-                may_go_on = (
-                    error.msg.startswith("Unterminated string")
-                    or error.pos >= len(self._text) - _LONGEST_CUT_TOKEN
-                )
-                if may_go_on and len(self._text) - self._position >= MAX_RECORD_CHARACTERS:
-                    raise InputError(
-                        f"{place}: a record may have at most {MAX_RECORD_CHARACTERS:,} characters; "
-                        "give longer text as a plain text file"
-                    ) from error
-                if not (may_go_on and self._read_more()):
-                    raise InputError(f"{place}: invalid JSON: {self._describe(error)}") from error
-            else:
-                self._advance(end)
-                return value
+                except json.JSONDecodeError as error:
+                    is_near_end = error.pos >= len(self._text) - _LONGEST_CUT_TOKEN
+                    may_continue = is_near_end or error.msg.startswith("Unterminated string")
+                    if not (may_continue and self._read_more()):
+                        raise RecordError(f"invalid JSON: {self._describe(error)}") from error
+                else:
+                    self._advance(end)
+                    return value
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -74,7 +72,7 @@ class JsonStream:
         where = f"after {before!r}" if before else f"at {self._text[error.pos :][:30]!r}"
         return f"{cause} {where}" + (f", on line {line}" if line != self._line else "")
 
-    def _place(self) -> str:
+    def _location(self) -> str:
         return f"{self._path}:{self._line}"
 
     def _peek(self) -> str:
@@ -93,6 +91,11 @@ class JsonStream:
     def _read_more(self) -> bool:
         """Doubles the unread text, so that a long record is parsed only a few times."""
         unread = self._text[self._position :]
+        if len(unread) >= MAX_RECORD_CHARACTERS:
+            raise RecordError(
+                f"a record may have at most {MAX_RECORD_CHARACTERS:,} characters; "
+                "give longer text as a plain text file"
+            )
         pieces, size = [unread], len(unread)
         for chunk in self._chunks:
             pieces.append(chunk)

@@ -1,16 +1,15 @@
-"""Loads a model's tokenizer from its files, within limits, and gives it an identity."""
+"""Checks a model's tokenizer files, takes their checksums, and loads the tokenizer."""
 
 import json
 import struct
 import zlib
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from stepfuse._command_line import InputError
-from stepfuse._text_file import read_chunks
+from stepfuse._text_file import check_is_text
 from stepfuse.prepare._errors import RecordError, located
-from stepfuse.prepare._json import within_depth
+from stepfuse.prepare._json import decode
 from stepfuse.prepare._token_file import TokenizerIdentity
 
 MAX_SETTINGS_BYTES = 4 << 20
@@ -34,22 +33,18 @@ def load_tokenizer(model: str) -> tuple[Any, TokenizerIdentity]:
     if not identifying:
         raise InputError(f"--model {model} has no tokenizer files, such as tokenizer.json")
     vocabulary_checksum = 0
-    # transformers gets checked copies: it has no limits, refuses a byte-order mark in JSON and
-    # renders one in a template, and does not say which file is broken.
-    with TemporaryDirectory() as scratch:
-        for pattern in (*_SETTINGS_FILES, *_VOCABULARY_FILES):
-            limit = MAX_VOCABULARY_BYTES if pattern in _VOCABULARY_FILES else MAX_SETTINGS_BYTES
-            for path in folder.glob(pattern):
-                with located(str(path)):
-                    value = _copy(path, Path(scratch, path.relative_to(folder)), limit)
-                    if pattern == "tokenizer.json":
-                        vocabulary_checksum = _vocabulary_checksum(value)
-                    del value
-        try:
-            pretrained = _load(Path(scratch))
-        except Exception as error:  # The tokenizers library raises Exception itself.
-            cause = str(error).replace(scratch, model)
-            raise InputError(f"--model {model}: cannot load its tokenizer: {cause}") from error
+    for pattern in (*_SETTINGS_FILES, *_VOCABULARY_FILES):
+        limit = MAX_VOCABULARY_BYTES if pattern in _VOCABULARY_FILES else MAX_SETTINGS_BYTES
+        for path in folder.glob(pattern):
+            with located(str(path)):
+                if pattern == "tokenizer.json":
+                    vocabulary_checksum = _vocabulary_checksum(_check_file(path, limit))
+                else:
+                    _check_file(path, limit)
+    try:
+        pretrained = _load(folder)
+    except Exception as error:  # The tokenizers library raises Exception itself.
+        raise InputError(f"--model {model}: cannot load its tokenizer: {error}") from error
     file_checksum = zlib.crc32(identifying[0].read_bytes())
     return pretrained, TokenizerIdentity(file_checksum, vocabulary_checksum)
 
@@ -65,32 +60,30 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def _copy(path: Path, copy: Path, limit: int) -> Any:
-    """Returns the value of a JSON file."""
-    too_large = RecordError(f"this file may have at most {limit >> 20} MiB")
+def _check_file(path: Path, limit: int) -> Any:
+    """transformers has no limits, and does not name a broken file. Returns a JSON file's value."""
     if not path.is_file():
         raise RecordError("is not a regular file")
     if path.stat().st_size > limit:
-        raise too_large
-    copy.parent.mkdir(exist_ok=True)
+        raise RecordError(f"this file may have at most {limit >> 20} MiB")
     if path.suffix == ".model":
-        copy.symlink_to(path.absolute())
         return None
-    with copy.open("w", encoding="utf-8") as file:
-        for chunk in read_chunks(path):
-            file.write(chunk)
-            if file.tell() > limit:  # Once unzipped.
-                raise too_large
+    text = path.read_text(encoding="utf-8", errors="surrogateescape")
+    if text.startswith("\ufeff"):  # transformers refuses it in JSON, and renders it in a template.
+        raise RecordError("starts with a byte-order mark; save it as UTF-8 without one")
+    check_is_text(text, path)
     if path.suffix != ".json":
         return None
     try:
-        value = within_depth(lambda: json.loads(copy.read_text(encoding="utf-8")))
+        value = decode(text, json.JSONDecoder())
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: invalid JSON: {error.msg}") from error
-    except ValueError as error:
-        raise RecordError(f"invalid JSON: {error}") from error
     if not isinstance(value, dict):
         raise RecordError("expected a JSON object")
+    if "fast_tokenizer_files" in value and path.name == "tokenizer_config.json":
+        raise RecordError(
+            'its "fast_tokenizer_files" would replace tokenizer.json; remove that key'
+        )
     return value
 
 
@@ -124,7 +117,7 @@ def _load(folder: Path) -> Any:
 
 
 def _fill_special_tokens(pretrained: Any, folder: Path) -> None:
-    """A config may leave any of them to its class, as GPT-2's does. A null says there is none."""
+    """Takes those that the config omits, as GPT-2's does, from its tokenizer class's defaults."""
     from transformers import AutoTokenizer
 
     left_out = [
@@ -133,12 +126,12 @@ def _fill_special_tokens(pretrained: Any, folder: Path) -> None:
         if getattr(pretrained, key) is None and key not in pretrained.init_kwargs
     ]
     rendered = [key for key in left_out if key in str(pretrained.chat_template)]
-    # Loading the class takes time, so tokens that nothing would use are not worth it.
+    # Loading the class is slow, so it is done only for a token that will be used.
     if not rendered and not {"bos_token", "eos_token"}.intersection(left_out):
         return
     try:
         named = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:  # Such as a class of the model's own, which is never run.
+    except Exception:  # The class may be remote code, which is never run.
         if rendered or "eos_token" in left_out:
             raise
         return

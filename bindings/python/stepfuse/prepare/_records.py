@@ -1,4 +1,4 @@
-"""The kinds of record, and how a file or a JSON value becomes one."""
+"""Reads an input file as records: texts and chats."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from stat import S_ISFIFO
-from typing import Any
+from typing import Annotated, Any
 
 from stepfuse._command_line import InputError
-from stepfuse._text_file import CHUNK_CHARACTERS, chunked, read_chunks
-from stepfuse.prepare._errors import RecordError, expect, located, quoted
+from stepfuse._text_file import CHUNK_SIZE, chunked, read_chunks
+from stepfuse.prepare._errors import RecordError, located, quoted
 from stepfuse.prepare._forms import FORMS, no_form, refuse_bare_messages
-from stepfuse.prepare._json import unwrapped
+from stepfuse.prepare._json import decode_if_string
 from stepfuse.prepare._json_stream import JsonStream
-from stepfuse.prepare._keys import Keys, is_empty, take_mark
-from stepfuse.prepare._messages import Message, pair_tool_results, parse_messages, take_reasoning
+from stepfuse.prepare._keys import Keys, take_train_flag
+from stepfuse.prepare._messages import Message, TextSchema, pair_tool_results, parse_messages
+from stepfuse.prepare._schema import EmptyIsAbsent, Fields, Schema, is_empty
 
 # Data sets often repeat a message under one of these keys.
 _REPEATS = {
@@ -27,6 +28,23 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 
 
+class _ChatSchema(Schema):
+    messages: list[Any] | None = None
+    conversations: list[Any] | None = None
+    prompt: str | list[Any] = ""
+    completion: str | list[Any] = ""
+    instruction: str | list[Any] = ""
+    output: str | list[Any] = ""
+    system: Annotated[str, EmptyIsAbsent] = ""
+    tools: list[Fields] | None = None
+    chat_template_kwargs: Fields | None = None
+
+
+class _AlpacaPrompt(Schema):
+    instruction: str
+    input: str
+
+
 @dataclass
 class Text:
     chunks: Iterable[str]
@@ -36,22 +54,17 @@ class Text:
 @dataclass
 class Chat:
     messages: list[Message]
-    context: int  # This many at the start are only read.
-    tools: list[Any] | None
-    variables: dict[str, Any]
-    is_pair: bool  # Given as two strings, which can be joined with no template.
-    separator: str  # What then goes between them.
+    prompt_length: int  # This many messages at the start are never trained.
+    tools: list[Fields] | None
+    variables: Fields
+    raw_separator: str | None  # If it was given as two strings, what joins them with no template.
 
 
-class Excluded:
-    """A record that is marked as not to be trained."""
-
-
-Record = Text | Chat | Excluded
+Record = Text | Chat | None  # None is a record that is marked as not to be trained.
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
 
 
 def check_readable(path: Path, file_format: str) -> None:
@@ -63,21 +76,23 @@ def check_readable(path: Path, file_format: str) -> None:
 
 def read_records(
     path: Path, file_format: str, ignored_keys: frozenset[str], on_bytes: Callable[[int], object]
-) -> Iterator[tuple[str, Record, Keys]]:
-    """Each record, between its place and what became of its keys. A text file is one record."""
-    rest = read_chunks(path, on_bytes)
-    start = next(rest, "")
-    chunks = chain([start], rest)
+) -> Iterator[tuple[str, Record, set[str]]]:
+    """Each record's location, the record, and its skipped keys. A text file is one record."""
+    rest, head, start = read_chunks(path, on_bytes), [], ""
+    while len(start) < CHUNK_SIZE and (chunk := next(rest, "")):
+        head.append(chunk)
+        start += chunk
+    chunks = chain(head, rest)
     seems_json = _suffix(path) in _JSON_SUFFIXES or _STARTS_AS_JSON.match(start)
     if file_format == "json" or (file_format == "auto" and seems_json):
-        for place, value in JsonStream(path, chunks):
+        for location, value in JsonStream(path, chunks):
             keys = Keys(ignored_keys)
-            with located(place):
+            with located(location):
                 record = _parse(value, keys)
-            yield place, record, keys
+            yield location, record, keys.skipped
     else:
-        is_blank = len(start) < CHUNK_CHARACTERS and not start.strip()
-        yield str(path), Text([] if is_blank else chunks, is_file=True), Keys(ignored_keys)
+        is_blank = len(start) < CHUNK_SIZE and not start.strip()
+        yield str(path), Text([] if is_blank else chunks, is_file=True), set()
 
 
 def _parse(value: Any, keys: Keys) -> Record:
@@ -92,71 +107,57 @@ def _parse(value: Any, keys: Keys) -> Record:
     form = max(forms, key=lambda form: any(not is_empty(fields[key]) for key in form))
     record: Record
     if form == ("text",):
-        text = expect(fields.pop("text"), str, '"text"', "a string")
+        text = TextSchema.take(fields, "the record").text
         record = Text(chunked(text if text.strip() else ""))
-        # A text's label is its class, not a verdict on it.
-        keys.finish({"label": fields.pop("label", None)}, 'a record with "text"')
+        # A text's label is its class, not whether to train on it.
+        keys.refuse_unused({"label": fields.pop("label", None)}, 'a record with "text"')
     else:
         record = _chat(fields, form, keys)
-    mark = take_mark(fields, "the record")
-    keys.finish(fields, f"a record with {' and '.join(map(quoted, form))}")
-    if mark and isinstance(record, Chat):
+    train = take_train_flag(fields, "the record")
+    keys.refuse_unused(fields, f"a record with {' and '.join(map(quoted, form))}")
+    if train and isinstance(record, Chat):
         for message in record.messages:
-            message.mark = message.mark is not False
-    return Excluded() if mark is False else record
+            message.train = message.train is not False
+    return None if train is False else record
 
 
-def _chat(fields: dict[str, Any], form: tuple[str, ...], keys: Keys) -> Chat:
-    """Takes the fields that it uses."""
+def _chat(fields: Fields, form: tuple[str, ...], keys: Keys) -> Chat:
+    """Removes the fields that it uses."""
     if form[0] == "instruction" and not is_empty(fields.get("input")):
-        parts = [expect(fields.pop(key), str, f'"{key}"', "a string") for key in (form[0], "input")]
-        fields["instruction"] = "\n\n".join(filter(None, parts))
-    is_pair = len(form) == 2 and all(isinstance(fields[key], str) for key in form)
-    if len(form) == 1:
-        context, rest = [], parse_messages(fields.pop(form[0]), quoted(form[0]), keys)
-    else:
-        context = _turns(fields.pop(form[0]), quoted(form[0]), "user", keys)
-        rest = _turns(fields.pop(form[1]), quoted(form[1]), "assistant", keys)
-    replies = [message for message in rest if message.role == "assistant"]
-    questions = [message for message in context + rest if message.role == "user"]
-    for message in questions + [reply for reply in replies if reply.mark is not False]:
+        alpaca = _AlpacaPrompt.take(fields, "the record")
+        fields["instruction"] = "\n\n".join(filter(None, [alpaca.instruction, alpaca.input]))
+    # The keys of the other forms stay in `fields`, to be skipped or refused.
+    used = {key: fields.pop(key) for key in (*form, "system") if key in fields}
+    for key in ("tools", "chat_template_kwargs"):
+        if not is_empty(value := fields.pop(key, None)):
+            used[key] = decode_if_string(value, quoted(key))
+    chat = _ChatSchema.take(used, "the record")
+    first, last = getattr(chat, form[0]), getattr(chat, form[-1])
+    prompt = parse_messages(first, form[0], "user", keys) if len(form) == 2 else []
+    completion = parse_messages(last, form[-1], "assistant", keys)
+
+    replies = [message for message in completion if message.role == "assistant"]
+    questions = [message for message in prompt + completion if message.role == "user"]
+    for message in questions + [reply for reply in replies if reply.train is not False]:
         for key in _REPEATS[message.role]:
-            if fields.get(key) and fields[key] == message.said["content"]:
-                keys.passed_over.add(key)
+            if fields.get(key) and fields[key] == message.content:
+                keys.skipped.add(key)
                 del fields[key]
-    if not is_empty(system := fields.pop("system", None)):
-        content = expect(system, str, '"system"', "a string")
-        first = next(iter(context + rest), None)
-        if first is None or first.role != "system":
-            context.insert(0, Message('"system"', "system", {"content": content}))
-        elif first.said["content"] == content:
-            keys.passed_over.add("system")
+    if chat.system:
+        opening = next(iter(prompt + completion), None)
+        if opening is None or opening.role != "system":
+            prompt.insert(0, Message('"system"', "system", {"content": chat.system}))
+        elif opening.content == chat.system:
+            keys.skipped.add("system")
         else:
             raise RecordError('"system" differs from the system message beside it; keep one')
     if len(replies) == 1:
-        take_reasoning(fields, replies[0])
-    pair_tool_results(context + rest, keys)
-    tools = _container(fields, "tools", list, "a list")
-    variables = _container(fields, "chat_template_kwargs", dict, "an object")
-    # A completion goes on from its prompt, but an output would run into its instruction.
-    runs_on = is_pair and form[0] == "instruction" and context[-1].said["content"][-1:] != "\n"
-    return Chat(
-        context + rest,
-        len(context),
-        [expect(tool, dict, "a tool", "an object") for tool in tools] or None,
-        {name: value for name, value in variables.items() if value is not None},
-        is_pair,
-        "\n\n" if runs_on else "",
-    )
+        replies[0].take_reasoning(fields)
+    pair_tool_results(prompt + completion, keys)
 
-
-def _container(fields: dict[str, Any], key: str, kind: type, expected: str) -> Any:
-    given = fields.pop(key, None)
-    value = None if is_empty(given) else unwrapped(given, quoted(key))
-    return kind() if value is None else expect(value, kind, quoted(key), expected)
-
-
-def _turns(value: Any, name: str, role: str, keys: Keys) -> list[Message]:
-    if isinstance(value, str):
-        return [Message(name, role, {"content": value})]
-    return parse_messages(expect(value, list, name, "a string or a list of messages"), name, keys)
+    separator = None
+    if isinstance(first, str) and isinstance(last, str):
+        # A completion continues its prompt, but an output must not run into its instruction.
+        separator = "\n\n" if form[0] == "instruction" and not first.endswith("\n") else ""
+    variables = {k: v for k, v in (chat.chat_template_kwargs or {}).items() if v is not None}
+    return Chat(prompt + completion, len(prompt), chat.tools or None, variables, separator)

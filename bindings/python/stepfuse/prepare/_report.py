@@ -15,7 +15,7 @@ _MAX_NAMED_KEYS = 50
 
 
 class Event(Enum):
-    """A row's label, the thing that it counts, and what is said of it."""
+    """A row of the report: its label, the noun that it counts, and the rest of its text."""
 
     CHAT = "read", "chat", ""
     RAW_COMPLETION = "read", "completion", " with no chat template"
@@ -52,16 +52,18 @@ def totals_row(label: str, totals: Totals) -> str:
 class Report:
     def __init__(self) -> None:
         self.counts: Counter[Event] = Counter()
-        self._first_places: dict[Event, str] = {}
+        self._location = ""
+        self._first_locations: dict[Event, str] = {}
         self._keys: Counter[str] = Counter()
 
-    def count(self, event: Event, place: str) -> None:
+    def count(self, event: Event) -> None:
+        """Counts an event of the current record."""
         self.counts[event] += 1
-        self._first_places.setdefault(event, place)
+        self._first_locations.setdefault(event, self._location)
 
-    def count_passed_over(self, keys: Iterable[str]) -> None:
-        """Those of one record."""
-        names = [quoted(key) for key in sorted(keys)]
+    def start_record(self, location: str, skipped_keys: Iterable[str]) -> None:
+        self._location = location
+        names = [quoted(key) for key in sorted(skipped_keys)]
         for name in names:
             if name in self._keys or len(self._keys) < _MAX_NAMED_KEYS:
                 self._keys[name] += 1
@@ -73,7 +75,7 @@ class Report:
             happened = [event for event in events if self.counts[event]]
             for event in happened:
                 _, noun, remark = event.value
-                first = "" if label == "read" else f"; the first is {self._first_places[event]}"
+                first = "" if label == "read" else f"; the first is {self._first_locations[event]}"
                 yield row(label, _counted(self.counts[event], noun) + remark + first)
             if not happened and label in ("read", "truncated", "dropped"):
                 yield row(label, "none")

@@ -1,4 +1,4 @@
-"""Keeps documents on disk until their number is known, and then divides them in two."""
+"""Keeps documents on disk until their number is known, then splits off the validation set."""
 
 import random
 import struct

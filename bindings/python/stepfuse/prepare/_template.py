@@ -1,18 +1,16 @@
-"""A model's chat template, and the form in which it takes a message."""
+"""Renders messages with a model's chat template, in the form that the template expects."""
 
 import inspect
 import json
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepfuse.prepare._errors import RecordError, located
 from stepfuse.prepare._messages import END_THINK, REASONING_KEYS, THINK, Message
 from stepfuse.prepare._records import Chat
 from stepfuse.prepare._tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from stepfuse.prepare._variables import Variables
+from stepfuse.prepare._variables import Variables
 
 # Content that no template has of its own, and that none alters.
 _PROBE = "StepfuseProbe"
@@ -33,7 +31,7 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._source)
 
-    def check_serves(self, chat: Chat) -> None:
+    def check_supports(self, chat: Chat) -> None:
         if not self.exists:
             raise RecordError(
                 "the model has no chat template; take its instruction-tuned version, "
@@ -46,10 +44,10 @@ class ChatTemplate:
                 raise RecordError(f'"chat_template_kwargs": {error}') from error
 
     def with_open_reasoning(self, chat: Chat) -> Chat:
-        """Where a prompt opens the reasoning, a reply need only close it."""
+        """If the template's prompt ends with <think>, marks the replies that close it."""
 
         def closes(message: Message) -> bool:
-            return message.role == "assistant" and END_THINK in message.said["content"]
+            return message.role == "assistant" and END_THINK in message.content
 
         if not any(map(closes, chat.messages)):
             return chat
@@ -79,7 +77,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_arguments_as_json(self) -> bool:
-        """Given an object, such a template fails or prints it in Python's syntax."""
+        """Whether a tool call's arguments must be a string of JSON, not an object."""
 
         def rendered(arguments: Any) -> str:
             function = {"name": "f", "arguments": arguments}
@@ -95,17 +93,15 @@ class ChatTemplate:
         return text not in rendered(arguments) and text in rendered(text)
 
     @cached_property
-    def _known_variables(self) -> "Variables":
-        from stepfuse.prepare._variables import Variables  # It needs jinja2, which is optional.
-
+    def _known_variables(self) -> Variables:
         sources = self._source.values() if isinstance(self._source, dict) else [self._source or ""]
         arguments = inspect.signature(self._tokenizer.pretrained.apply_chat_template).parameters
         return Variables(sources, {*_GIVEN_NAMES, *arguments} - {"documents"})
 
     def _given(self, message: Message) -> dict[str, Any]:
-        given = {"role": message.role, **message.said, **message.bookkeeping}
-        for key in message.said.keys() & REASONING_KEYS:  # Each template knows one of the names.
-            given |= dict.fromkeys(REASONING_KEYS, message.said[key])
+        given = {"role": message.role, **message.fields, **message.metadata}
+        for key in message.fields.keys() & REASONING_KEYS:  # Templates differ in the key they read.
+            given |= dict.fromkeys(REASONING_KEYS, message.fields[key])
         if "tool_calls" in given and self._takes_arguments_as_json:
             given["tool_calls"] = [_with_json_arguments(call) for call in given["tool_calls"]]
         return given

@@ -25,7 +25,7 @@ _COPY_BYTES = 1 << 16
 
 
 class TokenizerIdentity(NamedTuple):
-    """By which the trainer can tell that its model has another tokenizer."""
+    """Checksums that let the trainer refuse a file from another tokenizer."""
 
     file_checksum: int
     vocabulary_checksum: int
@@ -52,7 +52,7 @@ def write_token_file(
             for document in documents:
                 starts.write(_START.pack(written))
                 total.documents += 1
-                for tokens in _without_first_mark(document):
+                for tokens in _with_first_untrained(document):
                     file.write(data := tokens.tobytes())
                     checksum = zlib.crc32(data, checksum)
                     written += len(tokens)
@@ -87,7 +87,7 @@ def first_documents(path: Path, count: int, max_tokens: int) -> Iterator[tuple[T
             yield np.frombuffer(file.read(4 * min(end - start, max_tokens)), "<u4"), end - start
 
 
-def _without_first_mark(document: Document) -> Iterator[Tokens]:
+def _with_first_untrained(document: Document) -> Iterator[Tokens]:
     """Nothing predicts a document's first token."""
     parts = iter(document)
     first = next(parts).copy()

@@ -1,4 +1,4 @@
-"""A model's own tokenizer, and the ways of encoding that must agree with inference."""
+"""Encodes streams and chat turns piece by piece, to the ids that inference would give."""
 
 import re
 import unicodedata
@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from tokenizers import AddedToken, models, normalizers
 
 from stepfuse._text_file import chunked
-from stepfuse.prepare._errors import RecordError, SpecialTokenError
+from stepfuse.prepare._errors import RecordError
 from stepfuse.prepare._token_file import Tokens
 
 # Inside a special token's text, this noncharacter keeps it from being matched. The normalizer,
@@ -18,10 +19,14 @@ _IN_NO_VOCABULARY = "\ufdd1"
 
 # More text can change the last few tokens of what came before it. This many are held back.
 _UNSETTLED_TOKENS = 256
-# And an encoding that starts in mid-text has this many in which to fall into step.
+# An encoding that restarts in mid-text gets this many tokens to converge with the original.
 _LEAD_IN_TOKENS = 16
 _RESTARTS_TO_TRY = 256
 _MAX_PENDING_CHARACTERS = 1 << 19
+
+
+class SpecialTokenError(RecordError):
+    """The tokenizer turns some text into a special token, and escaping cannot prevent it."""
 
 
 def _folded(text: str) -> str:
@@ -30,8 +35,6 @@ def _folded(text: str) -> str:
 
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
-        from tokenizers import AddedToken, models, normalizers
-
         if not pretrained.is_fast:
             raise RecordError("its tokenizer needs a tokenizer.json")
         self.pretrained = pretrained
@@ -45,7 +48,8 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])
 
         added = backend.get_added_tokens_decoder().items()
-        # These are matched once the escape is gone. With nothing to normalize, they need not be.
+        # Normalized special tokens are matched after the escape is removed, which defeats it. If
+        # the tokenizer has no normalizer of its own, they can as well be matched before.
         late = [token for _, token in added if token.special and token.normalized]
         self.may_force_special_tokens = bool(late and own)
         if late and not own:
@@ -115,8 +119,8 @@ class Tokenizer:
             raise RecordError("the tokenizer has no eos_token with which to end a text")
         return [] if ids[-1:] == [end] else [end]
 
-    def encode_start(self, text: str, limit: int) -> Tokens:
-        """All of the text's tokens, or a start of them that is longer than `limit`."""
+    def encode_prefix(self, text: str, limit: int) -> Tokens:
+        """All of the text's tokens, or a prefix of them that is longer than `limit`."""
         parts, length = [np.empty(0, "<u4")], 0
         for ids in self.encode_stream(chunked(text)):
             parts.append(np.array(ids, "<u4"))
@@ -127,7 +131,7 @@ class Tokenizer:
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the joined chunks, a part at a time. No part is empty."""
-        text, given = "", 0  # The first `given` tokens of `text` stand for some already yielded.
+        text, given = "", 0  # The first `given` tokens of `text` are already yielded.
         for chunk in chunks:
             if text:
                 encoding = self._encode(text)
@@ -147,7 +151,7 @@ class Tokenizer:
             yield last
 
     def _restart(self, text: str, start: int, ending: list[int]) -> tuple[str, int] | None:
-        """An end of `text` whose own tokens end in `ending`, and how many come before those."""
+        """A suffix of `text` whose tokens end in `ending`, and how many tokens precede `ending`."""
         for position in range(start, max(start - _RESTARTS_TO_TRY, 0), -1):
             ids = self.encode(text[position:])
             if ids[-len(ending) :] == ending:
@@ -155,7 +159,7 @@ class Tokenizer:
         return None
 
     def _encode(self, text: str) -> Any:
-        """Only a special token's own text may become that token."""
+        """Raises if any text but a special token's own becomes that token."""
         try:
             encoding = self._backend.encode(text, add_special_tokens=False)
         except Exception as error:  # The tokenizers library raises Exception itself.
@@ -175,22 +179,23 @@ class Tokenizer:
 class TurnEncoder:
     """Encodes one chat's turns, each as far as `limit` tokens or a little beyond.
 
-    No token spans a special token, so a prompt that goes on from the last is encoded from there.
+    No token spans a special token, so the ids up to a prompt's last special token are cached, and
+    a prompt that extends it is encoded only from there.
     """
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self._tokenizer, self._limit = tokenizer, limit
-        self._forget()
+        self._clear_cache()
 
-    def _forget(self) -> None:
-        self._known = ""  # A prompt's start, through a special token.
-        self._offset, self._ids = 0, np.empty(0, "<u4")  # Its characters and tokens before that.
+    def _clear_cache(self) -> None:
+        self._prefix = ""  # The cached text, which ends with a special token.
+        self._offset, self._ids = 0, np.empty(0, "<u4")  # Characters and ids before that token.
 
     def encode(self, prompt: str, reply: str) -> tuple[Tokens, Tokens]:
-        """The prompt's tokens are those of inference, where no reply is there to merge with."""
-        if not prompt.startswith(self._known):
-            self._forget()
-        encode = self._tokenizer.encode_start
+        """As in inference, the prompt is encoded alone, so no token merges it with the reply."""
+        if not prompt.startswith(self._prefix):
+            self._clear_cache()
+        encode = self._tokenizer.encode_prefix
         lead = prompt[self._offset :]
         lead_ids = encode(lead, self._limit - len(self._ids))
         prompt_ids = np.concatenate([self._ids, lead_ids])
@@ -201,10 +206,10 @@ class TurnEncoder:
         if last:
             ids = encode(prompt[last.start() :], self._limit)
             if self._tokenizer.is_special(ids[0]) and np.array_equal(lead_ids[-len(ids) :], ids):
-                self._known, self._offset = prompt[: last.end()], last.start()
+                self._prefix, self._offset = prompt[: last.end()], last.start()
                 self._ids, lead, lead_ids = prompt_ids[: -len(ids)], prompt[last.start() :], ids
-        # A SentencePiece tokenizer would put a space before a reply that was encoded alone, so one
-        # that merges with its prompt is put after something else.
+        # SentencePiece would put a space before a reply that is encoded alone. So it is encoded
+        # after its prompt or, if the two merge, after other text.
         for before in (lead, "\n", "0"):
             ids = lead_ids if before is lead else encode(before, self._limit)
             joined = encode(before + reply, len(ids) + room)

@@ -31,10 +31,10 @@ class RenderedChat:
         return opening + self.chat.messages[previous : index + 1]
 
     def turns(self) -> Iterator[Turn]:
-        """Rendering every prompt takes quadratic time.
+        """Each reply and its prompt, without the quadratic cost of rendering every prompt.
 
-        So while the template only appends, ever more turns are rendered from excerpts, and are
-        taken if they add up to the real rendering of the last.
+        While the template only appends, turns are rendered from short excerpts, in batches that
+        double in size. A batch is accepted if it adds up to the full rendering of its last turn.
         """
         text, done, streak = "", 0, 0
         while done < len(self.replies):
@@ -61,7 +61,7 @@ class RenderedChat:
             try:
                 before = self._through_reply(self.excerpt(previous, previous))
                 prompt, reply = self._turn(self.excerpt(previous, index))
-            except RecordError:  # The template may object to the excerpt alone.
+            except RecordError:  # The template may refuse an excerpt of a valid chat.
                 break
             if not prompt.startswith(before):
                 break
@@ -78,8 +78,8 @@ class RenderedChat:
         whole = self._through_reply(messages)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
-        # Qwen3 writes the last reply in a way of its own, so a reply that follows another changes
-        # that one. It is written as if it were the first.
+        # Qwen3 renders only the last reply with its reasoning, so a second reply in a row changes
+        # the first. The second is then rendered as if it directly followed the user's message.
         while history and history[-1].role == "assistant":
             history.pop()
         if 0 < len(history) < len(messages) - 1:

@@ -1,4 +1,4 @@
-"""Keeps the data's text as text: no character of it is lost, and none of it is a special token."""
+"""Escapes special tokens' text in the data, and refuses what the tokenizer would lose."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -31,9 +31,9 @@ class Escaper:
     def stream(
         self, chunks: Iterable[str], name: str, opening: str | None, closing: str | None
     ) -> Iterator[str]:
-        """Text with no template around it, which may have been written with its tokens on purpose.
+        """Escapes text that no template wraps, where a special token may be deliberate.
 
-        It may have the `opening` and `closing` tokens that it would otherwise be given.
+        `opening` at the start and `closing` at the end stay tokens: they would be added anyway.
         """
         pending, line, is_start = "", 1, True
         for chunk, following in pairwise(chain(chunks, [None])):
@@ -61,17 +61,17 @@ class Escaper:
                 pending, is_start = pending[end:], False
 
     def _message(self, message: Message) -> Message:
-        said = {}
-        for key, value in message.said.items():
+        fields = {}
+        for key, value in message.fields.items():
             name = message.name_of(key)
             if key == "content":
                 parts = message.content_parts()
                 parts[::2] = [self._string(part, name) for part in parts[::2]]
-                said[key] = "".join(parts)
+                fields[key] = "".join(parts)
             else:
-                said[key] = self._value(value, name)
-        bookkeeping = mapped(message.bookkeeping, self._without_special_tokens, str)
-        return replace(message, said=said, bookkeeping=bookkeeping)
+                fields[key] = self._value(value, name)
+        metadata = mapped(message.metadata, self._without_special_tokens, str)
+        return replace(message, fields=fields, metadata=metadata)
 
     def _value(self, value: Any, name: str) -> Any:
         def change(scalar: Any) -> Any:
