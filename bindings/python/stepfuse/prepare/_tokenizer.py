@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, models, normalizers
 
-from stepfuse._text_file import chunked
+from stepfuse._text_file import CHUNK_SIZE, chunked
 from stepfuse.prepare._errors import RecordError
 from stepfuse.prepare._token_file import Tokens
 
@@ -121,6 +121,8 @@ class Tokenizer:
 
     def encode_prefix(self, text: str, limit: int) -> Tokens:
         """All of the text's tokens, or a prefix of them that is longer than `limit`."""
+        if len(text) <= CHUNK_SIZE:
+            return np.array(self.encode(text), "<u4")
         parts, length = [np.empty(0, "<u4")], 0
         for ids in self.encode_stream(chunked(text)):
             parts.append(np.array(ids, "<u4"))
