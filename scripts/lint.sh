@@ -20,7 +20,6 @@ check_clang_format() { c_sources "$@" | on_each_line .venv/bin/clang-format --dr
 check_ruff() { python_sources "$@" | on_each_line .venv/bin/ruff check --quiet; }
 check_ruff_format() { python_sources "$@" | on_each_line .venv/bin/ruff format --quiet --diff; }
 check_shellcheck() { shell_sources "$@" | on_each_line shellcheck --external-sources; }
-check_clang_tidy() { .venv/bin/python scripts/clang_tidy.py --build "$build" "$@"; }
 check_bindings() { .venv/bin/python scripts/generate_bindings.py --check; }
 check_rustfmt() { ! has_rust_sources "$@" || cargo_each fmt --check; }
 check_clippy() { ! has_rust_sources "$@" || cargo_check clippy --all-targets -- -D warnings; }
@@ -30,6 +29,18 @@ check_rustdoc() { ! has_rust_sources "$@" || RUSTDOCFLAGS='-D warnings' cargo_ch
 cargo_check() {
   DOCS_RS=1 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$build/cargo}") \
     cargo_each "$1" --quiet --offline --locked "${@:2}"
+}
+
+# The host files that the build compiles, and the no_* stand-ins that another build would, whose
+# flags clang-tidy infers. GCC has judged the warnings, and lends its omp.h less one attribute.
+check_clang_tidy() {
+  local compiled
+  compiled=$(grep -oP '"file": "\K[^"]*' "$build/compile_commands.json" |
+    on_each_line realpath --canonicalize-missing --relative-to=.) || return
+  sources '*.c *.cpp' "$@" | on_each_line realpath --relative-to=. |
+    awk 'NR == FNR { compiled[$0]; next } $0 in compiled || /\/no_/' <(echo "$compiled") - |
+    on_each_line --max-procs "$(nproc)" --max-args 1 .venv/bin/clang-tidy -p "$build" --quiet \
+      --extra-arg={-w,-idirafter"$(gcc -print-file-name=include)",'-D__malloc__(x)='}
 }
 
 # One run refuses two modules of one name, so each folder of examples has its own.

@@ -61,10 +61,7 @@ missing_packages() {
     bench)
       has_header benchmark/benchmark.h || echo libbenchmark-dev
       ;;
-    lint)
-      has_program clang-tidy-14 || echo clang-tidy-14
-      has_program shellcheck || echo shellcheck
-      ;;&
+    lint) has_program shellcheck || echo shellcheck ;;&
     peers | pytest | latest | packaging | pip | lint | format | abi | tables)
       [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
         echo python3-venv
