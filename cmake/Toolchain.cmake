@@ -20,7 +20,10 @@ endif()
 find_program(STEPFUSE_CCACHE ccache DOC "Compiler cache; OFF to do without")
 foreach(language C CXX CUDA)
   if(STEPFUSE_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
-    set(CMAKE_${language}_COMPILER_LAUNCHER ${STEPFUSE_CCACHE})
+    # Relative paths let every checkout share objects, including those that pip makes. The
+    # sloppiness is what ccache requires for precompiled headers.
+    set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros ${STEPFUSE_CCACHE})
   endif()
 endforeach()
 

@@ -19,8 +19,6 @@ from installation import BUILD, REPOSITORY, attempt, loaded_libraries, run
 # scripts/setup.sh fills this folder with the requirements, so that pip needs no network.
 WHEELS = REPOSITORY / ".deps/wheels"
 OFFLINE = ["--no-index", f"--find-links={WHEELS}", "--no-cache-dir"]
-# Kept between runs, for machines with no compiler cache.
-WHEEL_BUILD = REPOSITORY / "build-pack/wheel"
 
 # What the manylinux standard expects of every Linux system.
 SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so\.\d+")
@@ -70,20 +68,20 @@ class Environment:
 
 
 def options_of_the_build_under_test():
-    """With these, the compiler cache already has the objects."""
+    """With these, and a folder as deep as `build`, the compiler cache already has the objects."""
     cache = BUILD / "CMakeCache.txt"
     names = "STEPFUSE_CUDA|STEPFUSE_WARNINGS_AS_ERRORS|CMAKE_CUDA_ARCHITECTURES|CMAKE_CXX_COMPILER"
     found = re.findall(rf"^({names}):\w+=(.*)", cache.read_text() if cache.exists() else "", re.M)
-    return [f"--config-settings=cmake.define.{name}={value}" for name, value in found]
+    defines = [f"cmake.define.{name}={value}" for name, value in found]
+    return [f"--config-settings={setting}" for setting in ("build-dir=build-pack", *defines)]
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    options = [f"--config-settings=build-dir={WHEEL_BUILD}", *options_of_the_build_under_test()]
-    WHEEL_BUILD.mkdir(parents=True, exist_ok=True)
-    with (WHEEL_BUILD / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Workers of pytest-xdist share the folder.
+    options = options_of_the_build_under_test()
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Workers of pytest-xdist share the build folder.
         pip = [sys.executable, "-m", "pip"]
         run(*pip, "wheel", "--no-deps", *OFFLINE, *options, REPOSITORY, cwd=folder)
     [built] = folder.glob("*.whl")
@@ -111,16 +109,12 @@ def commit_working_tree(folder):
 
 @pytest.fixture(scope="module")
 def from_git(tmp_path_factory):
-    """For the CPU and unoptimised, which compiles soonest."""
-    repository, scratch = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("pip")
+    """For the CPU alone, as the wheel has covered CUDA."""
+    repository = tmp_path_factory.mktemp("repository")
     commit_working_tree(repository)
     environment = Environment.create(tmp_path_factory.mktemp("from-git")).install(
         f"git+{repository.as_uri()}",
-        "--config-settings=cmake.build-type=None",
-        # With paths relative to the clone, the compiler cache serves the next run.
-        "--config-settings=build-dir=build",
-        CCACHE_BASEDIR=str(scratch),
-        TMPDIR=str(scratch),
+        *(option for option in options_of_the_build_under_test() if "CUDA" not in option),
         CMAKE_ARGS="-DSTEPFUSE_CUDA=OFF",
     )
     shutil.rmtree(repository)
