@@ -23,8 +23,8 @@ peers = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test wheel bench bench-scaling bench-packing bench-peers sanitize lint format \
-	bindings abi-record clean
+.PHONY: all train test test-build test-cpp test-python wheel bench bench-scaling bench-packing \
+	bench-peers sanitize lint format bindings abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -36,12 +36,19 @@ train: all
 	scripts/corpus.sh > $(BUILD)/corpus.txt
 	$(BUILD)/bin/stepfuse-train --model tiny --data $(BUILD)/corpus.txt $(demo_length) $(ARGS)
 
-test:
-	@$(SETUP) build gtest bench pytest pip packaging
+test: test-cpp test-python
+
+test-build:
+	@$(SETUP) build gtest bench packaging
 	$(call configure,$(with_tests))
 	cmake --build $(BUILD)
-	scripts/install_editable.sh $(BUILD)
+
+test-cpp: test-build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-python: test-build
+	@$(SETUP) pytest pip
+	scripts/install_editable.sh $(BUILD)
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m pytest $(ARGS)
 
 # For distribution, so anything that would make a lesser wheel is an error.

@@ -5,6 +5,8 @@ import pytest
 
 _BUILT = Path(__file__).resolve().parents[1] / "build/lib/libstepfuse.so"
 os.environ.setdefault("STEPFUSE_LIBRARY", str(_BUILT))
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The other workers have the other cores.
 
 
 @pytest.fixture(scope="session")
