@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*/*.cpp)
-add_library(stepfuse SHARED ${sources})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS api/*.cpp core/*.cpp cpu/*.cpp ops/*.cpp)
+add_library(stepfuse SHARED ${sources} gemm/openblas.cpp)
 add_library(stepfuse::stepfuse ALIAS stepfuse)
 
 target_include_directories(stepfuse
@@ -17,8 +17,8 @@ set_target_properties(stepfuse PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 if(STEPFUSE_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu ops/*/*.cu)
-  target_sources(stepfuse PRIVATE ${cuda_sources})
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu ops/*.cu)
+  target_sources(stepfuse PRIVATE ${cuda_sources} gemm/cublaslt.cpp)
   # cuBLASLt is opened when a CUDA context is made, so the library loads without it.
   target_link_libraries(stepfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})

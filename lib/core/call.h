@@ -4,8 +4,6 @@
 
 #include <stepfuse/core.h>
 
-#include <memory>
-
 #include "core/workspace.h"
 
 struct CUstream_st;
@@ -19,7 +17,8 @@ enum class Backend : stepfuse_backend {
 
 namespace cuda {
 class Device;
-}
+class GemmLibrary;
+}  // namespace cuda
 
 struct CpuCall {
   static constexpr Backend kBackend = Backend::kCpu;
@@ -29,13 +28,9 @@ struct CpuCall {
 struct CudaCall {
   static constexpr Backend kBackend = Backend::kCuda;
   const cuda::Device& device;
+  cuda::GemmLibrary& gemm_library;
   CUstream_st* stream;
   Workspace workspace;
 };
 
 }  // namespace stepfuse
-
-struct stepfuse_context {
-  stepfuse::Backend backend;
-  std::shared_ptr<const stepfuse::cuda::Device> device;  // null on the CPU
-};

@@ -1,4 +1,4 @@
-// Failures travel as exceptions inside the library and become statuses at the ABI (entry.h).
+// Failures travel as exceptions inside the library and become statuses at the ABI (api/entry.h).
 #pragma once
 
 #include <stepfuse/core.h>

@@ -15,7 +15,8 @@ struct Fp8Format {
   int mantissa_bits;
   int least_exponent;  // of a normal value
   float largest;
-  // Between one scale and the next. E5M2 has range to spare, and a coarse scale is easier to guess.
+  // Between one scale and the next. E5M2 has range to spare, and a delayed scale is more often
+  // right when scales are coarse.
   int scale_octaves;
 
   static constexpr Fp8Format of(DType dtype) {

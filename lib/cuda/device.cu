@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/gemm_library.h"
 #include "cuda/row_plan.h"
 #include "cuda/shared_library.h"
 #include "cuda/status.h"
@@ -77,10 +76,7 @@ Device::Device(int number, bool portable_kernels) : number_(number) {
   if (limits_.overlaps_launches && attribute(cudaDevAttrClusterLaunch, number)) {
     limits_.max_cluster_blocks = largest_cluster(limits_.max_shared_bytes);
   }
-  gemm_library_ = std::make_unique<GemmLibrary>();
 }
-
-Device::~Device() = default;
 
 CurrentDevice::CurrentDevice(int number) {
   CUcontext context = nullptr;

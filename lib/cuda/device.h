@@ -1,11 +1,7 @@
 // A GPU as a context holds it. Free of CUDA's headers, for the entry points' sake.
 #pragma once
 
-#include <memory>
-
 namespace stepfuse::cuda {
-
-class GemmLibrary;
 
 struct DeviceLimits {
   int multiprocessors = 0;
@@ -20,18 +16,13 @@ class Device {
  public:
   // Throws, with the reason, if the GPU cannot be used.
   Device(int number, bool portable_kernels);
-  ~Device();
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
 
   int number() const { return number_; }
   const DeviceLimits& limits() const { return limits_; }
-  GemmLibrary& gemm_library() const { return *gemm_library_; }
 
  private:
   int number_;
   DeviceLimits limits_;
-  std::unique_ptr<GemmLibrary> gemm_library_;
 };
 
 // Makes a device current, then gives the thread back the driver context that it had, or none.

@@ -1,4 +1,4 @@
-// The constants come from sweeps over each of them on Hopper, at the widths of bench/cases.cpp.
+// The constants come from sweeps over each of them on Hopper, at the widths of the benchmark.
 #include "cuda/row_plan.h"
 
 #include <algorithm>

@@ -1,0 +1,126 @@
+// Channels first, a group is a row, and if it fits on chip the row engine reads it only once.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/row_engine.cuh"
+#include "ops/norm/group_norm/op.h"
+
+namespace stepfuse::cuda {
+
+// A tensor with one group a row. Not given, if its samples have gaps between them.
+inline Rows group_rows(const GroupShape& shape, const Rows& samples) {
+  if (samples.stride != shape.channels * shape.positions) return {};
+  return {samples.data, samples.dtype, shape.group_size()};
+}
+
+// Runs the kernel over the groups, unless they do not fit or would leave the GPU mostly idle.
+template <class Kernel>
+bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& kernel) {
+  // Below this size a group takes less time than further launches would.
+  constexpr int64_t kSmallGroup = 65536;
+  const auto inputs = kernel.inputs();
+  if (shape.channels_last || shape.empty() || shape.group_size() > Tensor::kMaxWidth) return false;
+  if (!inputs.front() || !inputs.back() || !kernel.out) return false;
+  const int64_t rows = shape.batch * shape.groups;
+  const auto job = row_job(call, rows, shape.group_size(), kernel);
+  const bool fills_gpu = rows * job.plan.row_blocks >= call.device.limits().multiprocessors;
+  if (!job.plan.staged() || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
+  if (!kernel.takes(job)) return false;
+  run_job<true>(call, kernel, job);
+  return true;
+}
+
+// Finds the channel of a row's column without an integer division.
+struct ColumnChannels {
+  unsigned groups;
+  int group_channels;
+  float inverse_positions;
+  bool whole_packets;  // whether each channel is
+
+  ColumnChannels(const GroupShape& shape, DType dtype)
+      : groups(shape.groups),
+        group_channels(shape.group_channels),
+        inverse_positions(1 / static_cast<float>(shape.positions)),
+        whole_packets(shape.positions * size_of(dtype) % sizeof(Packet) == 0) {}
+
+  __device__ int first_of(unsigned row) const { return row % groups * group_channels; }
+  // Exact below 2^22 columns, which is more than a cluster holds.
+  __device__ int within(int column) const {
+    return static_cast<int>((static_cast<float>(column) + 0.5F) * inverse_positions);
+  }
+};
+
+// The weight and bias of a row's channels. Each new cluster empties the L1 cache, so loading them
+// slot by slot would wait on the L2 every time: a block that has one row copies them on chip first.
+template <class Row>
+class RowAffine {
+ public:
+  __device__ __forceinline__ RowAffine(Row& row, const ColumnChannels& channels,
+                                       const Values& weight, const Values& bias)
+      : channels_(channels),
+        weight_(weight),
+        bias_(bias),
+        first_channel_(channels.first_of(row.index())),
+        on_chip_(row.has_block() && channels.group_channels <= kCapacity) {
+    if (!on_chip_) return;
+    row.prefetch();
+    for (int i = threadIdx.x; i < channels.group_channels; i += blockDim.x) table()[i] = load(i);
+    __syncthreads();
+  }
+
+  // Of a channel of the group: x is the weight and y the bias.
+  __device__ __forceinline__ float2 of(int channel) const {
+    return on_chip_ ? table()[channel] : load(channel);
+  }
+
+  // The row's last pass. Stores value(slot)(state, lane), where the state is prepare(the lane's
+  // weight and bias). The usual case has its own loop, which halves the instructions spent on this.
+  template <class Prepare, class Value>
+  __device__ __forceinline__ void finish(Row& row, const Rows& out, const Prepare& prepare,
+                                         const Value& value) const {
+    const auto store_one_channel = [&](const auto& slot, float2 own) {
+      const auto state = prepare(own);
+      const auto of_lane = value(slot);
+      slot.store(out, slot.map([&](int i) { return of_lane(state, i); }));
+    };
+    if (Row::Slot::kAligned && on_chip_ && channels_.whole_packets) {
+      return row.finish([&](const auto& slot) {
+        store_one_channel(slot, table()[channels_.within(slot.first)]);
+      });
+    }
+    row.finish([&](const auto& slot) {
+      const int first = channels_.within(slot.first);
+      if (channels_.group_channels == 1 || (slot.kAligned && channels_.whole_packets) ||
+          first == channels_.within(min(slot.column(slot.kCount - 1), slot.width - 1))) {
+        return store_one_channel(slot, of(first));
+      }
+      const auto of_lane = value(slot);
+      typename Row::Slot::Lanes values{};
+      slot.each(
+          [&](int i) { values[i] = of_lane(prepare(of(channels_.within(slot.column(i)))), i); });
+      slot.store(out, values);
+    });
+  }
+
+ private:
+  static constexpr int kCapacity = 128;
+
+  __device__ static float2* table() {
+    __shared__ float2 entries[kCapacity];
+    return entries;
+  }
+
+  __device__ __forceinline__ float2 load(int channel) const {
+    return {Row::Slot::parameter_at(weight_, first_channel_ + channel, 1),
+            Row::Slot::parameter_at(bias_, first_channel_ + channel, 0)};
+  }
+
+  const ColumnChannels& channels_;
+  Values weight_;
+  Values bias_;
+  int first_channel_;
+  bool on_chip_;
+};
+
+}  // namespace stepfuse::cuda
