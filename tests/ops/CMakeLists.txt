@@ -1,11 +1,12 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(stepfuse-tests ${sources})
 target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main
   OpenMP::OpenMP_CXX)
-file(GLOB references *_reference.cpp)
+file(GLOB_RECURSE references *_reference.cpp)
 set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2)
 # This reference is defined step by step, so a product must not be fused with a sum.
-set_property(SOURCE conv_rot_reference.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)
+set_property(SOURCE quantize/conv_rot_reference.cpp APPEND
+  PROPERTY COMPILE_OPTIONS -ffp-contract=off)
 
 # The library does not export the row planner, so its test builds it again.
 set(row_planner ${PROJECT_SOURCE_DIR}/lib/cuda/row_plan.cpp)

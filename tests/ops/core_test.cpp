@@ -21,6 +21,11 @@ stepfuse_status TryContext(const stepfuse_context_options* options) {
   return status;
 }
 
+void ExpectLastError(const char* field, stepfuse_error_kind kind) {
+  EXPECT_STREQ(stepfuse_last_error_field(), field) << stepfuse_last_error();
+  EXPECT_EQ(stepfuse_last_error_kind(), kind) << stepfuse_last_error();
+}
+
 TEST(Core, ReportsTheVersionOfItsHeader) {
   EXPECT_EQ(stepfuse_version(),
             STEPFUSE_VERSION_MAJOR * 10000 + STEPFUSE_VERSION_MINOR * 100 + STEPFUSE_VERSION_PATCH);
@@ -57,13 +62,38 @@ TEST(Core, RefusesRowsThatRunIntoAnInputAndTensorsInTheWorkspace) {
   args.out.data = &memory[6];
   EXPECT_EQ(stepfuse_copy(&launch, &args), STEPFUSE_INVALID_ARGUMENT);
   EXPECT_STREQ(stepfuse_last_error(), "stepfuse_copy: out overlaps x without being the same view");
+  ExpectLastError("out", STEPFUSE_ERROR_OVERLAP);
 
   args.out.data = &memory[32];
   launch.workspace = &memory[30];
   launch.workspace_bytes = 16;
   EXPECT_EQ(stepfuse_copy(&launch, &args), STEPFUSE_INVALID_ARGUMENT);
   EXPECT_STREQ(stepfuse_last_error(), "stepfuse_copy: out overlaps the workspace");
+  ExpectLastError("out", STEPFUSE_ERROR_OVERLAP);
   stepfuse_context_destroy(launch.context);
+}
+
+// A dense copy mends a layout but not a shape, so callers need to tell the two apart.
+TEST(Core, TellsWhatKindOfFaultAFieldHas) {
+  stepfuse_rms_norm_forward_args sound;
+  ASSERT_EQ(stepfuse_rms_norm_forward_init(&sound, sizeof sound), STEPFUSE_OK);
+  sound.x = sound.y = DenseView(nullptr, kF32, {4, 8});
+  const auto expect = [&](const char* field, stepfuse_error_kind kind, auto change) {
+    auto args = sound;
+    change(args);
+    stepfuse_workspace_size size;
+    ASSERT_NE(stepfuse_rms_norm_forward_workspace(STEPFUSE_BACKEND_CPU, &args, &size), STEPFUSE_OK);
+    ExpectLastError(field, kind);
+  };
+  constexpr int64_t kHuge = int64_t{1} << 31;
+  expect("y", STEPFUSE_ERROR_MISSING, [](auto& args) { args.y = kAbsent; });
+  expect("sum", STEPFUSE_ERROR_COMBINATION, [](auto& args) { args.sum = args.x; });
+  expect("y", STEPFUSE_ERROR_DTYPE, [](auto& args) { args.y.dtype = kF16; });
+  expect("x", STEPFUSE_ERROR_SHAPE, [](auto& args) { args.x.shape[0] = args.y.shape[0] = kHuge; });
+  expect("x", STEPFUSE_ERROR_LAYOUT, [](auto& args) { args.x.strides[0] = kHuge; });
+  expect("x", STEPFUSE_ERROR_LAYOUT, [](auto& args) { args.x.strides[1] = 2; });
+  expect("eps", STEPFUSE_ERROR_VALUE, [](auto& args) { args.eps = -1; });
+  expect("struct_size", STEPFUSE_ERROR_VALUE, [](auto& args) { args.struct_size = 0; });
 }
 
 TEST(Core, MakesDenseViews) {
@@ -160,6 +190,7 @@ TEST(Core, KeepsAnErrorUntilTheSameThreadFailsAgain) {
   std::thread([&] {
     ASSERT_NE(stepfuse_last_error(), nullptr);
     EXPECT_NE(stepfuse_last_error(), text);
+    ExpectLastError("", STEPFUSE_ERROR_OTHER);
     EXPECT_NE(stepfuse_fill(nullptr, nullptr), STEPFUSE_OK);
     EXPECT_NE(stepfuse_last_error(), text);
   }).join();
@@ -167,6 +198,10 @@ TEST(Core, KeepsAnErrorUntilTheSameThreadFailsAgain) {
   EXPECT_EQ(TryContext(&options), STEPFUSE_OK);
   EXPECT_EQ(stepfuse_last_error(), text);
   EXPECT_EQ(message, text);
+  ExpectLastError("backend", STEPFUSE_ERROR_VALUE);
+
+  EXPECT_NE(stepfuse_fill(nullptr, nullptr), STEPFUSE_OK);
+  ExpectLastError("", STEPFUSE_ERROR_OTHER);
 }
 
 }  // namespace

@@ -1,23 +1,7 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/cuda_stream.cpp$")
 # An object library, because the shared tests register themselves and nothing refers to them.
-add_library(stepfuse-test-support OBJECT
-  accuracy.cpp
-  conditions.cpp
-  device.cpp
-  host_stream.cpp
-  memory.cpp
-  number.cpp
-  operator.cpp
-  random.cpp
-  rig_calls.cpp
-  rig_tensors.cpp
-  rig_verdicts.cpp
-  suite.cpp
-  view.cpp
-  abi_contract.cpp
-  execution_contract.cpp
-  harness_test.cpp
-  modulation_contract.cpp
-  shape_contract.cpp)
+add_library(stepfuse-test-support OBJECT ${sources})
 target_include_directories(stepfuse-test-support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(stepfuse-test-support PUBLIC stepfuse GTest::gtest)
 

@@ -19,7 +19,7 @@ struct Tolerance {
 std::string CheckElements(const Tensor& view, const Values& got, const Refs& want,
                           Tolerance tolerance);
 
-// For results that are rounded to 16 bits midway, where a single element has no useful bound.
+// For results with 16-bit intermediates, where a single element has no useful bound.
 // `rounded` is the reference with those roundings put in, and B is its L2 error after the last
 // rounding. The whole may be off by 2B, and a row by four times the larger of its own B and its
 // share of the whole's; each also by 1e-5 of the sizes' norm and an ulp of its largest element.

@@ -35,8 +35,8 @@ TEST_P(Contract, ServesTwoThreadsOnOneContext) {
   const auto work = [this](uint64_t first_seed) {
     Device own = device().Sibling();
     for (uint64_t seed = first_seed; seed < first_seed + 4; ++seed) {
-      Rig rig(own, {.seed = seed, .execution = Execution::kRepeated});
-      GetParam().exercise(rig, kFloatDtypes[seed % 3], {33, 64});
+      OpTester test(own, {.seed = seed, .execution = Execution::kRepeated});
+      GetParam().exercise(test, kFloatDtypes[seed % 3], {33, 64});
     }
   };
   std::future<void> first = std::async(std::launch::async, work, 0);

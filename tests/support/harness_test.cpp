@@ -47,15 +47,15 @@ TEST(Harness, FindsOneBadRowAmongMany) {
   EXPECT_NE(CheckNorms(view, got, want, rounded, 1, {}), "");
 }
 
-void VerifyNothing(Rig& /*rig*/, const stepfuse_fill_args& /*args*/) {}
+void VerifyNothing(OpTester& /*test*/, const stepfuse_fill_args& /*args*/) {}
 
 TEST(Harness, FindsAWriteToAnInput) {
   const auto mislabelled = OPERATOR(fill, VerifyNothing, INPUT(out));
-  Rig::BeginTest();
-  Rig rig(Device::Shared(Backend::kCpu), {});
+  OpTester::BeginTest();
+  OpTester test(Device::Shared(Backend::kCpu), {});
   stepfuse_fill_args args = mislabelled.Defaults();
-  args.out = rig.Bell(kF32, {4});
-  EXPECT_NONFATAL_FAILURE(rig.Check(mislabelled(args)), "stray write");
+  args.out = test.Normal(kF32, {4});
+  EXPECT_NONFATAL_FAILURE(test.Check(mislabelled(args)), "stray write");
 }
 
 }  // namespace

@@ -18,20 +18,21 @@ std::vector<Field> GivenModulations(const Call& call) {
 }
 
 // `call` is on bf16 [2, 3, 64], with modulations of [2, 64].
-void ProbeBadModulations(Rig& rig, const Call& call) {
+void ProbeBadModulations(OpTester& test, const Call& call) {
   const std::vector<Field> fields = GivenModulations(call);
   ASSERT_FALSE(fields.empty()) << Describe(call);
   for (const Field& field : fields) {
     const auto expect_refused = [&](const Tensor& view, stepfuse_status status) {
-      rig.ExpectRefused(call.WithTensor(field, view), status, field.name);
+      test.ExpectRefused(call.WithTensor(field, view), status, field.name);
     };
     for (const Shape& shape : {Shape{}, {1, 64}, {3, 64}, {6, 64}, {2, 1, 64}, {2, 3, 1, 64}}) {
-      expect_refused(rig.Bell(kBF16, shape), STEPFUSE_INVALID_ARGUMENT);
+      expect_refused(test.Normal(kBF16, shape), STEPFUSE_INVALID_ARGUMENT);
     }
-    expect_refused(rig.Bell(kF16, {2, 64}), STEPFUSE_INVALID_ARGUMENT);
-    expect_refused(Transposed(rig.Bell(kBF16, {64, 2})), STEPFUSE_UNSUPPORTED);
+    expect_refused(test.Normal(kF16, {2, 64}), STEPFUSE_INVALID_ARGUMENT);
+    expect_refused(Transposed(test.Normal(kBF16, {64, 2})), STEPFUSE_UNSUPPORTED);
     // A shape that would do, if the others had it too.
-    if (&field != &fields.front()) expect_refused(rig.Bell(kBF16, {64}), STEPFUSE_INVALID_ARGUMENT);
+    if (&field != &fields.front())
+      expect_refused(test.Normal(kBF16, {64}), STEPFUSE_INVALID_ARGUMENT);
     if (Names(field.name, "scale") && fields.back().kind == Field::Kind::kOutput) {
       expect_refused(kAbsent, STEPFUSE_INVALID_ARGUMENT);
     }
@@ -122,9 +123,9 @@ TEST_P(ModulationContract, ReachesTheLastSamplesOfALargeTensor) {
 }
 
 TEST_P(ModulationContract, RefusesBadModulations) {
-  Rig rig = MakeRig(PerSample(0, 1));
-  rig.SetProbe(ProbeBadModulations);
-  GetParam().exercise(rig, kBF16, {2, 3, 64});
+  OpTester test = MakeTester(PerSample(0, 1));
+  test.SetProbe(ProbeBadModulations);
+  GetParam().exercise(test, kBF16, {2, 3, 64});
 }
 
 }  // namespace

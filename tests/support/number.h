@@ -20,7 +20,7 @@ inline constexpr Dtype kI32 = STEPFUSE_DTYPE_I32;
 inline constexpr Dtype kI64 = STEPFUSE_DTYPE_I64;
 inline constexpr Dtype kU8 = STEPFUSE_DTYPE_U8;
 inline constexpr Dtype kI8 = STEPFUSE_DTYPE_I8;
-// The rig sees FP8 elements as their bits.
+// The tester sees FP8 elements as their bits.
 inline constexpr Dtype kE4M3 = STEPFUSE_DTYPE_E4M3;
 inline constexpr Dtype kE5M2 = STEPFUSE_DTYPE_E5M2;
 inline constexpr Dtype kFloatDtypes[] = {kF32, kBF16, kF16};

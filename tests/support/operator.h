@@ -9,7 +9,7 @@
 
 namespace stepfuse::test {
 
-class Rig;
+class OpTester;
 
 struct Field {
   enum class Kind { kInput, kOutput, kScalar, kReal, kInteger };
@@ -37,7 +37,7 @@ struct Operator {
   stepfuse_status (*workspace)(stepfuse_backend, const void* args, stepfuse_workspace_size*);
   stepfuse_status (*run)(const stepfuse_launch*, const void* args);
   // Compares the outputs of a call that has just run with a reference.
-  void (*verify)(Rig&, const void* args);
+  void (*verify)(OpTester&, const void* args);
 };
 
 // An operator with its arguments.
@@ -89,23 +89,25 @@ struct OperatorOf : Operator {
 
 // The OperatorOf<> for stepfuse_<name>. The arguments after `verifier` are every field but
 // struct_size, in order. A tensor that is both read and written is an OUTPUT.
-#define OPERATOR(name, verifier, ...)                                                            \
-  [] {                                                                                           \
-    using Args = stepfuse_##name##_args;                                                         \
-    return OperatorOf<Args>{                                                                     \
-        {#name,                                                                                  \
-         sizeof(Args),                                                                           \
-         {__VA_ARGS__},                                                                          \
-         [](void* args, size_t size) {                                                           \
-           return stepfuse_##name##_init(static_cast<Args*>(args), size);                        \
-         },                                                                                      \
-         [](stepfuse_backend backend, const void* args, stepfuse_workspace_size* size) {         \
-           return stepfuse_##name##_workspace(backend, static_cast<const Args*>(args), size);    \
-         },                                                                                      \
-         [](const stepfuse_launch* launch, const void* args) {                                   \
-           return stepfuse_##name(launch, static_cast<const Args*>(args));                       \
-         },                                                                                      \
-         [](Rig& rig, const void* args) { (verifier)(rig, *static_cast<const Args*>(args)); }}}; \
+#define OPERATOR(name, verifier, ...)                                                         \
+  [] {                                                                                        \
+    using Args = stepfuse_##name##_args;                                                      \
+    return OperatorOf<Args>{                                                                  \
+        {#name,                                                                               \
+         sizeof(Args),                                                                        \
+         {__VA_ARGS__},                                                                       \
+         [](void* args, size_t size) {                                                        \
+           return stepfuse_##name##_init(static_cast<Args*>(args), size);                     \
+         },                                                                                   \
+         [](stepfuse_backend backend, const void* args, stepfuse_workspace_size* size) {      \
+           return stepfuse_##name##_workspace(backend, static_cast<const Args*>(args), size); \
+         },                                                                                   \
+         [](const stepfuse_launch* launch, const void* args) {                                \
+           return stepfuse_##name(launch, static_cast<const Args*>(args));                    \
+         },                                                                                   \
+         [](OpTester& test, const void* args) {                                               \
+           (verifier)(test, *static_cast<const Args*>(args));                                 \
+         }}};                                                                                 \
   }()
 
 #define INPUT(field) (Field{#field, offsetof(Args, field), Field::Kind::kInput})

@@ -17,7 +17,7 @@ int64_t Random::Between(int64_t least, int64_t most) { return least + Bits() % (
 int64_t Random::Magnitude(int64_t most) { return std::pow(most + 1, Uniform()); }
 
 // The sum of four 16-bit uniforms has mean 2 and variance 1/3, and costs one hash.
-Values Random::Bell(int64_t count, double mean, double deviation) {
+Values Random::Normal(int64_t count, double mean, double deviation) {
   const double scale = deviation * std::sqrt(3.0);
   Values values(count);
   for (double& value : values) {

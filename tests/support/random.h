@@ -28,7 +28,7 @@ class Random {
   Dtype ParameterDtype(Dtype activation) { return OneOf({activation, kF32}); }
 
   // Close to normal, and never more than 3.5 deviations from the mean.
-  Values Bell(int64_t count, double mean, double deviation);
+  Values Normal(int64_t count, double mean, double deviation);
   Values Integers(int64_t count, int64_t least, int64_t most);
 
  private:

@@ -48,9 +48,9 @@ TEST_P(Contract, TakesEmptyInputs) {
 TEST_P(Contract, TakesEachPointerUnaligned) {
   const Shape shape = {4, std::min<int64_t>(GetParam().max_width, 4096)};
   for (int moved = 0, tensor_count = 1; moved < tensor_count; ++moved) {
-    Rig rig = MakeRig({.moved_tensor = moved});
-    GetParam().exercise(rig, kBF16, shape);
-    tensor_count = rig.tensor_count();
+    OpTester test = MakeTester({.moved_tensor = moved});
+    GetParam().exercise(test, kBF16, shape);
+    tensor_count = test.tensor_count();
   }
 }
 

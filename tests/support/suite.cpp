@@ -7,7 +7,7 @@
 namespace stepfuse::test {
 
 void DeviceTest::Open(Backend backend) {
-  Rig::BeginTest();
+  OpTester::BeginTest();
   try {
     device_ = &Device::Shared(backend);
   } catch (const std::runtime_error& error) {
@@ -29,11 +29,11 @@ bool DeviceTest::RunsHugeTensors() {
   return OnGpu() && device_->stream().FreeBytes() >= int64_t{24} << 30;
 }
 
-void PrintTo(const Subject& subject, std::ostream* out) { PrintTo(subject.backend, out); }
+void PrintTo(const ContractParam& param, std::ostream* out) { PrintTo(param.backend, out); }
 
 void Contract::Run(const Conditions& conditions, Dtype dtype, const Shape& shape) {
-  Rig rig = MakeRig(conditions);
-  GetParam().exercise(rig, dtype, shape);
+  OpTester test = MakeTester(conditions);
+  GetParam().exercise(test, dtype, shape);
 }
 
 std::vector<Backend> Backends(bool with_portable) {
@@ -41,12 +41,13 @@ std::vector<Backend> Backends(bool with_portable) {
   return {Backend::kCpu, Backend::kCuda};
 }
 
-std::vector<Subject> Subjects(bool with_portable, Exercise exercise, int64_t max_width) {
-  std::vector<Subject> subjects;
+std::vector<ContractParam> ContractParams(bool with_portable, Exercise exercise,
+                                          int64_t max_width) {
+  std::vector<ContractParam> params;
   for (const Backend backend : Backends(with_portable)) {
-    subjects.push_back({backend, exercise, max_width});
+    params.push_back({backend, exercise, max_width});
   }
-  return subjects;
+  return params;
 }
 
 std::vector<int64_t> RowWidths(Dtype dtype) {
@@ -67,7 +68,7 @@ Shape DrawShape(Random& random, int64_t max_width) {
                   random.Magnitude(std::min<int64_t>(max_width, 2048) / multiple) * multiple);
 }
 
-void CheckEachSubset(Rig& rig, const Call& call, std::initializer_list<const char*> names) {
+void CheckEachSubset(OpTester& test, const Call& call, std::initializer_list<const char*> names) {
   std::vector<Field> fields;
   for (const Field& field : call.GivenFields()) {
     const std::string_view name = field.name;
@@ -79,8 +80,8 @@ void CheckEachSubset(Rig& rig, const Call& call, std::initializer_list<const cha
     for (size_t i = 0; i < fields.size(); ++i) {
       if ((left_out >> i & 1) != 0) subset = subset.WithTensor(fields[i], kAbsent);
     }
-    rig.Check(subset);
-    rig.Rewind();
+    test.Check(subset);
+    test.Rewind();
   }
 }
 

@@ -12,7 +12,7 @@
 
 #include <gtest/gtest.h>
 
-#include "support/rig.h"
+#include "support/op_tester.h"
 
 namespace stepfuse::test {
 
@@ -24,7 +24,7 @@ class DeviceTest : public testing::Test {
   bool OnGpu() const { return device_->backend() != Backend::kCpu; }
   // Whether tensors of more than 2^31 elements are worth running here, and fit.
   bool RunsHugeTensors();
-  Rig MakeRig(const Conditions& conditions = {}) { return {*device_, conditions}; }
+  OpTester MakeTester(const Conditions& conditions = {}) { return {*device_, conditions}; }
 
  private:
   Device* device_ = nullptr;
@@ -37,18 +37,18 @@ class OperatorTest : public DeviceTest, public testing::WithParamInterface<Backe
 };
 
 // Checks an operator once on a main input of `dtype` and `shape`, which is [..., width].
-using Exercise = void (*)(Rig& rig, Dtype dtype, const Shape& shape);
+using Exercise = void (*)(OpTester& test, Dtype dtype, const Shape& shape);
 
-struct Subject {
+struct ContractParam {
   Backend backend;
   Exercise exercise;
   int64_t max_width;
 };
 
-void PrintTo(const Subject& subject, std::ostream* out);
+void PrintTo(const ContractParam& param, std::ostream* out);
 
 // The fixture of the tests that every operator gets.
-class Contract : public DeviceTest, public testing::WithParamInterface<Subject> {
+class Contract : public DeviceTest, public testing::WithParamInterface<ContractParam> {
  protected:
   void SetUp() override { Open(GetParam().backend); }
   void Run(const Conditions& conditions, Dtype dtype, const Shape& shape);
@@ -61,7 +61,7 @@ class RowContract : public Contract {};
 class ModulationContract : public Contract {};
 
 std::vector<Backend> Backends(bool with_portable);
-std::vector<Subject> Subjects(bool with_portable, Exercise exercise, int64_t max_width);
+std::vector<ContractParam> ContractParams(bool with_portable, Exercise exercise, int64_t max_width);
 
 // Widths on both sides of every size at which a kernel may change its method, and those of real
 // models. Thresholds are at powers of two from 16 bytes to 4 MiB a row.
@@ -74,7 +74,7 @@ inline Shape TypicalShape() { return {2, 3, 64}; }
 Shape DrawShape(Random& random, int64_t max_width);
 
 // Checks `call` with each subset of the tensors in `names` left out.
-void CheckEachSubset(Rig& rig, const Call& call, std::initializer_list<const char*> names);
+void CheckEachSubset(OpTester& test, const Call& call, std::initializer_list<const char*> names);
 
 }  // namespace stepfuse::test
 
@@ -90,17 +90,17 @@ void CheckEachSubset(Rig& rig, const Call& call, std::initializer_list<const cha
 // widths up to `max_width`.
 #define TEST_OPERATOR(name, exercise, max_width) \
   DECLARE_FIXTURE(name, false);                  \
-  INSTANTIATE_ON(name, Contract, Subjects(false, exercise, max_width))
+  INSTANTIATE_ON(name, Contract, ContractParams(false, exercise, max_width))
 
 // For an operator whose kernel depends on the row width: any width, and cuda_portable too.
-#define TEST_ROW_OPERATOR(name, exercise)                          \
-  DECLARE_FIXTURE(name, true);                                     \
-  INSTANTIATE_ON(name, Contract, Subjects(false, exercise, 8192)); \
-  INSTANTIATE_ON(name, RowContract, Subjects(true, exercise, INT64_MAX))
+#define TEST_ROW_OPERATOR(name, exercise)                                \
+  DECLARE_FIXTURE(name, true);                                           \
+  INSTANTIATE_ON(name, Contract, ContractParams(false, exercise, 8192)); \
+  INSTANTIATE_ON(name, RowContract, ContractParams(true, exercise, INT64_MAX))
 
 // Goes beside either of those, for an operator that takes modulations.
 #define TEST_MODULATIONS(name, exercise) \
-  INSTANTIATE_ON(name, ModulationContract, Subjects(true, exercise, INT64_MAX))
+  INSTANTIATE_ON(name, ModulationContract, ContractParams(true, exercise, INT64_MAX))
 
 #define SKIP_WITHOUT_HUGE_TENSORS() \
   if (!RunsHugeTensors()) GTEST_SKIP() << "needs a GPU with 24 GiB free"
