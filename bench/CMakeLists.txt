@@ -1,21 +1,9 @@
 find_package(benchmark REQUIRED)
 
-add_executable(stepfuse-bench
-  calls_attention.cpp
-  calls_diffusion.cpp
-  calls_fp8.cpp
-  calls_gemms.cpp
-  calls_layers.cpp
-  calls_losses.cpp
-  calls_rope.cpp
-  calls_updates.cpp
-  cases.cpp
-  cases_further.cpp
-  machine.cpp
-  main.cpp
-  scene.cpp
-  timing.cpp
-  verify.cpp)
+file(GLOB cases CONFIGURE_DEPENDS cases/*.cpp)
+add_executable(stepfuse-bench ${cases} case_list.cpp machine.cpp main.cpp timing.cpp verify.cpp
+  workload.cpp)
+target_include_directories(stepfuse-bench PRIVATE .)
 target_link_libraries(stepfuse-bench PRIVATE stepfuse benchmark::benchmark)
 target_compile_definitions(stepfuse-bench PRIVATE STEPFUSE_WITH_CUDA=$<BOOL:${STEPFUSE_CUDA}>)
 # Nothing here is timed but the library, so a quick build matters more.

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "cases.h"
+#include "case_list.h"
 #include "timing.h"
 #include "verify.h"
 
@@ -35,12 +35,12 @@ std::unique_ptr<Machine> open_machine(int argc, char** argv) {
 class Runner {
  public:
   explicit Runner(std::unique_ptr<Machine> machine) : machine_(std::move(machine)) {
-    const Case copy = copy_case(machine_->backend());
-    Subject subject(*machine_, copy, copy.build);
+    const Case& copy = cases_.front();
+    CaseTimer timer(*machine_, copy, copy.build);
     Samples samples;
     // Long enough for an idle card to raise its clocks.
-    for (int i = 0; i < 10 * kSamples; ++i) samples.add(subject.sample());
-    copy_speed_ = subject.scene().traffic_bytes() / samples.median();
+    for (int i = 0; i < 10 * kSamples; ++i) samples.add(timer.sample());
+    copy_speed_ = timer.workload().traffic_bytes() / samples.median();
   }
 
   bool failed() const { return failed_; }
@@ -49,7 +49,8 @@ class Runner {
     for (const auto& [key, value] : machine_->description())
       benchmark::AddCustomContext(key, value);
     benchmark::AddCustomContext("copy_gb_per_s", std::to_string(copy_speed_ / 1e9));
-    for (const Case& one : all_cases(machine_->backend())) {
+    for (const Case& one : cases_) {
+      if (one.group == kCopy) continue;
       benchmark::RegisterBenchmark(one.name.c_str(),
                                    [this, one](benchmark::State& state) { run(state, one); })
           ->UseManualTime()
@@ -69,26 +70,26 @@ class Runner {
   }
 
   void measure(benchmark::State& state, const Case& one) {
-    Subject subject(*machine_, one, one.build);
-    verify(subject.scene(), subject.first_call(), one, *host_);
-    std::optional<Subject> baseline;
+    CaseTimer timer(*machine_, one, one.build);
+    verify(timer.workload(), timer.first_call(), one, *host_);
+    std::optional<CaseTimer> baseline;
     if (one.baseline) baseline.emplace(*machine_, one, one.baseline);
 
     Samples samples;
     Samples baseline_samples;
     while (state.KeepRunning()) {
       if (baseline) baseline_samples.add(baseline->sample());
-      const double seconds = subject.sample();
+      const double seconds = timer.sample();
       samples.add(seconds);
       state.SetIterationTime(seconds);
     }
 
     state.counters["median_us"] = samples.median() * 1e6;
     state.counters["spread"] = samples.spread();
-    if (one.host_time) return;
-    const double speed = subject.scene().traffic_bytes() / samples.median();
+    if (one.group == kHost) return;
+    const double speed = timer.workload().traffic_bytes() / samples.median();
     state.counters["workspace_mib"] =
-        static_cast<double>(subject.scene().workspace_bytes()) / 0x1p20;
+        static_cast<double>(timer.workload().workspace_bytes()) / 0x1p20;
     if (baseline) {
       state.counters["baseline_us"] = baseline_samples.median() * 1e6;
       state.counters["times_baseline"] = samples.median() / baseline_samples.median();
@@ -99,6 +100,7 @@ class Runner {
   }
 
   std::unique_ptr<Machine> machine_;
+  std::vector<Case> cases_ = CaseList::all(machine_->backend());
   std::unique_ptr<Machine> host_ = make_cpu_machine();
   double copy_speed_ = 0;  // bytes read plus bytes written, a second
   bool failed_ = false;

@@ -22,15 +22,15 @@ double Samples::spread() const {
   return (*slowest - *fastest) / median();
 }
 
-Subject::Subject(Machine& machine, const Case& of, const Builder& build)
-    : machine_(machine), host_time_(of.host_time) {
+CaseTimer::CaseTimer(Machine& machine, const Case& of, const Builder& build)
+    : machine_(machine), host_time_(of.group == kHost) {
   for (int i = 0; i < of.copies; ++i)
-    calls_.push_back(build(scenes_.emplace_back(machine, of.rows)));
+    calls_.push_back(build(workloads_.emplace_back(machine, of.rows)));
 }
 
-void Subject::call_next() { calls_[next_++ % calls_.size()](); }
+void CaseTimer::call_next() { calls_[next_++ % calls_.size()](); }
 
-double Subject::sample() {
+double CaseTimer::sample() {
   if (batch_ == 0) {
     call_next();  // loads the kernel and picks GEMM algorithms
     const double once = machine_.seconds([&] { call_next(); });

@@ -3,7 +3,7 @@
 #include <deque>
 #include <vector>
 
-#include "cases.h"
+#include "case_list.h"
 
 namespace bench {
 
@@ -18,12 +18,12 @@ class Samples {
   std::vector<double> seconds_;
 };
 
-// One builder's scenes for a case, called in rotation.
-class Subject {
+// One builder's workloads for a case, called in rotation.
+class CaseTimer {
  public:
-  Subject(Machine& machine, const Case& of, const Builder& build);
+  CaseTimer(Machine& machine, const Case& of, const Builder& build);
 
-  const Scene& scene() const { return scenes_.front(); }
+  const Workload& workload() const { return workloads_.front(); }
   const Work& first_call() const { return calls_.front(); }
 
   // Seconds a call, over a batch that is long enough to drown the clock's own cost.
@@ -34,7 +34,7 @@ class Subject {
 
   Machine& machine_;
   bool host_time_;
-  std::deque<Scene> scenes_;
+  std::deque<Workload> workloads_;
   std::vector<Work> calls_;
   size_t next_ = 0;
   int batch_ = 0;

@@ -1,4 +1,4 @@
-#include "scene.h"
+#include "workload.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@
 
 namespace bench {
 
-Scene::Tensor& Scene::add(stepfuse_dtype dtype, Sizes sizes, bool written) {
+Workload::Tensor& Workload::add(stepfuse_dtype dtype, Sizes sizes, bool written) {
   std::vector<int64_t> shape(sizes);
   const bool by_row = !shape.empty() && shape[0] == kRows;
   if (by_row) shape[0] = rows_;
@@ -20,7 +20,7 @@ Scene::Tensor& Scene::add(stepfuse_dtype dtype, Sizes sizes, bool written) {
   return tensors_.emplace_back(tensor);
 }
 
-void Scene::initialize(const Tensor& tensor, Data data) {
+void Workload::initialize(const Tensor& tensor, Distribution data) {
   if (source_ != nullptr) {
     const Tensor& whole = source_->tensors_.at(tensors_.size() - 1);
     const char* tail = static_cast<const char*>(whole.view.data) + whole.bytes - tensor.bytes;
@@ -36,9 +36,9 @@ void Scene::initialize(const Tensor& tensor, Data data) {
     std::generate(words.begin(), words.end(), std::mt19937_64(tensors_.size()));
     machine_.transfer(tensor.view.data, words.data(), tensor.bytes);
   } else {
-    auto args = BENCH_OPERATOR(fill).defaults();
+    auto args = BENCH_ARGS(fill);
     args.out = tensor.view;
-    args.distribution = data.distribution;
+    args.distribution = data.kind;
     args.shift = data.shift;
     args.scale = data.scale;
     args.seed = tensors_.size();
@@ -47,16 +47,16 @@ void Scene::initialize(const Tensor& tensor, Data data) {
   }
 }
 
-stepfuse_tensor Scene::input(stepfuse_dtype dtype, Sizes sizes, Data data) {
+stepfuse_tensor Workload::input(stepfuse_dtype dtype, Sizes sizes, Distribution data) {
   const Tensor& tensor = add(dtype, sizes, false);
   initialize(tensor, data);
   return tensor.view;
 }
 
-stepfuse_tensor Scene::output(stepfuse_dtype dtype, Sizes sizes) {
+stepfuse_tensor Workload::output(stepfuse_dtype dtype, Sizes sizes) {
   const Tensor& tensor = add(dtype, sizes, true);
   // Reused memory could hold an earlier case's right answer.
-  auto args = BENCH_OPERATOR(fill).defaults();
+  auto args = BENCH_ARGS(fill);
   args.out = tensor.view;
   if (stepfuse_dtype_size(dtype) == 1) {
     args.out.dtype = STEPFUSE_DTYPE_U8;
@@ -69,14 +69,14 @@ stepfuse_tensor Scene::output(stepfuse_dtype dtype, Sizes sizes) {
   return tensor.view;
 }
 
-stepfuse_tensor Scene::updated(stepfuse_dtype dtype, Sizes sizes, Data data) {
+stepfuse_tensor Workload::updated(stepfuse_dtype dtype, Sizes sizes, Distribution data) {
   const Tensor& tensor = add(dtype, sizes, true);
   initialize(tensor, data);
   traffic_bytes_ += static_cast<double>(tensor.bytes);
   return tensor.view;
 }
 
-stepfuse_launch Scene::launch_with(uint64_t workspace_bytes) {
+stepfuse_launch Workload::launch_with(uint64_t workspace_bytes) {
   stepfuse_launch launch = machine_.launch();
   if (workspace_bytes == 0) return launch;
   launch.workspace = workspaces_.emplace_back(machine_.allocate(workspace_bytes)).get();

@@ -1,4 +1,4 @@
-// A scene is the tensors of one case at one number of rows on one machine, and the call on them.
+// The tensors and workspaces of one case, at one number of rows on one machine.
 #pragma once
 
 #include <stepfuse.h>
@@ -13,45 +13,48 @@
 
 namespace bench {
 
-struct Data {
-  stepfuse_distribution distribution = STEPFUSE_DISTRIBUTION_NORMAL;
+constexpr stepfuse_dtype kF32 = STEPFUSE_DTYPE_F32;
+constexpr stepfuse_dtype kBF16 = STEPFUSE_DTYPE_BF16;
+constexpr int64_t kMiB = int64_t{1} << 20;
+// As a tensor's first size: the workload's rows. Each of them depends only on the same row of other
+// such tensors.
+constexpr int64_t kRows = -1;
+
+struct Distribution {
+  stepfuse_distribution kind = STEPFUSE_DISTRIBUTION_NORMAL;
   double shift = 0;
   double scale = 1;
 };
 
-inline Data normal(double mean, double deviation) {
+inline Distribution normal(double mean, double deviation) {
   return {STEPFUSE_DISTRIBUTION_NORMAL, mean, deviation};
 }
 // For I64, whole numbers. An I8 tensor always holds random bytes.
-inline Data uniform(double least, double bound) {
+inline Distribution uniform(double least, double bound) {
   return {STEPFUSE_DISTRIBUTION_UNIFORM, least, bound - least};
 }
 
-// The three functions of an operator.
+// An operator's argument struct, with the functions that take it.
 template <class Args>
-struct Operator {
-  stepfuse_status (*init)(Args*, size_t);
-  stepfuse_status (*workspace)(stepfuse_backend, const Args*, stepfuse_workspace_size*);
-  stepfuse_status (*call)(const stepfuse_launch*, const Args*);
-
-  Args defaults() const {
-    Args args;
-    check(init(&args, sizeof args));
-    return args;
-  }
+struct Call : Args {
+  stepfuse_status (*query_workspace)(stepfuse_backend, const Args*, stepfuse_workspace_size*);
+  stepfuse_status (*run)(const stepfuse_launch*, const Args*);
 };
 
-#define BENCH_OPERATOR(name)                                             \
-  bench::Operator<stepfuse_##name##_args> {                              \
-    stepfuse_##name##_init, stepfuse_##name##_workspace, stepfuse_##name \
-  }
+template <class Args>
+Call<Args> default_call(stepfuse_status (*init)(Args*, size_t), auto query_workspace, auto run) {
+  Call<Args> call{{}, query_workspace, run};
+  check(init(&call, sizeof(Args)));
+  return call;
+}
 
-class Scene {
+// The default arguments of stepfuse_<name>.
+#define BENCH_ARGS(name) \
+  bench::default_call(stepfuse_##name##_init, stepfuse_##name##_workspace, stepfuse_##name)
+
+class Workload {
  public:
   using Sizes = std::initializer_list<int64_t>;
-  // As the first size: the scene's rows. Such a tensor's rows depend only on the same rows of
-  // others.
-  static constexpr int64_t kRows = -1;
 
   struct Tensor {
     stepfuse_tensor view;
@@ -62,7 +65,7 @@ class Scene {
   };
 
   // With a `source`, inputs are copies of its own, or of their last rows.
-  Scene(Machine& machine, int64_t rows, const Scene* source = nullptr)
+  Workload(Machine& machine, int64_t rows, const Workload* source = nullptr)
       : machine_(machine), rows_(rows), source_(source) {}
 
   Machine& machine() const { return machine_; }
@@ -72,47 +75,44 @@ class Scene {
   double traffic_bytes() const { return traffic_bytes_; }
   uint64_t workspace_bytes() const { return workspace_bytes_; }
 
-  stepfuse_tensor input(stepfuse_dtype dtype, Sizes sizes, Data data = {});
+  stepfuse_tensor input(stepfuse_dtype dtype, Sizes sizes, Distribution data = {});
   stepfuse_tensor output(stepfuse_dtype dtype, Sizes sizes);
-  stepfuse_tensor updated(stepfuse_dtype dtype, Sizes sizes, Data data = {});
+  stepfuse_tensor updated(stepfuse_dtype dtype, Sizes sizes, Distribution data = {});
   // For a call that touches only part of some tensor.
   void set_traffic(double bytes) { traffic_bytes_ = bytes; }
 
   // Binds a call to its preferred workspace, or to one of `bytes`.
   template <class Args>
-  Work bind(const Operator<Args>& op, const Args& args, std::optional<uint64_t> bytes = {}) {
+  Work bind(const Call<Args>& args, std::optional<uint64_t> bytes = {}) {
     stepfuse_workspace_size size;
-    check(op.workspace(machine_.backend(), &args, &size));
+    check(args.query_workspace(machine_.backend(), &args, &size));
     const stepfuse_launch launch = launch_with(bytes.value_or(size.preferred_bytes));
-    return [=] { check(op.call(&launch, &args)); };
+    return [=] { check(args.run(&launch, &args)); };
   }
 
   // Runs a call that rewrites an input in place, where random values cannot stand in for a forward
-  // pass's. A scene with a source has copied the result.
+  // pass's. A workload with a source has copied the result.
   template <class Args>
-  void prepare(const Operator<Args>& op, const Args& args) {
+  void prepare(const Call<Args>& args) {
     if (source_ != nullptr) return;
     const uint64_t workspace_before = workspace_bytes_;
-    bind(op, args)();
+    bind(args)();
     workspace_bytes_ = workspace_before;
   }
 
  private:
   Tensor& add(stepfuse_dtype dtype, Sizes sizes, bool written);
-  void initialize(const Tensor& tensor, Data data);
+  void initialize(const Tensor& tensor, Distribution data);
   stepfuse_launch launch_with(uint64_t workspace_bytes);
 
   Machine& machine_;
   int64_t rows_;
-  const Scene* source_;
+  const Workload* source_;
   std::vector<Tensor> tensors_;
   std::vector<Memory> workspaces_;
   double traffic_bytes_ = 0;
   uint64_t workspace_bytes_ = 0;
 };
-
-// Makes a case's tensors in a scene and returns its call.
-using Builder = std::function<Work(Scene&)>;
 
 // Several calls that are timed as one.
 Work in_order(std::vector<Work> calls);

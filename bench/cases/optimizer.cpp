@@ -1,0 +1,51 @@
+// The gradient norm, its clipping and AdamW.
+#include "cases/common.h"
+
+namespace bench {
+namespace {
+
+Work sum_squares(Workload& workload, stepfuse_dtype dtype, int64_t width) {
+  auto args = BENCH_ARGS(sum_squares);
+  args.x = workload.input(dtype, {kRows, width});
+  args.out = workload.output(kF32, {});
+  return workload.bind(args);
+}
+
+BENCH_CASES(140) { list.one(kOther, "sum_squares", "forward", sum_squares, 49152, 4096); }
+
+// bf16 weights and gradients, with bf16 moments or with fp32 moments and master weights.
+Work adamw(Workload& workload, stepfuse_dtype state, int64_t width) {
+  auto args = BENCH_ARGS(adamw);
+  if (state == kF32) {
+    args.master = workload.updated(kF32, {kRows, width}, normal(0, 0.02));
+    args.param = workload.output(kBF16, {kRows, width});
+  } else {
+    args.param = workload.updated(kBF16, {kRows, width}, normal(0, 0.02));
+  }
+  args.grad = workload.input(kBF16, {kRows, width});
+  args.exp_avg = workload.updated(state, {kRows, width}, normal(0, 0.3));
+  args.exp_avg_sq = workload.updated(state, {kRows, width}, uniform(0.001, 0.01));
+  args.step.value = 10;
+  args.lr.value = 0.01;
+  args.first_index = index_ending_at_zero(workload, width);
+  return workload.bind(args);
+}
+
+BENCH_CASES(180) {
+  list.one(kFused, "adamw", "update", adamw, 49152, 4096, kBF16);
+  list.one(kFused, "adamw", "update", adamw, 49152, 4096, kF32);
+  list.one(kHost, "adamw", "update", adamw, 8, 4096);
+}
+
+Work clip_factor(Workload& workload) {
+  auto args = BENCH_ARGS(clip_factor);
+  args.sum_squares = workload.input(kF32, {kRows}, uniform(0, 10));
+  args.max_norm = 1;
+  args.factor = workload.output(kF32, {});
+  return workload.bind(args);
+}
+
+BENCH_CASES(190) { list.add(kHost, "clip_factor", "forward", kF32, 38, "1", clip_factor); }
+
+}  // namespace
+}  // namespace bench
