@@ -21,6 +21,7 @@ check_ruff() { python_sources "$@" | on_each_line .venv/bin/ruff check --quiet; 
 check_ruff_format() { python_sources "$@" | on_each_line .venv/bin/ruff format --quiet --diff; }
 check_shellcheck() { shell_sources "$@" | on_each_line shellcheck --external-sources; }
 check_bindings() { .venv/bin/python scripts/generate_bindings.py --check; }
+check_layers() { .venv/bin/python scripts/check_layers.py; }
 check_rustfmt() { ! has_rust_sources "$@" || cargo_each fmt --check; }
 check_clippy() { ! has_rust_sources "$@" || cargo_check clippy --all-targets -- -D warnings; }
 check_rustdoc() { ! has_rust_sources "$@" || RUSTDOCFLAGS='-D warnings' cargo_check doc --no-deps; }
@@ -55,8 +56,8 @@ check_mypy() {
 }
 
 failed=()
-for linter in bindings clang-format ruff ruff-format mypy rustfmt clippy rustdoc shellcheck \
-  clang-tidy; do
+for linter in bindings layers clang-format ruff ruff-format mypy rustfmt clippy rustdoc \
+  shellcheck clang-tidy; do
   echo "lint: $linter"
   "check_${linter//-/_}" "$@" || failed+=("$linter")
 done
