@@ -58,18 +58,8 @@ missing_packages() {
       has_header gtest/gtest.h || echo libgtest-dev
       has_header gmock/gmock.h || echo libgmock-dev
       ;;
-    bench)
-      has_header benchmark/benchmark.h || echo libbenchmark-dev
-      ;;
-    lint) has_program shellcheck || echo shellcheck ;;&
-    peers | pytest | latest | packaging | pip | lint | format | abi | tables)
-      [[ -x $python ]] || has_module python3 ensurepip || has_module python3 torch ||
-        echo python3-venv
-      ;;
-    *)
-      say "unknown group '$1'; the top of $0 lists them"
-      return 2
-      ;;
+    bench) has_header benchmark/benchmark.h || echo libbenchmark-dev ;;
+    lint) has_program shellcheck || echo shellcheck ;;
   esac
 }
 
@@ -87,13 +77,25 @@ apt_install() {
   return 1
 }
 
-# pip is added only when something must be installed: a python3 that has everything may lack it.
-create_venv() { [[ -x $python ]] || python3 -m venv --clear --without-pip .venv; }
+# Where python3 already has PyTorch, .venv borrows its packages instead of fetching gigabytes.
+# --system-site-packages would not do: python3 may itself be a virtual environment.
+create_venv() {
+  local folder
+  has_program python3 || apt_install python3-venv || return
+  [[ -x $python ]] || python3 -m venv --clear --without-pip .venv || return
+  folder=.venv/lib/python$(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+  if [[ -d $folder ]] && ! has_module $python torch && has_module python3 torch; then
+    # addsitedir, unlike a bare path, also follows the .pth files in each folder.
+    python3 -c 'import sys; print(*sys.path, sep="\n")' |
+      sed -n "s/.*-packages$/import site; site.addsitedir('&')/p" >$folder/site-packages/borrowed.pth
+  fi
+}
 
 ensure_pip() {
+  create_venv || return
   has_module $python pip && return
   has_module python3 ensurepip || apt_install python3-venv || return
-  create_venv && $python -m ensurepip >/dev/null
+  $python -m ensurepip >/dev/null
 }
 
 uv_install() {
@@ -106,21 +108,9 @@ uv_install() {
     ${PYTHONDONTWRITEBYTECODE:+--compile-bytecode} "$@"
 }
 
-# Where python3 already has PyTorch, lets .venv see its packages instead of fetching gigabytes.
-# --system-site-packages would not do: python3 may itself be a virtual environment.
-borrow_packages() {
-  local folder
-  folder=.venv/lib/python$(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-  if [[ -d $folder ]] && ! has_module $python torch && has_module python3 torch; then
-    # addsitedir, unlike a bare path, also follows the .pth files in each folder.
-    python3 -c 'import sys; print(*sys.path, sep="\n")' |
-      sed -n "s/.*-packages$/import site; site.addsitedir('&')/p" >$folder/site-packages/borrowed.pth
-  fi
-}
-
 # uv does not see borrowed packages. A machine that lends them is often offline, and may have enough.
-install_with_pytorch() {
-  borrow_packages
+install_or_borrow() {
+  create_venv
   if compgen -G '.venv/lib/*/site-packages/borrowed.pth' >/dev/null; then
     uv_install --group $1 --excludes <(printf '%s\n' torch triton) ||
       say "warning: could not install the group '$1', so python3's own packages must do"
@@ -145,11 +135,12 @@ prepare_rust() {
 # The packaging tests' own index, so that they install into clean environments with no network.
 fetch_wheels() {
   local wanted
+  ensure_pip || return
   wanted=$(echo "# $($python --version)" && build_requirements && echo numpy)
   [[ -e $wheels_folder/requirements.txt && $(<$wheels_folder/requirements.txt) == "$wanted" ]] &&
     return
   say "fetching the wheel's requirements"
-  rm -rf $wheels_folder && ensure_pip &&
+  rm -rf $wheels_folder &&
     $python -m pip download --disable-pip-version-check --quiet --retries 1 \
       --dest $wheels_folder --requirement <(echo "$wanted") &&
     echo "$wanted" >$wheels_folder/requirements.txt
@@ -180,29 +171,31 @@ prepare_cuda() {
   fi
 }
 
-packages=$(for group; do missing_packages "$group" || exit; done | sort -u)
+packages=$(for group; do missing_packages "$group"; done | sort -u)
 [[ -z $packages ]] || apt_install $packages
 
 for group; do
-  [[ $group == build || $group == gtest || $group == bench ]] || create_venv
   case $group in
     build) prepare_cuda ;;
+    gtest | bench) ;;
     pytest)
-      install_with_pytorch test
+      install_or_borrow test
       prepare_rust
       has_program mpirun || apt_install openmpi-bin || say "warning: mpirun will not be tested"
       ;;
     latest) uv_install --group latest --target .deps/latest ;;
-    peers) install_with_pytorch peers || say "warning: the comparison will leave out what is missing" ;;
+    peers) install_or_borrow peers || say "warning: missing peers will be left out" ;;
     packaging) prepare_packaging ;;
     pip) ensure_pip ;;
     lint)
       uv_install --group lint
       # mypy reads the types of what the package imports.
-      install_with_pytorch test
+      install_or_borrow test
       prepare_rust
       ;;
     format) uv_install --group lint ;;
-    abi | tables) uv_install --group "$group" ;;
+    abi) uv_install --group abi ;;
+    tables) install_or_borrow tables ;;
+    *) say "unknown group '$group'; the top of $0 lists them" && exit 2 ;;
   esac
 done
