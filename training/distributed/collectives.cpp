@@ -8,8 +8,8 @@
 namespace trainer {
 namespace {
 
-// Small enough to stay in cache, and for even the tiny model's blocks to take several pieces.
-constexpr size_t kScratchBytes = size_t{256} << 10U;
+// Each piece costs a round trip. This much stays in cache, and splits even a tiny model's block.
+constexpr size_t kScratchBytes = size_t{512} << 10U;
 
 using BFloat16Bits = uint16_t;
 

@@ -1,8 +1,7 @@
 // MPI has two binary interfaces, Open MPI's and MPICH's. For these few calls they differ only in
 // their handles, so the trainer serves both and needs neither's headers.
-#include "distributed/mpi_broadcast.h"
-
 #include "common/shared_library.h"
+#include "distributed/rendezvous.h"
 
 namespace trainer {
 namespace {

@@ -9,7 +9,6 @@
 
 #include "common/error.h"
 #include "distributed/connection.h"
-#include "distributed/mpi_broadcast.h"
 #include "distributed/stop_signal.h"
 
 namespace trainer {

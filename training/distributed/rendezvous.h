@@ -22,6 +22,10 @@ using Connections = std::map<int, std::shared_ptr<Connection>>;
 Connections rendezvous(EventLoop& loop, const TeamOptions& options, const Assignment& assignment,
                        Watchdog& watchdog);
 
+// Returns rank 0's address on every rank. It loads, starts and finalises the launcher's own MPI
+// library, so a process can call it only once.
+std::string mpi_broadcast(const Assignment& assignment, std::string address);
+
 // A socket that listens at a free port on loopback, for rank 0 to inherit.
 struct Listener {
   int descriptor;
