@@ -1,11 +1,12 @@
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from documents import PackedProblem
+from jobs import Job
 from reference_model import Problem, random_model
 from trainer_cli import SMALL, Run, invoke, train
 
@@ -32,6 +33,12 @@ def device(request: pytest.FixtureRequest, no_gpu: Callable[[str], None]) -> str
     if request.param == "cuda" and (reason := why_no_gpu()):
         no_gpu(reason)
     return str(request.param)
+
+
+@pytest.fixture
+def job(tmp_path: Path) -> Iterator[Job]:
+    with Job(tmp_path) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

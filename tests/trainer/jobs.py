@@ -10,12 +10,11 @@ import subprocess
 import sys
 import time
 import uuid
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ipaddress import ip_address
 from pathlib import Path
 
+import psutil
 import pytest
 
 from trainer_cli import BINARY
@@ -30,7 +29,6 @@ SETTINGS = {
 }
 TIMEOUT_SECONDS = 90
 ENDLESS = 10**6
-LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 Process = subprocess.Popen[bytes]
 
@@ -78,9 +76,9 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for pid in self.processes():
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        for member in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
         for process, log in self.logs.items():
             process.wait()
             print(log.read_text()[-3000:])
@@ -140,33 +138,16 @@ class Job:
 
         wait_until(reached, f"step {step}")
 
-    def processes(self) -> dict[int, list[str]]:
-        """The variables of each live process."""
-        found = {}
-        for path in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                variables = (path / "environ").read_text(errors="replace").split("\0")
-                if f"TEST_JOB={self.mark}" in variables:
-                    found[int(path.name)] = variables
-        return found
+    def processes(self) -> list[psutil.Process]:
+        """The live ones, each with its variables in `info`."""
+        everything = psutil.process_iter(["environ"], ad_value={})
+        return [each for each in everything if each.info["environ"].get("TEST_JOB") == self.mark]
 
     def listening_hosts(self) -> set[str]:
         """Where the job's processes accept TCP connections."""
-        sockets = set()
-        for pid in self.processes():
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-                with suppress(OSError):
-                    sockets.add(str(descriptor.readlink()))
-        hosts = set()
-        for table in Path("/proc/net").glob("tcp*"):
-            for fields in map(str.split, table.read_text().splitlines()[1:]):
-                if fields[3] == LISTENING and f"socket:[{fields[9]}]" in sockets:
-                    words = array("I", bytes.fromhex(fields[1].split(":")[0]))
-                    words.byteswap()
-                    hosts.add(str(ip_address(words.tobytes())))
-        return hosts
+        sockets = [each for process in self.processes() for each in process.net_connections("tcp")]
+        return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def signal_rank(self, rank: int, number: signal.Signals) -> None:
-        names = {f"{name}={rank}" for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")}
-        (pid,) = (pid for pid, variables in self.processes().items() if names & set(variables))
-        os.kill(pid, number)
+        ranks = {process.info["environ"].get("RANK"): process for process in self.processes()}
+        ranks[str(rank)].send_signal(number)

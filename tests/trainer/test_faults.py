@@ -3,7 +3,6 @@
 import re
 import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -12,12 +11,6 @@ from jobs import ENDLESS, Job, mpirun, wait_until
 
 # Long enough for start-up, which the same deadline covers.
 TIMEOUT = {"cpu": 2, "cuda": 8}
-
-
-@pytest.fixture
-def job(tmp_path: Path) -> Iterator[Job]:
-    with Job(tmp_path) as started:
-        yield started
 
 
 @pytest.mark.parametrize("absent", [0, 2])

@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -13,12 +12,6 @@ import pytest
 
 from jobs import ENDLESS, Job, Process, mpirun, torchrun, wait_until
 from trainer_cli import BINARY, REPOSITORY, THREADS
-
-
-@pytest.fixture
-def job(tmp_path: Path) -> Iterator[Job]:
-    with Job(tmp_path) as started:
-        yield started
 
 
 def assert_matches_one_rank(job: Job, ranks: int) -> None:
@@ -50,7 +43,8 @@ def test_mpirun_needs_no_address(job: Job) -> None:
 def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
     (job.folder / "libmpi.so.40").write_text("not a library")
     variables = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
-    log = job.outcome(job.start(variables=variables | {"LD_LIBRARY_PATH": str(job.folder)}), 1)
+    variables["LD_LIBRARY_PATH"] = f"{job.folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    log = job.outcome(job.start(variables=variables), 1)
     assert "cannot load libmpi.so.40" in log
     assert "--rendezvous HOST:PORT" in log
 
