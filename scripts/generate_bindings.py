@@ -5,7 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from abi import FAMILY_HEADERS, HEADER, array_functions, python, reference, rust_ops, rust_sys
+from abi import (
+    FAMILY_HEADERS,
+    HEADER,
+    array_functions,
+    python,
+    reference,
+    rust_ops,
+    rust_sys,
+    torch_ops,
+)
 from abi.fields import MarkingError
 from abi.operators import read_families
 from abi.parser import parse
@@ -30,6 +39,7 @@ def generated_files() -> dict[Path, str]:
     modules = {
         PACKAGE / "__init__.py": array_functions.render_package(api, functions),
         PACKAGE / "_functions.py": array_functions.render(functions),
+        PACKAGE / "torch/_operators/raw.py": torch_ops.render(families),
     }
     manual, rust = ROOT / "docs/python.md", ROOT / "bindings/rust"
     return {

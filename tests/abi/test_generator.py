@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("pycparser", reason="needs pycparser: run `scripts/setup.sh abi`")
 
-from abi import HEADER, array_functions
+from abi import HEADER, array_functions, torch_ops
 from abi.fields import MarkingError
 from abi.operators import read_families
 from abi.parser import parse
@@ -58,6 +58,10 @@ def test_a_new_operator_needs_only_its_header(tmp_path):
     assert signature("shrink_backward") == (
         "(dy, x, weight=None, *, peak, cut=0.5, dx=True, dweight=True)"
     )
+    raw = " ".join(torch_ops.render(families).split())
+    assert "def shrink_forward(x: Tensor, weight: Tensor | None, cut: float | None)" in raw
+    assert "@backward_of(shrink_forward, gradients='x weight', only_for={'x': 'weight'})" in raw
+    assert "dweight = empty_shaped(dy, weight_shape, weight_dtype, wanted[1])" in raw
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The types in the array functions' signatures."""
+"""The types in the public functions' signatures."""
 
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -20,6 +20,7 @@ else:
     Array = DType = MaybeArray = Output = Scalar = Any
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+Approximation: TypeAlias = Literal["none", "tanh"]
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 DivergenceReduction: TypeAlias = Literal["mean", "batchmean", "sum", "none"]
 TokenReduction: TypeAlias = Literal["batchmean", "sum", "none"]

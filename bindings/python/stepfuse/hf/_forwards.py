@@ -13,7 +13,8 @@ from torch import nn
 from stepfuse.hf._fusable import is_transformed
 from stepfuse.hf._methods import bind, module_of, stop_binding_copies
 from stepfuse.hf._stock import has_stock_forward
-from stepfuse.torch._bypass import as_in_forward, calls_only_forward, is_intercepted
+from stepfuse.torch._runtime.bypass import as_in_forward, calls_only_forward
+from stepfuse.torch._runtime.private import is_intercepted
 
 Forward = Callable[..., Any]
 

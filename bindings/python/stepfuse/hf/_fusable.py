@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from stepfuse import abi
+from stepfuse.torch._runtime.private import in_forward_ad, in_functorch, is_exporting
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
@@ -12,11 +12,10 @@ _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 def is_transformed() -> bool:
     """Whether this call is traced to run elsewhere, or is under a transform with no kernels."""
     return (
-        # Under torch.compile, PyTorch 2.11's is_exporting() is always true.
-        torch.compiler._is_exporting_flag
+        is_exporting()
         or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or in_functorch()
+        or in_forward_ad()
     )
 
 

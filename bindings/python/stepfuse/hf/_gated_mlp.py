@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from stepfuse.hf._fusable import are_fusable
 from stepfuse.hf._operators import swiglu_formula
 from stepfuse.hf._second_order import differentiate, needs_formula
-from stepfuse.torch._bypass import is_plain_linear, may_be_recomputed
-from stepfuse.torch._custom_op import is_plain_eager
-from stepfuse.torch._launch import launch
-from stepfuse.torch._swiglu import swiglu
+from stepfuse.torch._operators.mlp import swiglu
+from stepfuse.torch._runtime.bypass import is_plain_linear
+from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._runtime.private import is_plain_eager, may_be_recomputed
 
 
 def can_join(x: Tensor, *layers: Any) -> bool:

@@ -11,7 +11,7 @@ from stepfuse.hf._fusable import are_fusable
 from stepfuse.hf._gated_mlp import GatedMlp, can_join
 from stepfuse.hf._releases import update_cache
 from stepfuse.hf._stock import FAMILIES, has_stock_rotation, is_plain_silu
-from stepfuse.torch._bypass import as_in_forward
+from stepfuse.torch._runtime.bypass import as_in_forward
 
 _MAX_NORMED_HEAD_DIM = 512
 

@@ -12,7 +12,7 @@ from stepfuse.hf._fusable import are_fusable, is_dense
 from stepfuse.hf._output import OutputWithoutLogits
 from stepfuse.hf._releases import CACHE_NAME, slice_logits_to_keep
 from stepfuse.hf._stock import has_stock_loss
-from stepfuse.torch._bypass import is_plain_linear
+from stepfuse.torch._runtime.bypass import is_plain_linear
 
 
 @replaces("ForCausalLM", "skip_logits")

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 import stepfuse.torch as fused
 from stepfuse.hf._second_order import back_with
-from stepfuse.torch._cross_entropy import cross_entropy_forward
-from stepfuse.torch._linear_cross_entropy import linear_cross_entropy_forward
-from stepfuse.torch._qk_norm_rope import qk_norm_rope_forward
-from stepfuse.torch._rms_norm import rms_norm_forward
-from stepfuse.torch._rope import rope_forward
-from stepfuse.torch._swiglu import swiglu_forward
+from stepfuse.torch._operators.raw import (
+    cross_entropy_forward,
+    linear_cross_entropy_forward,
+    rms_norm_forward,
+    swiglu_forward,
+)
+from stepfuse.torch._operators.rope import rope_forward
+from stepfuse.torch._operators.rope_norm import qk_norm_rope_forward
 
 
 def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:

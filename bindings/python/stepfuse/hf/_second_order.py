@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.torch._autograd import AnyOp, Gradients
+from stepfuse.torch._runtime.autograd import AnyOp, Gradients
+from stepfuse.torch._runtime.private import in_functorch, is_batched, replace_backward
 
 # Takes an operator's tensors by name, and gives its first results.
 Formula = Callable[..., Sequence[Tensor]]
@@ -20,8 +21,8 @@ Formula = Callable[..., Sequence[Tensor]]
 def needs_formula(*upstream: Tensor | None) -> bool:
     return (
         torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in upstream)
+        or in_functorch()
+        or any(g is not None and is_batched(g) for g in upstream)
     )
 
 
@@ -52,7 +53,8 @@ def back_with(formula: Formula, operator: AnyOp, result: Tensor) -> None:
         node: Any = result.grad_fn
         if type(node).__name__ == f"stepfuse_{operator.name}Backward":
             # Taking over this node's backward spares the time and memory of a second node.
-            node.formula, node.operator, node._forward_cls = formula, operator, _KernelOrFormula
+            node.formula, node.operator = formula, operator
+            replace_backward(node, _KernelOrFormula)
 
 
 class _KernelOrFormula(torch.autograd.Function):

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
-from stepfuse.torch._bypass import TORCH, folders_of, is_plain, is_stock
+from stepfuse.torch._runtime.bypass import TORCH, folders_of, is_plain, is_stock
 
 FAMILIES: dict[str, Any] = {
     "Qwen3": modeling_qwen3,

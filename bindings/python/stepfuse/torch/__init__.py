@@ -1,19 +1,7 @@
 """The operators for PyTorch, named and called as in `torch.nn.functional` and `torch.nn`."""
 
 from stepfuse.torch._adamw import AdamW
-from stepfuse.torch._concat import concat, split
-from stepfuse.torch._conv_rot import conv_rot_dequantize, conv_rot_quantize
-from stepfuse.torch._cross_entropy import cross_entropy
-from stepfuse.torch._divergence import jsd, kl_div, tvd
-from stepfuse.torch._elementwise import copy, fill_, scale_add
-from stepfuse.torch._embedding import embedding
-from stepfuse.torch._flash_norm import flash_norm_fold, flash_norm_linear
-from stepfuse.torch._fp8 import FP8Linear, fp8_linear
-from stepfuse.torch._geglu import geglu, packed_geglu
-from stepfuse.torch._group_norm import group_norm
-from stepfuse.torch._layer_norm import layer_norm
-from stepfuse.torch._linear_cross_entropy import linear_cross_entropy
-from stepfuse.torch._linear_jsd import linear_jsd
+from stepfuse.torch._fp8 import FP8Linear
 from stepfuse.torch._loss_modules import (
     CrossEntropyLoss,
     JSDLoss,
@@ -22,8 +10,6 @@ from stepfuse.torch._loss_modules import (
     LinearJSDLoss,
     TVDLoss,
 )
-from stepfuse.torch._matmul import matmul
-from stepfuse.torch._modulation import gated_residual, modulate
 from stepfuse.torch._modules import (
     AddRMSNorm,
     Embedding,
@@ -38,15 +24,37 @@ from stepfuse.torch._modules import (
     SwiGLU,
     TiledMLP,
 )
-from stepfuse.torch._multi_token_attention import multi_token_attention
-from stepfuse.torch._qk_norm_rope import qk_norm_rope
-from stepfuse.torch._rms_norm import add_rms_norm, rms_norm
-from stepfuse.torch._rope import complex_rope, rope
-from stepfuse.torch._rope_table import rope_table
-from stepfuse.torch._softmax import log_softmax, softmax, sparsemax
-from stepfuse.torch._swiglu import packed_swiglu, swiglu
-from stepfuse.torch._tiled_mlp import tiled_mlp
-from stepfuse.torch._update import adamw_, clip_factor, sum_squares
+from stepfuse.torch._operators.attention import (
+    log_softmax,
+    multi_token_attention,
+    softmax,
+    sparsemax,
+)
+from stepfuse.torch._operators.loss import (
+    cross_entropy,
+    jsd,
+    kl_div,
+    linear_cross_entropy,
+    linear_jsd,
+    tvd,
+)
+from stepfuse.torch._operators.mlp import geglu, packed_geglu, packed_swiglu, swiglu, tiled_mlp
+from stepfuse.torch._operators.norm import (
+    add_rms_norm,
+    flash_norm_fold,
+    flash_norm_linear,
+    gated_residual,
+    group_norm,
+    layer_norm,
+    modulate,
+    rms_norm,
+)
+from stepfuse.torch._operators.optimizer import adamw_, clip_factor, sum_squares
+from stepfuse.torch._operators.quantize import conv_rot_dequantize, conv_rot_quantize, fp8_linear
+from stepfuse.torch._operators.rope import complex_rope, rope, rope_table
+from stepfuse.torch._operators.rope_norm import qk_norm_rope
+from stepfuse.torch._operators.tensor import copy, embedding, fill_, matmul, scale_add
+from stepfuse.torch._operators.tensor_lists import concat, split
 
 __all__ = [
     "AdamW",

@@ -5,20 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
 from stepfuse.torch._adamw_state import Group, complete_state, loaded_state
-from stepfuse.torch._arguments import refuse
-from stepfuse.torch._shards import (
-    first_index_of_shard,
-    gradient_of,
+from stepfuse.torch._operators.optimizer import adamw_, clip_factor
+from stepfuse.torch._runtime.arguments import refuse
+from stepfuse.torch._runtime.private import (
+    disable_dynamo,
+    foreach_add_,
+    foreach_mul_,
     is_fsdp1_shard,
-    local,
-    total_sums_of_squares,
 )
-from stepfuse.torch._update import adamw_, clip_factor
+from stepfuse.torch._shards import first_index_of_shard, gradient_of, local, total_sums_of_squares
 
 
 class _Entry(NamedTuple):
@@ -146,7 +145,7 @@ class AdamW(Optimizer):
                     yield _Entry(group, param, gradient_of(param), first_index)
                 first_index += param.numel()
 
-    @_disable_dynamo  # it cannot trace this optimizer's state, and has nothing to fuse
+    @disable_dynamo  # it cannot trace this optimizer's state, and has nothing to fuse
     def _update(self) -> None:
         if self.max_grad_norm is not None and self._has_fsdp1_shards():
             raise UnsupportedError(
@@ -166,9 +165,9 @@ class AdamW(Optimizer):
             own_skip = None if skip is None else skip.to(device)
             steps = [self.state[entry.param]["step"] for entry in own]
             if own_skip is None:
-                torch._foreach_add_(steps, 1)
+                foreach_add_(steps, 1)
             else:
-                torch._foreach_add_(steps, (own_skip == 0).float(), alpha=1)
+                foreach_add_(steps, (own_skip == 0).float(), alpha=1)
             for group, param, grad, first_index in own:
                 state = self.state[param]
                 has_master = "master" in state
@@ -216,7 +215,7 @@ def _unscale(gradients: list[Tensor], loss_scale: Tensor | None) -> float | Tens
     if any(gradient.dtype == torch.float16 for gradient in gradients):
         return inverse
     for device in {gradient.device for gradient in gradients}:
-        torch._foreach_mul_([local(g) for g in gradients if g.device == device], inverse.to(device))
+        foreach_mul_([local(g) for g in gradients if g.device == device], inverse.to(device))
     return 1.0
 
 
@@ -227,7 +226,7 @@ def _scalar_on(device: torch.device, value: float | Tensor) -> float | Tensor:
 
 
 def _check_options(group: Group) -> None:
-    """Before any update, since a step that failed midway would leave some parameters behind."""
+    """Before any update, since a step that failed part-way would leave some parameters behind."""
     refuse("AdamW", amsgrad=group["amsgrad"], differentiable=group.get("differentiable", False))
     if group.get("max_grad_norm") is not None:
         raise UnsupportedError(

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from stepfuse._types import DivergenceReduction, TokenReduction
-from stepfuse.torch._bypass import is_plain_linear
-from stepfuse.torch._cross_entropy import cross_entropy
-from stepfuse.torch._divergence import jsd, kl_div, tvd
-from stepfuse.torch._linear_cross_entropy import linear_cross_entropy
-from stepfuse.torch._linear_jsd import linear_jsd
-from stepfuse.torch._token_loss import Reduction
+from stepfuse._types import DivergenceReduction, Reduction, TokenReduction
+from stepfuse.torch._operators.loss import (
+    cross_entropy,
+    jsd,
+    kl_div,
+    linear_cross_entropy,
+    linear_jsd,
+    tvd,
+)
+from stepfuse.torch._runtime.bypass import is_plain_linear
 
 
 class KLDivLoss(nn.KLDivLoss):

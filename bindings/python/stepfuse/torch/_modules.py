@@ -7,18 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from stepfuse._types import Activation
+from stepfuse._types import Activation, Approximation, Rounding
 from stepfuse.errors import InvalidArgumentError
-from stepfuse.torch._bypass import is_plain_linear
-from stepfuse.torch._embedding import embedding
-from stepfuse.torch._geglu import Approximation, geglu, packed_geglu
-from stepfuse.torch._group_norm import group_norm
-from stepfuse.torch._layer_norm import layer_norm
-from stepfuse.torch._multi_token_attention import Pair, as_pair, multi_token_attention
-from stepfuse.torch._rms_norm import Rounding, add_rms_norm, rms_norm
-from stepfuse.torch._softmax import log_softmax, softmax, sparsemax
-from stepfuse.torch._swiglu import packed_swiglu, swiglu
-from stepfuse.torch._tiled_mlp import tiled_mlp
+from stepfuse.torch._operators.attention import (
+    Pair,
+    as_pair,
+    log_softmax,
+    multi_token_attention,
+    softmax,
+    sparsemax,
+)
+from stepfuse.torch._operators.mlp import geglu, packed_geglu, packed_swiglu, swiglu, tiled_mlp
+from stepfuse.torch._operators.norm import add_rms_norm, group_norm, layer_norm, rms_norm
+from stepfuse.torch._operators.tensor import embedding
+from stepfuse.torch._runtime.bypass import is_plain_linear
 
 
 class _RMSNormBase(nn.RMSNorm):

@@ -1,4 +1,4 @@
-"""What the optimizer needs to know of sharded parameters: FSDP2's DTensors, and FSDP1's slices."""
+"""What the optimizer needs to know of sharded parameters, which are DTensors under FSDP2."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.errors import UnsupportedError
-from stepfuse.torch._update import sum_squares
+from stepfuse.torch._operators.optimizer import sum_squares
 
 
 def _is_distributed(tensor: Tensor) -> bool:
@@ -16,11 +16,6 @@ def _is_distributed(tensor: Tensor) -> bool:
 
 def _sharded_mesh_dims(tensor: Any) -> tuple[int, ...]:
     return tuple(dim for dim, how in enumerate(tensor.placements) if not how.is_replicate())
-
-
-def is_fsdp1_shard(param: Tensor) -> bool:
-    """Such a parameter does not say which ranks hold the rest of it."""
-    return getattr(param, "_fsdp_flattened", False) and torch.distributed.get_world_size() > 1
 
 
 def gradient_of(param: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the fused linear losses share: gradients made early, in the forward pass."""
+"""Derivatives that can do without some of their backward operator's work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.torch._arguments import autocast
-from stepfuse.torch._autograd import Derivative, Gradients
-from stepfuse.torch._custom_op import is_plain_eager
-from stepfuse.torch._launch import launch
+from stepfuse.torch._runtime.autograd import Derivative, Gradients
+from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._runtime.private import is_plain_eager
 
 
-def as_head(weight: Tensor) -> Tensor:
-    """As `autocast`, but the library rounds an fp32 weight itself."""
-    return weight if weight.dtype == torch.float32 else autocast(weight)
+class PassingOn(Derivative):
+    """An operator may not return its input, so a first gradient of None stands for dy itself."""
 
-
-def early_gradients(reduction: str, input: Tensor, *parameters: Tensor | None) -> list[bool]:
-    """Which of these tensors' gradients the forward pass should make."""
-    # fp16 gradients would underflow without the loss scale, which arrives only in backward.
-    one_pass = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
-    return [one_pass and t is not None and t.requires_grad for t in (input, *parameters)]
+    def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
+        first, *rest = super().compute(ctx, saved, upstream)
+        return upstream[0] if first is None else first, *rest
 
 
 class FromEarlyGradients(Derivative):

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stepfuse import abi
 from stepfuse._context import context_for
 from stepfuse._operator import TENSOR_PACKERS, Operator
 from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
+from stepfuse.torch._runtime.private import has_values, is_zero_tensor, raw_stream
 
 _DTYPES = {
     torch.float32: abi.STEPFUSE_DTYPE_F32,
@@ -70,7 +70,7 @@ class _DeviceOperator:
         size = 0 if max_workspace_bytes == 0 else operator.workspace(context, args)[1]
         if max_workspace_bytes is not None:
             size = max(min(size, max_workspace_bytes), 0)
-        stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        stream = 0 if self._gpu is None else raw_stream(self._gpu)
         if size == 0:
             operator.run(context, args, stream)
             return
@@ -110,39 +110,7 @@ def launch(
                 raise
             if error.kind == abi.STEPFUSE_ERROR_LAYOUT and not refused.is_contiguous():
                 fields[error.field] = refused.contiguous()
-            elif error.kind == abi.STEPFUSE_ERROR_NULL_DATA and refused._is_zerotensor():
+            elif error.kind == abi.STEPFUSE_ERROR_NULL_DATA and is_zero_tensor(refused):
                 fields[error.field] = refused.new_zeros(refused.shape)
             else:
                 raise
-
-
-def has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and type(tensor) is not FakeTensor
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether it has values, and reading them waits for no GPU."""
-    return tensor.is_cpu and type(tensor) is not FakeTensor
-
-
-@overload
-def empty_as(like: Tensor) -> Tensor: ...
-@overload
-def empty_as(like: Tensor | None, wanted: bool) -> Tensor | None: ...
-def empty_as(like: Tensor | None, wanted: bool = True) -> Tensor | None:
-    """A contiguous output of `like`'s shape and dtype, or None if it is absent or not wanted."""
-    if like is None or not wanted:
-        return None
-    return torch.empty_like(like, memory_format=torch.contiguous_format)
-
-
-def empty_shaped(
-    like: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | None, wanted: bool
-) -> Tensor | None:
-    """The gradient of a tensor that was not kept, on `like`'s device, or None as in `empty_as`."""
-    return like.new_empty(shape, dtype=dtype) if wanted and shape is not None else None
-
-
-def empty_floats(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """An fp32 output on `like`'s device."""
-    return like.new_empty(shape, dtype=torch.float32)

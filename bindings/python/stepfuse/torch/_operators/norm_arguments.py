@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stepfuse._shapes import refuse_ambiguous
 from stepfuse.errors import InvalidArgumentError
-from stepfuse.torch._arguments import as_parameter
+from stepfuse.torch._runtime.arguments import as_parameter
+from stepfuse.torch._runtime.private import is_exporting
 
 
 def as_rows(input: Tensor, normalized_shape: int | Sequence[int]) -> tuple[Tensor, Sequence[int]]:
@@ -51,7 +51,7 @@ def as_modulations(x: Tensor, shape: Sequence[int], **given: Tensor | None) -> l
 
 def _holds(condition: bool) -> bool:
     """An exported program serves every length in a range, so it may not rule one out."""
-    if not torch.compiler._is_exporting_flag:  # to Dynamo, is_exporting() is always true
+    if not is_exporting():
         return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # a slow import
 

@@ -10,12 +10,10 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as every_module
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
+
+from stepfuse.torch._runtime import private
 
 Folders = tuple[str, ...]
 
@@ -45,41 +43,19 @@ def is_stock(function: Any, folders: Folders, name: str) -> bool:
     return False
 
 
-def is_intercepted() -> bool:
-    """Whether a mode, other than a default device, is given PyTorch's functions to run."""
-    return (
-        not is_compiling()
-        and torch._C._is_torch_function_mode_enabled()
-        and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())  # type: ignore[no-untyped-call]
-    )
-
-
-def may_be_recomputed() -> bool:
-    """Whether something handles the tensors saved for backward, as a checkpoint does."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def as_in_forward(module: nn.Module, question: str, answer: bool) -> bool:
     """A checkpoint must recompute the tensors that it saved, though a hook has come or gone."""
-    if is_compiling() or not may_be_recomputed():
+    if is_compiling() or not private.may_be_recomputed():
         return answer
     answers = _ANSWERS.setdefault(module, {})
-    if torch._C._current_graph_task_id() < 0:
+    if not private.in_backward():
         answers[question] = answer
     return answers.get(question, answer)
 
 
 def calls_only_forward(module: nn.Module) -> bool:
-    return is_stock(type(module).__call__, TORCH, "Module._wrapped_call_impl") and not (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    )
+    has_stock_call = is_stock(type(module).__call__, TORCH, private.MODULE_CALL)
+    return has_stock_call and private.has_no_hooks(module)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module], folders: Folders = TORCH) -> bool:
@@ -96,9 +72,9 @@ def is_plain_linear(layer: nn.Module) -> bool:
     """Not an adapter, a quantised layer or a shard, whose weight is not the whole story."""
     plain = (
         is_plain(layer, nn.Linear)
-        and nn.functional.linear is torch._C._nn.linear
+        and private.has_stock_linear()
         and type(layer.weight) is nn.Parameter
         and (layer.bias is None or type(layer.bias) is nn.Parameter)
-        and not is_intercepted()
+        and not private.is_intercepted()
     )
     return as_in_forward(layer, "plain", plain)

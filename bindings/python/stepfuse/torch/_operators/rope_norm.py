@@ -5,13 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stepfuse.torch._arguments import as_parameter
-from stepfuse.torch._autograd import Gradients, backward_of
-from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._launch import empty_as, launch
-from stepfuse.torch._rms_norm import Rounding
-from stepfuse.torch._rope import (
-    Style,
+from stepfuse._types import RopeStyle, Rounding
+from stepfuse.torch._operators.rope import (
     by_token,
     check_positions,
     check_ranks,
@@ -19,6 +14,13 @@ from stepfuse.torch._rope import (
     empty_heads,
     with_tables,
 )
+from stepfuse.torch._runtime.arguments import (
+    as_parameter,
+)
+from stepfuse.torch._runtime.autograd import Gradients, backward_of
+from stepfuse.torch._runtime.custom_op import custom_op, fields
+from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._runtime.outputs import empty_as
 
 
 class _NormAndRotation(NamedTuple):
@@ -92,7 +94,7 @@ def qk_norm_rope(
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     positions: Tensor | None = None,
-    style: Style = "half",
+    style: RopeStyle = "half",
     full_width: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` over each head and then `rope`, in one pass. head_dim is at most 512."""

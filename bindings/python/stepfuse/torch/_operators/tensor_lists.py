@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from stepfuse.errors import InvalidArgumentError
-from stepfuse.torch._arguments import check_dim
-from stepfuse.torch._custom_op import custom_op, is_plain_eager
-from stepfuse.torch._launch import empty_as, launch
+from stepfuse.torch._runtime.arguments import check_dim
+from stepfuse.torch._runtime.custom_op import custom_op
+from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._runtime.outputs import empty_as
+from stepfuse.torch._runtime.private import is_plain_eager
 
 
 @custom_op(returns="whole")

@@ -16,7 +16,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from stepfuse.errors import UnsupportedError
-from stepfuse.torch._custom_op import CustomOp
+from stepfuse.torch._runtime.custom_op import CustomOp
 
 AnyOp = CustomOp[Unpack[tuple[Any, ...]], Any]
 Gradients = tuple[Tensor | None, ...]

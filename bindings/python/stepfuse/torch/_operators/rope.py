@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from stepfuse._indices import check_indices
+from stepfuse._types import (
+    RopeStyle,
+)
 from stepfuse.errors import InvalidArgumentError
-from stepfuse.torch._autograd import Gradients, backward_of
-from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._interleaved_tables import by_channel
-from stepfuse.torch._launch import View, empty_as, has_values, is_readable, launch
+from stepfuse.torch._operators import raw
+from stepfuse.torch._operators.rope_tables import by_channel
+from stepfuse.torch._runtime.autograd import Gradients, backward_of
+from stepfuse.torch._runtime.custom_op import custom_op, fields
+from stepfuse.torch._runtime.launch import View, launch
+from stepfuse.torch._runtime.outputs import empty_as
+from stepfuse.torch._runtime.private import has_values, is_readable
 
-Style = Literal["half", "interleaved"]
 Layout = Literal["bhsd", "bshd"]
+
 
 _SWAP_HEADS_AND_SEQ = {3: itemgetter(1, 0, 2), 4: itemgetter(0, 2, 1, 3)}  # by rank
 _SECTIONS = ("time_pairs", "height_pairs", "width_pairs")
@@ -139,7 +145,7 @@ def rope(
     sin: Tensor,
     *,
     positions: Tensor | None = None,
-    style: Style = "half",
+    style: RopeStyle = "half",
     layout: Layout = "bhsd",
     full_width: bool | None = None,
     mrope_section: Sequence[int] | None = None,
@@ -196,3 +202,58 @@ def check_ranks(q: Tensor, k: Tensor, layout: str = "bhsd") -> None:
             f"q and k have shapes {list(q.shape)} and {list(k.shape)},"
             f" expected [batch, {middle}, head_dim]"
         )
+
+
+@custom_op(returns="cos sin", options=raw.RopeTableOptions)
+def rope_table_forward(
+    positions: Tensor, rotary_dim: int, dtype: torch.dtype, *options: Any
+) -> tuple[Tensor, Tensor]:
+    cos = positions.new_empty((*positions.shape, rotary_dim), dtype=dtype)
+    sin = torch.empty_like(cos)
+    for cos_half, sin_half in zip(cos.chunk(2, -1), sin.chunk(2, -1), strict=True):
+        outputs = {"cos": cos_half, "sin": sin_half}
+        launch("rope_table", outputs, positions=positions, **fields(raw.RopeTableOptions, options))
+    return cos, sin
+
+
+def rope_table(
+    positions: Tensor,
+    rotary_dim: int,
+    *,
+    dtype: torch.dtype = torch.float32,
+    theta: float = 10000.0,
+    scaling: Literal["default", "linear", "llama3", "yarn"] = "default",
+    factor: float = 1.0,
+    original_max_position_embeddings: int | None = None,
+    low_freq_factor: float = 1.0,
+    high_freq_factor: float = 4.0,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+    attention_factor: float | None = None,
+    mscale: float | None = None,
+    mscale_all_dim: float | None = None,
+    truncate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`cos` and `sin` for `rope`, each [*positions.shape, rotary_dim], from float64 angles.
+
+    `scaling` is transformers' `rope_type`, and the options after it are that config's keys.
+    """
+    if rotary_dim <= 0 or rotary_dim % 2:
+        raise InvalidArgumentError(f"rotary_dim is {rotary_dim}, expected a positive even number")
+    return rope_table_forward(
+        positions,
+        rotary_dim,
+        dtype,
+        theta,
+        scaling,
+        factor,
+        original_max_position_embeddings,
+        low_freq_factor,
+        high_freq_factor,
+        beta_fast,
+        beta_slow,
+        attention_factor,
+        mscale,
+        mscale_all_dim,
+        truncate,
+    )

@@ -1,23 +1,21 @@
 """Declaring a function as `torch.ops.stepfuse.<name>`, with a short cut for eager calls."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
 from typing_extensions import TypeVarTuple, Unpack
 
 from stepfuse.errors import UnsupportedError
+from stepfuse.torch._runtime.private import is_plain_eager, needs_autograd
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 _LIBRARY = torch.library.Library("stepfuse", "DEF")  # type: ignore[no-untyped-call]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -34,22 +32,6 @@ _SCHEMA_TYPES: dict[object, str] = {
     Sequence[int] | None: "SymInt[]?",
     Sequence[Tensor]: "Tensor[]",
 }
-
-
-def is_plain_eager(tensors: Iterable[object]) -> bool:
-    """Whether these are ordinary tensors (or None), and nothing traces or intercepts operators."""
-    if (
-        is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):  # type: ignore[attr-defined]
-            return False
-    return True
 
 
 class CustomOp(Generic[Unpack[Args], Result]):
@@ -95,9 +77,7 @@ class CustomOp(Generic[Unpack[Args], Result]):
         tensors = [values[i] for i in self._tensor_slots]
         if not is_plain_eager(tensors):
             result = self.overload(*args)
-        elif (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-        ) or forward_ad._current_level >= 0:
+        elif needs_autograd(tensors):
             result = self._apply(*args)
         else:
             result = self.function(*args)

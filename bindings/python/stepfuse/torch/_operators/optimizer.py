@@ -1,64 +1,26 @@
 """The pieces of an optimizer step, none of which reads a value on the host."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse.torch._arguments import join_scalar, split_scalar
-from stepfuse.torch._autograd import backward_of
-from stepfuse.torch._custom_op import custom_op, fields
-from stepfuse.torch._launch import empty_as, empty_floats, launch
+from stepfuse.torch._operators import raw
+from stepfuse.torch._runtime.arguments import join_scalar, split_scalar
+from stepfuse.torch._runtime.autograd import backward_of
+from stepfuse.torch._runtime.custom_op import custom_op, fields
+from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._runtime.outputs import empty_as
 
 
-@custom_op(returns="out")
-def sum_squares_forward(x: Tensor) -> Tensor:
-    out = empty_floats(x, ())
-    launch("sum_squares", {"out": out}, x=x)
-    return out
-
-
-@backward_of(sum_squares_forward, gradients="x")
+@backward_of(raw.sum_squares_forward, gradients="x")
 def sum_squares_backward(dout: Tensor, x: Tensor) -> Tensor:
     dx = empty_as(x)
     launch("scale_add", {"out": dx}, x=x, alpha=2 * dout)
     return dx
 
 
-@custom_op(returns="norm factor skip")
-def clip_factor_forward(
-    sums: Tensor, max_norm: float | None, grad_scale: float, grad_scale_tensor: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    norm, factor = empty_floats(sums, ()), empty_floats(sums, ())
-    skip = sums.new_empty((), dtype=torch.int32)
-    launch(
-        "clip_factor",
-        {"norm": norm, "factor": factor, "skip": skip},
-        sum_squares=sums,
-        max_norm=max_norm,
-        grad_scale=join_scalar(grad_scale, grad_scale_tensor),
-    )
-    return norm, factor, skip
-
-
-class _AdamWOptions(NamedTuple):
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    seed: int
-    first_index: int
-    follow_param: bool
-    lr: float
-    lr_tensor: Tensor | None
-    step: float
-    step_tensor: Tensor | None
-    grad_factor: float
-    grad_factor_tensor: Tensor | None
-    skip: Tensor | None
-
-
-@custom_op(mutates="param master exp_avg exp_avg_sq", options=_AdamWOptions)
+@custom_op(mutates="param master exp_avg exp_avg_sq", options=raw.AdamwOptions)
 def adamw_in_place(
     param: Tensor,
     master: Tensor | None,
@@ -67,8 +29,8 @@ def adamw_in_place(
     grad: Tensor,
     *options: Any,
 ) -> None:
-    inputs = fields(_AdamWOptions, options)
-    for name in ("lr", "step", "grad_factor"):
+    inputs = fields(raw.AdamwOptions, options)
+    for name in ("lr", "step", "grad_factor", "skip"):
         inputs[name] = join_scalar(inputs[name], inputs.pop(f"{name}_tensor"))
     state = {"param": param, "master": master, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     views = {name: t for name, t in state.items() if t is not None}
@@ -85,7 +47,7 @@ def adamw_in_place(
 
 def sum_squares(input: Tensor) -> Tensor:
     """The sum of the squares of all the elements, as an fp32 scalar."""
-    return sum_squares_forward(input)
+    return raw.sum_squares_forward(input)
 
 
 def clip_factor(
@@ -95,7 +57,7 @@ def clip_factor(
 
     `factor` both scales and clips them. `skip` is 1, and `factor` 0, if the norm is not finite.
     """
-    return clip_factor_forward(sum_squares, max_norm, *split_scalar(grad_scale))
+    return raw.clip_factor_forward(sum_squares, *split_scalar(grad_scale), max_norm)
 
 
 def adamw_(
@@ -123,7 +85,7 @@ def adamw_(
     `param` that is not its `master`'s, rounded, is where the update starts. Tensors that do not
     share one dense layout are updated through copies.
     """
-    scalars = (*split_scalar(lr), *split_scalar(step), *split_scalar(grad_factor), skip)
-    options = (*betas, eps, weight_decay, seed, first_index, follow_param, *scalars)
+    scalars = (*split_scalar(lr), *split_scalar(step), *split_scalar(grad_factor), 0.0, skip)
+    options = (*scalars, *betas, eps, weight_decay, seed, first_index, follow_param)
     with torch.no_grad():
         adamw_in_place(param, master, exp_avg, exp_avg_sq, grad, *options)

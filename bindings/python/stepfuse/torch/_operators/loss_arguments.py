@@ -1,40 +1,18 @@
-"""What cross-entropy and linear cross-entropy share."""
+"""Bringing the losses' arguments to the form of the raw operators."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse._indices import check_targets
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
-from stepfuse.torch._arguments import (
-    as_parameter,
-    check_report,
-    join_scalar,
-    new_counter,
-    split_scalar,
-)
-from stepfuse.torch._custom_op import fields
-from stepfuse.torch._launch import empty_floats, is_readable
+from stepfuse.torch._runtime.arguments import as_parameter, autocast, check_report, split_scalar
 
-Reduction = Literal["mean", "sum", "none"]
-
-# The first results of both forward operators.
-LOSS_RESULTS = "loss lse z_loss prediction invalid_count"
-
-
-class LossOptions(NamedTuple):
-    target: Tensor
-    class_weight: Tensor | None
-    token_weight: Tensor | None
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
-    z_loss_scale: float
-    softcap: float | None
-    denominator: float
-    denominator_tensor: Tensor | None
+_Optional = Tensor | None
+_LossOptions = tuple[
+    Tensor, _Optional, _Optional, int, float, float, float | None, str, float, _Optional
+]
 
 
 def loss_options(
@@ -48,8 +26,8 @@ def loss_options(
     z_loss_scale: float,
     softcap: float | None,
     denominator: float | Tensor | None,
-) -> tuple[Any, ...]:
-    """The public arguments in the order of `LossOptions`."""
+) -> _LossOptions:
+    """What both cross-entropy operators take, from `target` to `denominator`."""
     if target.is_floating_point():
         raise UnsupportedError(
             f"target has dtype {target.dtype}, expected class indices:"
@@ -67,43 +45,12 @@ def loss_options(
         as_parameter(weight, input),
         token_weight,
         ignore_index,
-        reduction,
         label_smoothing,
         z_loss_scale,
         softcap,
+        reduction,
         *split_scalar(denominator),
     )
-
-
-def loss_fields(options: Sequence[Any]) -> dict[str, Any]:
-    result = fields(LossOptions, options)
-    result["denominator"] = join_scalar(result["denominator"], result.pop("denominator_tensor"))
-    return result
-
-
-def loss_outputs(input: Tensor, reduction: str, reports: Sequence[bool]) -> dict[str, Any]:
-    """LOSS_RESULTS, by field. `reports` says which of the last three to make."""
-    tokens = input.shape[:-1]
-    reduced = reduction != "none"
-    return {
-        "loss" if reduced else "token_loss": empty_floats(input, () if reduced else tokens),
-        "lse": empty_floats(input, tokens),
-        "z_loss": empty_floats(input, ()) if reports[0] else None,
-        "prediction": input.new_empty(tokens, dtype=torch.int64) if reports[1] else None,
-        "invalid_count": new_counter(input, reports[2]),
-    }
-
-
-def refuse_invalid_targets(
-    name: str, inputs: dict[str, Any], vocab: int, reports: Sequence[bool], most: int | None = None
-) -> None:
-    """On the CPU, unless the caller is counting them. At `most` so many tokens may be kept."""
-    if not reports[2] and is_readable(inputs["target"]):
-        check_targets(name, inputs["target"], vocab, inputs["ignore_index"], most)
-
-
-def upstream_field(dloss: Tensor, reduction: str) -> dict[str, Any]:
-    return {"dtoken_loss" if reduction == "none" else "dloss": dloss}
 
 
 def wanted_reports(
@@ -132,10 +79,31 @@ def deliver(
     The operators do not write these themselves, since one that mutates cannot have a derivative.
     """
     if z_loss_out is not None:
-        z_loss_out.copy_(results[2])
+        z_loss_out.copy_(results[1])
     if prediction_out is not None:
         prediction_out.copy_(results[3])
     if invalid_count is not None:
         invalid_count.add_(results[4])
     loss: Tensor = results[0]
     return loss
+
+
+def kept_rows(row_mask: Tensor | None, labels: Tensor | None, ignore_index: int) -> Tensor | None:
+    """The library's row mask, from either way of giving it."""
+    if labels is None:
+        return row_mask
+    if row_mask is not None:
+        raise InvalidArgumentError("row_mask and labels are both given, expected at most one")
+    return labels != ignore_index
+
+
+def as_head(weight: Tensor) -> Tensor:
+    """As `autocast`, but the library rounds an fp32 weight itself."""
+    return weight if weight.dtype == torch.float32 else autocast(weight)
+
+
+def early_gradients(reduction: str, input: Tensor, *parameters: Tensor | None) -> list[bool]:
+    """Which of these tensors' gradients the forward pass should make."""
+    # fp16 gradients would underflow without the loss scale, which arrives only in backward.
+    one_pass = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
+    return [one_pass and t is not None and t.requires_grad for t in (input, *parameters)]

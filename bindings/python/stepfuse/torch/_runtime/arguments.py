@@ -70,20 +70,6 @@ def check_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def kept_rows(row_mask: Tensor | None, labels: Tensor | None, ignore_index: int) -> Tensor | None:
-    """The library's row mask, from either way of giving it."""
-    if labels is None:
-        return row_mask
-    if row_mask is not None:
-        raise InvalidArgumentError("row_mask and labels are both given, expected at most one")
-    return labels != ignore_index
-
-
-def new_counter(like: Tensor, wanted: bool) -> Tensor | None:
-    """A zero for the library to add invalid indices to."""
-    return like.new_zeros((), dtype=torch.int32) if wanted else None
-
-
 def promote(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both in the dtype that PyTorch's arithmetic on them would have."""
     if first.dtype == second.dtype:

@@ -1,0 +1,1 @@
+"""What every operator runs on: registration, autograd, launching and arguments."""

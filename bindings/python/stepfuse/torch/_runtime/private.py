@@ -1,0 +1,128 @@
+"""Every use of PyTorch's private names, so that a new release is checked in one place."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn.modules import module as every_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+disable_dynamo = _disable_dynamo
+foreach_add_ = torch._foreach_add_
+foreach_mul_ = torch._foreach_mul_
+# The qualified name of the function that `nn.Module.__call__` is.
+MODULE_CALL = "Module._wrapped_call_impl"
+
+
+def is_plain_eager(tensors: Iterable[object]) -> bool:
+    """Whether these are ordinary tensors (or None), and nothing traces or intercepts operators."""
+    if (
+        is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, other than a default device, is given PyTorch's functions to run."""
+    return (
+        not is_compiling()
+        and torch._C._is_torch_function_mode_enabled()
+        and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    )
+
+
+def is_exporting() -> bool:
+    """Under torch.compile, PyTorch 2.11's public `is_exporting` is always true."""
+    return torch.compiler._is_exporting_flag
+
+
+def in_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def needs_autograd(tensors: Sequence[Any]) -> bool:
+    """Whether a call on these tensors (or None) must be recorded, in either mode of AD."""
+    return (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    ) or forward_ad._current_level >= 0
+
+
+def may_be_recomputed() -> bool:
+    """Whether something handles the tensors saved for backward, as a checkpoint does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def replace_backward(node: Any, function: type[torch.autograd.Function]) -> None:
+    """Makes the autograd node of a Python function run this function's backward in its place."""
+    node._forward_cls = function
+
+
+def raw_stream(gpu: int) -> int:
+    """The current `cudaStream_t`, without the cost of making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and type(tensor) is not FakeTensor
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has values, and reading them waits for no GPU."""
+    return tensor.is_cpu and type(tensor) is not FakeTensor
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As a gradient is under `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    """Such a parameter does not say which ranks hold the rest of it."""
+    return getattr(param, "_fsdp_flattened", False) and torch.distributed.get_world_size() > 1
+
+
+def has_stock_linear() -> bool:
+    return nn.functional.linear is torch._C._nn.linear
+
+
+def has_no_hooks(module: nn.Module) -> bool:
+    """Neither its own, nor those of every module."""
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
