@@ -1,6 +1,7 @@
 // Small arithmetic that host and device code share.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -27,6 +28,8 @@ constexpr Integer round_up(Integer value, std::type_identity_t<Integer> multiple
   return ceil_div(value, multiple) * multiple;
 }
 
+// For a std::array, argument-dependent lookup picks std::bit_cast instead, which compiles to other
+// machine code. <bit> is included here so that every file makes the same choice.
 template <class To, class From>
 STEPFUSE_HOST_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
