@@ -10,6 +10,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "common/files.h"
@@ -50,7 +51,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   explicit Connection(asio::ip::tcp::socket socket) : socket_(std::move(socket)) {
     std::error_code ignored;
-    socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
+    std::ignore = socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
     socket_.non_blocking(true);
   }
 
@@ -79,7 +80,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // No handler is called after this.
   void close() {
     std::error_code ignored;
-    socket_.close(ignored);
+    std::ignore = socket_.close(ignored);
   }
 
  private:
