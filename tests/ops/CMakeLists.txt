@@ -3,7 +3,7 @@ add_executable(stepfuse-tests ${sources})
 target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main
   OpenMP::OpenMP_CXX)
 file(GLOB_RECURSE references *_reference.cpp)
-set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 # This reference is defined step by step, so a product must not be fused with a sum.
 set_property(SOURCE quantize/conv_rot_reference.cpp APPEND
   PROPERTY COMPILE_OPTIONS -ffp-contract=off)

@@ -8,7 +8,7 @@ target_link_libraries(stepfuse-test-support PUBLIC stepfuse GTest::gtest)
 # Tests take longer to optimise than to run, apart from the loops over every element.
 target_compile_options(stepfuse-test-support PUBLIC -O1)
 set_source_files_properties(accuracy.cpp memory.cpp number.cpp random.cpp
-  PROPERTIES COMPILE_OPTIONS -O2)
+  PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 
 if(STEPFUSE_CUDA)
   target_sources(stepfuse-test-support PRIVATE cuda_stream.cpp)
