@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 
 #include <algorithm>
 #include <limits>
@@ -25,9 +24,9 @@ Disk disk_of(const Path& folder) {
   }
   Disk disk{.device = status.st_dev};
   // Some network file systems report no size.
-  if (struct statvfs space = {}; statvfs(existing.c_str(), &space) == 0 && space.f_blocks > 0) {
-    disk.free_bytes = space.f_bavail * space.f_frsize;
-  }
+  std::error_code error;
+  const std::filesystem::space_info size = space(existing, error);
+  if (!error && size.capacity > 0) disk.free_bytes = size.available;
   return disk;
 }
 

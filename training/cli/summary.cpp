@@ -88,15 +88,18 @@ std::string output_text(const Job& job) {
                    options.keep_checkpoints > 0 ? times + "at the end and " : "");
 }
 
+// Estimates what the GPU's driver will report, which is more than the plan.
 void print_driver_count(const Job& job) {
-  const DriverOverhead overhead = driver_overhead(job.options, job.settings.ranks);
-  const size_t bytes = job.fitted.plan.total_bytes() + overhead.cuda_bytes + overhead.nccl_bytes;
-  print_row(
-      "driver",
-      formatted(
-          "about {} ({} bytes) by the driver's count: the plan, {} for CUDA{}",
-          byte_size_text(bytes), bytes, byte_size_text(overhead.cuda_bytes),
-          overhead.nccl_bytes > 0 ? ", " + byte_size_text(overhead.nccl_bytes) + " for NCCL" : ""));
+  // The context, loaded kernels and libraries' handles, as measured on Hopper with one rank.
+  constexpr size_t kCudaBytes = size_t{542} << 20U;
+  // NCCL's kernels and buffers for two ranks on loopback. They grow with the number of links.
+  constexpr size_t kNcclBytes = size_t{400} << 20U;
+  const bool nccl = job.settings.ranks > 1 && !job.options.projected_ranks;
+  const size_t bytes = job.fitted.plan.total_bytes() + kCudaBytes + (nccl ? kNcclBytes : 0);
+  print_row("driver",
+            formatted("about {} ({} bytes) by the driver's count: the plan, {} for CUDA{}",
+                      byte_size_text(bytes), bytes, byte_size_text(kCudaBytes),
+                      nccl ? ", " + byte_size_text(kNcclBytes) + " for NCCL" : ""));
 }
 
 }  // namespace

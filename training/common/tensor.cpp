@@ -1,5 +1,7 @@
 #include "common/tensor.h"
 
+#include <fmt/ranges.h>
+
 #include <functional>
 #include <numeric>
 #include <stdexcept>
@@ -23,11 +25,7 @@ size_t byte_count(DType dtype, const Shape& shape) {
   return element_count(shape) * stepfuse_dtype_size(dtype);
 }
 
-std::string shape_text(const Shape& shape) {
-  std::string sizes;
-  for (const int64_t size : shape) sizes += formatted("{}{}", sizes.empty() ? "" : ", ", size);
-  return formatted("[{}]", sizes);
-}
+std::string shape_text(const Shape& shape) { return formatted("[{}]", fmt::join(shape, ", ")); }
 
 Tensor::Tensor(void* memory, DType element_type, const Shape& sizes) : stepfuse_tensor{} {
   data = memory;

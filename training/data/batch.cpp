@@ -26,12 +26,12 @@ void Batch::read(const Dataset& dataset, const BatchShape& shape, const BatchSou
         shape.step_tokens() - std::count(targets.begin(), targets.end(), kIgnoredTarget);
   };
 
-  // Counting the others' targets here spares the step an exchange that the host must wait for.
-  const bool all_count =
+  // Each rank counts all ranks' targets itself, so that the host need not wait for an all-reduce.
+  const bool all_targets_kept =
       !source.ignored_token && !dataset.document_bounds() &&
       source.first_sequence + source.ranks * shape.step_sequences() <= source.end_sequence;
-  kept_targets = tokens = all_count ? (source.ranks - 1) * shape.step_tokens() : 0;
-  for (int rank = 0; !all_count && rank < source.ranks; ++rank) {
+  kept_targets = tokens = all_targets_kept ? (source.ranks - 1) * shape.step_tokens() : 0;
+  for (int rank = 0; !all_targets_kept && rank < source.ranks; ++rank) {
     if (rank != source.rank) read_share(rank);
   }
   read_share(source.rank);

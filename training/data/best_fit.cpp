@@ -18,7 +18,7 @@ BestFit::BestFit(const std::vector<Extent>& documents, int64_t seq_len) : seq_le
   std::stable_sort(pieces.begin(), pieces.end(),
                    [](const Extent& a, const Extent& b) { return a.count > b.count; });
 
-  std::set<std::pair<int64_t, size_t>> rooms;  // free places, and in which sequence
+  std::set<std::pair<int64_t, size_t>> rooms;  // a sequence's free space, and its index
   for (const Extent& piece : pieces) {
     auto room = rooms.lower_bound({piece.count, 0});
     if (room == rooms.end()) {

@@ -18,7 +18,7 @@ class BestFit {
 
   [[nodiscard]] int64_t sequences() const { return whole_sequences_ + std::ssize(shared_); }
   [[nodiscard]] std::vector<Extent> sequence(int64_t index) const;
-  // Those that are not one document's alone.
+  // The sequences that no single document fills.
   [[nodiscard]] const std::vector<std::vector<Extent>>& shared_sequences() const { return shared_; }
 
  private:

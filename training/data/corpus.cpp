@@ -10,9 +10,8 @@ namespace trainer {
 namespace {
 
 constexpr int64_t kSampledEndings = 4096;
-// A chat opens with a prompt and ends with a reply, so so much of its two ends tells it from a
-// text.
-constexpr int64_t kTellingTokens = 4096;
+// A chat opens with a prompt and ends with a reply, so its two ends are enough to recognise it.
+constexpr int64_t kTokensReadAtEachEnd = 4096;
 
 template <class Word>
 int64_t largest_word(std::string_view bytes, Word mask) {
@@ -111,7 +110,7 @@ bool Corpus::is_chat(const Extent& document) const {
     return documents_->token(document.first + place).trained;
   };
   const bool last = trained(document.count - 1);
-  for (int64_t place = 1; place < std::min(document.count, kTellingTokens); ++place) {
+  for (int64_t place = 1; place < std::min(document.count, kTokensReadAtEachEnd); ++place) {
     if (trained(place) != last || trained(document.count - place) != last) return true;
   }
   return false;
@@ -124,14 +123,14 @@ DocumentSurvey Corpus::survey(const Extent& members) const {
   file_.read([&] {
     for (int64_t index = 0; index < members.count; ++index) {
       const Extent document = documents_->document(members.first + index);
-      const int64_t places = document.count - 1;
-      const bool sampled = index % stride == 0 || places > survey.longest;
-      if (sampled && places > survey.longest_chat && is_chat(document))
-        survey.longest_chat = places;
-      survey.longest = std::max(survey.longest, places);
-      survey.places += places;
+      const int64_t inputs = document.count - 1;
+      const bool sampled = index % stride == 0 || inputs > survey.longest;
+      if (sampled && inputs > survey.longest_chat && is_chat(document))
+        survey.longest_chat = inputs;
+      survey.longest = std::max(survey.longest, inputs);
+      survey.inputs += inputs;
       if (index % ending_stride != 0) continue;
-      const DocumentFile::Token last = documents_->token(document.first + places);
+      const DocumentFile::Token last = documents_->token(document.first + inputs);
       if (last.trained) ++(is_chat(document) ? survey.chat_endings : survey.text_endings)[last.id];
     }
   });

@@ -14,16 +14,16 @@ namespace trainer {
 // What a run of documents holds. A chat is a document that is trained only in part: its replies
 // depend on its prompts, so it must not be cut.
 struct DocumentSurvey {
-  // In places of a sequence, which are one fewer than the tokens.
-  int64_t places = 0;
+  // These count input tokens: a document's last token is only a target.
+  int64_t inputs = 0;
   int64_t longest = 0;
   int64_t longest_chat = 0;
-  // Of a sample, how many documents end with each trained token.
+  // How many documents of a sample end with each trained token.
   std::map<int64_t, int64_t> chat_endings;
   std::map<int64_t, int64_t> text_endings;
 };
 
-// A data file of any kind. Opening it reads it through, so that its faults show before training.
+// A data file of any kind. Opening it scans it, so that damage is found before training.
 class Corpus : Immovable {
  public:
   explicit Corpus(
@@ -36,7 +36,7 @@ class Corpus : Immovable {
   }
   [[nodiscard]] const TokenFile* tokens() const { return tokens_ ? &*tokens_ : nullptr; }
 
-  // What tells these data from others, wherever the file lies.
+  // The size and checksum, which do not depend on the file's path.
   [[nodiscard]] std::string identity() const;
   [[nodiscard]] int64_t largest_token() const { return largest_token_; }
 

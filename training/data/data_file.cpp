@@ -118,7 +118,7 @@ void DataFile::check_unchanged() const {
   if (status.st_mtim.tv_sec == modified_.tv_sec && status.st_mtim.tv_nsec == modified_.tv_nsec) {
     return;
   }
-  // Clusters' users touch their files to keep them from being purged.
+  // A new time alone is no change: on clusters, users touch files to keep them from being purged.
   if (checksum_of_blocks([](size_t, std::string_view) {}, [] {}).value() != checksum_.value()) {
     fail("{} was changed while it was in use", path_.string());
   }

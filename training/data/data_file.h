@@ -23,7 +23,7 @@ class DataFile : Immovable {
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] std::string_view bytes() const { return mapping_.bytes(); }
 
-  // A scan reads one block in so many: 1 for a file of up to 4 GiB, so that start-up stays short.
+  // A scan reads every nth block, to keep start-up short. n is 1 for a file of up to 4 GiB.
   [[nodiscard]] size_t scan_stride() const;
   // Call it once, before read(). `on_progress` is called between parts of a large file.
   void scan(const Visitor& visit, const std::function<void()>& on_progress);

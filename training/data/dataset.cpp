@@ -4,7 +4,6 @@
 
 #include "common/error.h"
 #include "common/hash.h"
-#include "data/packed_dataset.h"
 
 namespace trainer {
 namespace {

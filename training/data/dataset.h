@@ -13,10 +13,10 @@
 
 namespace trainer {
 
-// The target of a token from which nothing is to be learnt.
+// A target that the loss ignores, like PyTorch's ignore_index.
 constexpr int64_t kIgnoredTarget = -100;
 
-// Each as long as a sequence.
+// Each span has --seq-len elements.
 struct Sequence {
   std::span<int64_t> inputs;
   std::span<int64_t> targets;
@@ -29,7 +29,7 @@ class Dataset : Immovable {
  public:
   virtual ~Dataset() = default;
   [[nodiscard]] virtual std::string description() const = 0;
-  // In an epoch, if there are epochs.
+  // The number in an epoch. Random data has no epochs.
   [[nodiscard]] virtual std::optional<int64_t> sequences() const { return {}; }
   // Given if sequences hold several documents.
   [[nodiscard]] virtual std::optional<DocumentBounds> document_bounds() const { return {}; }
@@ -47,6 +47,10 @@ Extent documents_of(const Corpus& corpus, Split split);
 // The corpus must outlive it.
 std::unique_ptr<Dataset> open_dataset(const Corpus& corpus, int64_t seq_len,
                                       const Order& order = {}, Split split = Split::kTraining);
+
+// Packs these of the corpus's documents, of which there is at least one, into sequences.
+std::unique_ptr<Dataset> pack_documents(const Corpus& corpus, Extent documents, int64_t seq_len,
+                                        const Order& order);
 
 // `source` names the data.
 [[noreturn]] void refuse_token(const std::string& source, int64_t token, int64_t vocab);

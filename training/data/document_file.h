@@ -37,7 +37,7 @@ class DocumentFile {
   // Of the tokenizer that made the file. Each is 0 if it is not known.
   [[nodiscard]] uint32_t tokenizer_checksum() const { return tokenizer_checksum_; }
   [[nodiscard]] uint32_t vocabulary_checksum() const { return vocabulary_checksum_; }
-  // That which the whole file should have, if its header tells.
+  // The expected checksum of the whole file, if the header has one.
   [[nodiscard]] std::optional<Checksum> file_checksum() const { return file_checksum_; }
   [[nodiscard]] Extent training_documents() const { return {0, training_}; }
   [[nodiscard]] Extent validation_documents() const { return {training_, validation_}; }

@@ -1,19 +1,18 @@
 // Documents are packed a window at a time, in an order that the seed picks once. Only each window's
 // number of sequences is kept, and a window is packed again when one of them is read.
-#include "data/packed_dataset.h"
-
 #include <algorithm>
 
 #include "common/text.h"
 #include "data/best_fit.h"
+#include "data/dataset.h"
 
 namespace trainer {
 namespace {
 
-// A window's last sequence is half empty on average, which in so many is under 1%.
+// A window's last sequence is half empty on average, which wastes under 1% of this many.
 constexpr int64_t kWindowSequences = 64;
 constexpr int64_t kLeastWindowDocuments = 256;
-// Padding is cut into documents of its own, and few of them are better.
+// Attention takes padding as extra documents. A minimum length keeps their number low.
 constexpr int64_t kLeastPaddingRun = 128;
 
 class PackedDataset final : public Dataset {
@@ -97,7 +96,7 @@ class PackedDataset final : public Dataset {
     return {members, seq_len_};
   }
 
-  // A sequence's documents, those of its padding included.
+  // How many documents a sequence has, counting those that its padding is cut into.
   [[nodiscard]] int64_t runs_in(const std::vector<Extent>& pieces) const {
     int64_t padding = seq_len_;
     for (const Extent& piece : pieces) padding -= piece.count;

@@ -15,7 +15,7 @@ namespace trainer {
 inline constexpr const char* kManifestFileName = "manifest.json";
 inline constexpr const char* kChecksumFileName = "manifest.crc32";
 
-// Values by name, as text that keeps every bit.
+// Values by name, as text that loses no precision.
 using Settings = std::map<std::string, std::string>;
 
 struct ShardRecord {
@@ -33,7 +33,7 @@ struct Manifest {
   std::string config_json;
   DType dtype = kF32;
   DType state_dtype = kF32;
-  Settings flags;  // those that shape the training, by name without the dashes
+  Settings flags;  // the recorded flags, by name without the dashes
   std::vector<ShardRecord> shards;
 };
 

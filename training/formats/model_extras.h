@@ -10,8 +10,8 @@
 
 namespace trainer {
 
-// Contents, by path within the folder. They are held from the start, so that the export needs
-// nothing of a folder that may have gone, or that it is about to replace.
+// Contents, by path within the folder. They are read at start-up, since by the time of the export
+// the folder may be gone, or may be the one to replace.
 using ModelExtras = std::map<Path, std::string>;
 
 inline constexpr size_t kMaxExtrasBytes = size_t{128} << 20U;

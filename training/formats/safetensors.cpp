@@ -1,7 +1,6 @@
 #include "formats/safetensors.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <optional>
 #include <set>
@@ -17,16 +16,11 @@ constexpr size_t kLengthBytes = 8;
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kIndexFileName = "model.safetensors.index.json";
 
-struct NamedDType {
-  const char* name;
-  DType dtype;
-};
-
-constexpr std::array<NamedDType, 3> kDTypes{{{"F32", kF32}, {"BF16", kBF16}, {"F16", kF16}}};
+const std::map<DType, const char*> kDTypeNames{{kF32, "F32"}, {kBF16, "BF16"}, {kF16, "F16"}};
 
 DType read_dtype(const Json& entry, const std::string& origin) {
-  for (const NamedDType& known : kDTypes) {
-    if (member(entry, "dtype") == known.name) return known.dtype;
+  for (const auto& [dtype, name] : kDTypeNames) {
+    if (member(entry, "dtype") == name) return dtype;
   }
   fail("{} has dtype {}; only F32, BF16 and F16 are supported", origin,
        member(entry, "dtype").dump());
@@ -147,12 +141,10 @@ std::string safetensors_header(const std::vector<TensorEntry>& tensors, const Me
   header[kMetadataKey]["format"] = "pt";
   size_t offset = 0;
   for (const TensorEntry& tensor : tensors) {
-    const auto* const named =
-        std::find_if(kDTypes.begin(), kDTypes.end(),
-                     [&](const NamedDType& known) { return known.dtype == tensor.dtype; });
     const size_t end = offset + byte_count(tensor.dtype, tensor.shape);
-    header[tensor.name] = {
-        {"dtype", named->name}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    header[tensor.name] = {{"dtype", kDTypeNames.at(tensor.dtype)},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, end}}};
     offset = end;
   }
 

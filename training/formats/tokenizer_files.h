@@ -19,7 +19,7 @@ class TokenizerFiles {
 
   [[nodiscard]] static bool any_in(const ModelExtras& extras);
 
-  // What tells this tokenizer from others. Saving its files again leaves it as it is.
+  // A checksum of the vocabulary, which does not change if the files are saved again.
   [[nodiscard]] std::string identity() const;
   // Whether it may be the tokenizer that a token file's header describes. 0 stands for unknown.
   [[nodiscard]] bool matches(uint32_t file_checksum, uint32_t vocabulary_checksum) const;

@@ -65,7 +65,7 @@ void identify_inputs(Job& job, Team& team, const std::function<void()>& on_progr
   job.identities = {
       {"data", identity_of(data)},
       {"model", job.model.identity(on_progress)},
-      {"tokenizer", data.survey.places > 0 ? job.model.tokenizer.identity() : "none"}};
+      {"tokenizer", data.survey.inputs > 0 ? job.model.tokenizer.identity() : "none"}};
   job.data_fingerprint = data.corpus ? fingerprint(data.corpus->file().bytes()) : "random tokens";
   require_agreement(team, named(job.identities));
 }

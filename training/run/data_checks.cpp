@@ -69,7 +69,7 @@ void check_data_suits_model(const JobData& data, const ModelSource& model, const
   }
 
   const DataPart& training = data.training_part;
-  if (training.survey.places > 0 && training.corpus->has_nothing_to_train()) {
+  if (training.survey.inputs > 0 && training.corpus->has_nothing_to_train()) {
     fail("{} has nothing to train on: no token of its training documents is marked as trained",
          options.data);
   }

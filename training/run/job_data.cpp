@@ -71,7 +71,7 @@ std::vector<const DataPart*> JobData::parts() const {
 }
 
 bool JobData::has_documents() const {
-  return training_part.survey.places > 0 || validation_part.survey.places > 0;
+  return training_part.survey.inputs > 0 || validation_part.survey.inputs > 0;
 }
 
 // Only the commonest of each kind, since a truncated reply may end with any token.
@@ -104,10 +104,10 @@ int64_t JobData::validation_interval(const Options& options) const {
 int64_t JobData::choose_seq_len(const Options& options, int ranks) const {
   const DocumentSurvey& survey = training_part.survey;
   int64_t seq_len = options.batch.seq_len;
-  if (survey.places == 0 || options.gave("--seq-len") || options.gave("--steps")) return seq_len;
+  if (survey.inputs == 0 || options.gave("--seq-len") || options.gave("--steps")) return seq_len;
   const int64_t least =
       std::max({kShortestDefaultSeqLen, survey.longest, validation_part.survey.longest});
-  const double tokens_per_row = epochs_of(options) * static_cast<double>(survey.places) /
+  const double tokens_per_row = epochs_of(options) * static_cast<double>(survey.inputs) /
                                 static_cast<double>(ranks * options.batch.step_sequences());
   while (seq_len / 2 >= least && tokens_per_row < kEnoughSteps * static_cast<double>(seq_len)) {
     seq_len /= 2;

@@ -5,13 +5,6 @@
 #include "common/text.h"
 
 namespace trainer {
-namespace {
-
-double tokens_per_second(int64_t tokens, double milliseconds) {
-  return static_cast<double>(tokens) * 1000 / milliseconds;
-}
-
-}  // namespace
 
 void ProgressPrinter::add(const StepReport& report) {
   ++taken_steps_;
@@ -39,8 +32,9 @@ void ProgressPrinter::add(const StepReport& report) {
       "step {:>{}}/{}  loss {}  grad norm {:6.3f}  lr {:.2e}  {:.1f} ms  {:.0f} tokens/s{}  "
       "{} left",
       report.step, std::to_string(steps_).size(), steps_, loss, report.grad_norm,
-      report.learning_rate, step_ms, tokens_per_second(window_.tokens, window_.milliseconds),
-      label_, duration_text(static_cast<double>(steps_ - report.step) * step_ms / 1000)));
+      report.learning_rate, step_ms,
+      static_cast<double>(window_.tokens) * 1000 / window_.milliseconds, label_,
+      duration_text(static_cast<double>(steps_ - report.step) * step_ms / 1000)));
   if (report.validation_loss) {
     print_line(formatted("step {:>{}}/{}  validation loss {:.4f}", report.step,
                          std::to_string(steps_).size(), steps_, *report.validation_loss));

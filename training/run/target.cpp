@@ -7,12 +7,7 @@
 namespace trainer {
 namespace {
 
-// The context, loaded kernels and libraries' handles, as measured on Hopper with one rank.
-constexpr size_t kCudaOverheadBytes = size_t{542} << 20U;
-// NCCL's kernels and buffers for two ranks on loopback. They grow with the number of links.
-constexpr size_t kNcclOverheadBytes = size_t{400} << 20U;
-
-// The ranks whose memory comes from the same place as this one's.
+// How many ranks share this rank's memory.
 size_t sharing_ranks(const Options& options, const Placement& place) {
   if (options.team.on_gpu && !options.team.share_gpu) return 1;
   return options.dry_run ? options.team.ranks.value_or(place.local_ranks) : place.local_ranks;
@@ -41,10 +36,6 @@ Target open_target(const Options& options, const Placement& place) {
   }
   if (!options.dry_run) fail("--device cuda: no usable GPU: {}", *obstacle);
   return {nullptr, formatted("a GPU that is not here ({})", *obstacle)};
-}
-
-DriverOverhead driver_overhead(const Options& options, int ranks) {
-  return {kCudaOverheadBytes, ranks > 1 && !options.projected_ranks ? kNcclOverheadBytes : 0};
 }
 
 MemoryLimits agree_on_limits(const Options& options, const Target& target, Team& team) {

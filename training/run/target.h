@@ -18,15 +18,7 @@ bool wants_gpu(const Options& options);
 
 Target open_target(const Options& options, const Placement& place);
 
-// What a GPU's driver counts beyond the plan.
-struct DriverOverhead {
-  size_t cuda_bytes = 0;
-  size_t nccl_bytes = 0;
-};
-
-DriverOverhead driver_overhead(const Options& options, int ranks);
-
-// The same on every rank, so that all make the same plan. Every rank must call it.
+// The smallest budget of any rank, so that all make the same plan. Every rank must call it.
 MemoryLimits agree_on_limits(const Options& options, const Target& target, Team& team);
 
 }  // namespace trainer
