@@ -5,7 +5,8 @@ from collections.abc import Callable
 import pytest
 import torch
 
-from reference_model import Problem, relative_error, weights_of
+from reference.models import relative_error
+from reference_model import Problem, weights_of
 from trainer_cli import Run, Tensors, Trajectory
 
 Solve = Callable[..., Run]
@@ -35,11 +36,19 @@ def assert_as_close_as_pytorchs_bf16(gradients: Tensors, problem: Problem) -> No
         assert relative_error(gradients[name], exact) <= 2 * noise, name
 
 
+def assert_gradients_match(actual: Tensors, expected: Tensors) -> None:
+    """The agreement of two correct fp32 gradients."""
+    for name, gradient in expected.items():
+        assert relative_error(actual[name], gradient) <= 1e-5, name
+
+
+def assert_same_bits(actual: Tensors, expected: Tensors) -> None:
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def assert_identical(actual: Trajectory, expected: Trajectory) -> None:
-    assert actual.losses == expected.losses
-    assert actual.grad_norms == expected.grad_norms
-    for name, weight in expected.weights.items():
-        assert torch.equal(actual.weights[name], weight), name
+    assert (actual.losses, actual.grad_norms) == (expected.losses, expected.grad_norms)
+    assert_same_bits(actual.weights, expected.weights)
 
 
 def first_gradients(solve: Solve, problem: Problem, **flags: object) -> Tensors:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from comparisons import Solve
 from documents import PackedProblem
 from jobs import Job
-from reference_model import Problem, random_model
+from reference_model import Problem, altered_copy, random_model
 from trainer_cli import SMALL, Run, invoke, train
 
 
@@ -36,9 +37,25 @@ def device(request: pytest.FixtureRequest, no_gpu: Callable[[str], None]) -> str
 
 
 @pytest.fixture
-def job(tmp_path: Path) -> Iterator[Job]:
-    with Job(tmp_path) as started:
-        yield started
+def job(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Job]:
+    """It runs on the test's `device`, or on the CPU if the test has none."""
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
+    started = Job(tmp_path, device)
+    yield started
+    started.kill()
+
+
+@pytest.fixture
+def text(tmp_path: Path) -> Path:
+    path = tmp_path / "text"
+    path.write_bytes(bytes(32 + index**2 % 89 for index in range(2**16)))
+    return path
+
+
+@pytest.fixture
+def model_folder(tied: Problem, tmp_path: Path) -> Path:
+    """A copy of the tied model's, for a test to change."""
+    return altered_copy(tied, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +91,7 @@ def problem(request: pytest.FixtureRequest) -> Problem:
 
 
 @pytest.fixture(scope="session")
-def solve(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Run]:
+def solve(tmp_path_factory: pytest.TempPathFactory) -> Solve:
     """Trains a problem with some of its flags changed. Tests that ask for one run share it."""
 
     @cache

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -17,7 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from trainer_cli import BINARY
+from trainer_cli import command_line
 
 SETTINGS = {
     "OMP_NUM_THREADS": "1",
@@ -45,6 +46,11 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.01)
 
 
+def pause(process: Process) -> None:
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
 def mpirun(*arguments: str) -> list[str]:
     if not shutil.which("mpirun"):
         pytest.skip("there is no mpirun")
@@ -62,20 +68,18 @@ def torchrun(ranks: int) -> list[str]:
 
 
 class Job:
-    """Its processes are known by a variable that they all inherit. Leaving the block kills them."""
+    """Its processes are known by a variable that they all inherit."""
 
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         self.folder = folder
+        self.output = folder / "run"
         self.device = device
         self.port = free_port()
         self.mark = uuid.uuid4().hex
         self.metrics = folder / f"{self.mark}.jsonl"
         self.logs: dict[Process, Path] = {}
 
-    def __enter__(self) -> "Job":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def kill(self) -> None:
         for member in self.processes():
             with suppress(psutil.NoSuchProcess):
                 member.kill()
@@ -88,9 +92,8 @@ class Job:
     ) -> Process:
         defaults = {"model": "tiny", "device": self.device, "dtype": "fp32", "seq_len": 8}
         defaults |= {"batch_size": 1, "steps": 3, "metrics": self.metrics}
-        command = [*launcher, str(BINARY), *(["--share-gpu"] if self.device == "cuda" else [])]
-        for name, value in (defaults | flags).items():
-            command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+        defaults |= {"share_gpu": True} if self.device == "cuda" else {}
+        command = [*launcher, *command_line(**defaults | flags)]
         environment = os.environ | SETTINGS | {"TEST_JOB": self.mark} | (variables or {})
         log = self.folder / f"{self.mark}-{len(self.logs)}.log"
         with log.open("w") as file:
@@ -101,10 +104,19 @@ class Job:
         self.logs[process] = log
         return process
 
+    def start_training(self, steps_taken: int = 1, **flags: object) -> Process:
+        """A run that has taken that many steps, and does not end by itself."""
+        process = self.start(steps=ENDLESS, **flags)
+        self.await_steps(steps_taken)
+        return process
+
     def start_rank(self, rank: int, of: int, **flags: object) -> Process:
         """With no launcher, so that nothing but the rank itself can end it."""
         variables = {"RANK": str(rank), "WORLD_SIZE": str(of)}
         return self.start(variables=variables, rendezvous=f"127.0.0.1:{self.port}", **flags)
+
+    def start_ranks(self, count: int, **flags: object) -> list[Process]:
+        return [self.start_rank(rank, of=count, **flags) for rank in range(count)]
 
     @contextmanager
     def held_in_training(self, **flags: object) -> Iterator[Process]:
@@ -127,11 +139,18 @@ class Job:
         assert status in statuses, log
         return log
 
+    def assert_all_fail(self, processes: Sequence[Process], pattern: str) -> None:
+        for process in processes:
+            assert re.search(pattern, self.outcome(process, 1))
+
     def losses(self) -> list[float]:
         whole_lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
         return [json.loads(line)["loss"] for line in whole_lines]
 
-    def await_step(self, step: int) -> None:
+    def await_steps(self, count: int) -> None:
+        """Waits for that many more steps."""
+        step = len(self.losses()) + count
+
         def reached() -> bool:
             assert all(process.poll() is None for process in self.logs), "the job ended early"
             return len(self.losses()) >= step

@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from trainer_cli import Tensors, Trajectory
+from reference.models import decay_groups, seeded_model
+from trainer_cli import Flags, Run, Tensors, Trajectory
 
 # A thread a core makes a model this small slower, above all with several test workers.
 torch.set_num_threads(1)
@@ -36,21 +38,17 @@ def write_token_file(path: Path, tokens: Sequence[int]) -> Path:
 
 def random_model(tied: bool, model_type: str = "qwen3", **changes: object) -> PreTrainedModel:
     """Its head size is not hidden / heads, no norm weight is 1, and no bias is 0."""
-    torch.manual_seed(0)
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 96,
         "intermediate_size": 160,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
         "head_dim": 64,
         "tie_word_embeddings": tied,
         "rms_norm_eps": 1e-5,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
         "pad_token_id": PAD_TOKEN,
     }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
+    model = seeded_model(model_type, **settings | changes)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(".bias"):
@@ -67,10 +65,6 @@ def weights_of(model: torch.nn.Module) -> Tensors:
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
-
-
 @dataclass
 class Reference(Trajectory):
     first_gradients: Tensors
@@ -84,7 +78,7 @@ class Problem:
         self.model.save_pretrained(folder / "model")
         # Skewed towards low ids, so that there is something to learn.
         self.tokens = (torch.rand(STEPS * SEQUENCES_A_STEP * SEQ_LEN + 1) ** 3 * VOCAB).long()
-        self.flags: dict[str, object] = {
+        self.flags: Flags = {
             "model": folder / "model",
             "data": write_token_file(folder / "tokens.bin", self.tokens.tolist()),
             "no_shuffle": True,
@@ -127,10 +121,7 @@ class Problem:
         working = copy.deepcopy(self.model)
         for parameter in working.parameters():
             parameter.data = parameter.data.to(dtype)
-        groups = [
-            {"params": [p for p in master.parameters() if p.dim() == rank], "weight_decay": decay}
-            for rank, decay in ((2, WEIGHT_DECAY), (1, 0.0))
-        ]
+        groups = decay_groups(list(master.parameters()), WEIGHT_DECAY)
         optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=1e-8)
 
         result = Reference([], [], weights_of(master), {})
@@ -151,8 +142,25 @@ class Problem:
         return result
 
 
-def altered_copy(problem: Problem, folder: Path, **config_changes: object) -> Path:
-    shutil.copytree(str(problem.flags["model"]), folder)
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | config_changes))
+def edit_config(folder: Path, *removed: str, **changes: object) -> Path:
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: config[key] for key in config if key not in removed}))
     return folder
+
+
+def altered_copy(problem: Problem, folder: Path, **config_changes: object) -> Path:
+    return edit_config(shutil.copytree(str(problem.flags["model"]), folder), **config_changes)
+
+
+def add_tensors(folder: Path, tensors: Tensors) -> None:
+    path = folder / "model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(stored | tensors, path)
+
+
+def load_export(run: Run) -> PreTrainedModel:
+    """transformers must find every weight that it expects, and no other."""
+    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
+    assert not any(report.values())
+    return model

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
-from jobs import ENDLESS, Job, wait_until
-from reference_model import Problem, relative_error, weights_of
+from comparisons import assert_identical, assert_same_bits
+from jobs import ENDLESS, Job, pause, wait_until
+from reference.models import relative_error
+from reference_model import Problem, load_export, weights_of
 from saved_state import (
     checkpoint,
     checkpoint_names,
@@ -24,28 +24,30 @@ from saved_state import (
     read_state,
     rewrite_manifest,
 )
-from trainer_cli import BINARY, SMALL, Run, Tensors, refusal, succeed, summary_row, train
+from trainer_cli import (
+    BINARY,
+    FIXTURES,
+    SMALL,
+    Flags,
+    Run,
+    placed,
+    read_metrics,
+    refusal,
+    succeed,
+    summary_row,
+    train,
+)
 
 # Written by the first release, on two ranks. It must never be regenerated.
-VERSION_1 = Path(__file__).parent / "fixtures/checkpoint-v1"
+VERSION_1 = FIXTURES / "checkpoint-v1"
 
 
-def on_ranks(ranks: int, device: str) -> dict[str, object]:
-    shared: dict[str, object] = {"share_gpu": True} if device == "cuda" else {}
-    return {"ranks": ranks, "device": device} | shared
-
-
-def assert_same_bits(actual: Tensors, expected: Tensors) -> None:
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, device: str) -> None:
+def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, text: Path, device: str) -> None:
     """An epoch has 33 sequences and a step takes 6, so one ends inside step 6."""
-    data = tmp_path / "text"
-    data.write_bytes(bytes(32 + index**2 % 89 for index in range(33 * 8 + 1)))
-    inputs = {"model": "tiny", "data": data, "save_every": 4, "keep_checkpoints": 3}
+    os.truncate(text, 33 * 8 + 1)
+    inputs = {"model": "tiny", "data": text, "save_every": 4, "keep_checkpoints": 3}
     recipe = {"seq_len": 8, "batch_size": 2, "steps": 12, "seed": 7, "dtype": "fp32"}
-    three = inputs | on_ranks(3, device)
+    three = inputs | placed(device, 3)
     straight = train(tmp_path / "straight", **three, **recipe)
 
     parts = tmp_path / "parts"
@@ -56,12 +58,11 @@ def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, device: str) -
     resumed = train(parts, resume=True, **three)
 
     assert [step["step"] for step in resumed.metrics] == list(range(1, 13))
-    assert (resumed.losses, resumed.grad_norms) == (straight.losses, straight.grad_norms)
+    assert_identical(resumed, straight)
     expected = read_state(checkpoint(tmp_path / "straight", 12))
     assert_same_bits(read_state(checkpoint(parts, 12)), expected)
-    assert_same_bits(resumed.weights, straight.weights)
 
-    on_two = train(fewer, resume=True, batch_size=3, **inputs, **on_ranks(2, device))
+    on_two = train(fewer, resume=True, batch_size=3, **inputs, **placed(device, 2))
     assert on_two.losses == pytest.approx(straight.losses, rel=1e-5)
     assert on_two.grad_norms == pytest.approx(straight.grad_norms, rel=1e-5)
     for name, tensor in read_state(checkpoint(fewer, 12)).items():
@@ -86,14 +87,13 @@ def test_a_resume_keeps_its_dtypes_and_its_rounding(
 def test_tied_embeddings_stay_one_parameter_on_several_ranks(
     tied: Problem, tmp_path: Path, device: str
 ) -> None:
-    flags = tied.flags | on_ranks(2, device) | {"batch_size": 2}
+    flags = tied.flags | placed(device, 2) | {"batch_size": 2}
     succeed(output=tmp_path, metrics=tmp_path / "metrics.jsonl", stop_after=3, **flags)
     assert not any("lm_head" in name for name in read_state(checkpoint(tmp_path, 3)))
     run = train(tmp_path, resume=True, **flags)
     assert run.grad_norms == pytest.approx(tied.reference.grad_norms, rel=1e-5)
 
-    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
-    assert not any(report.values())
+    model = load_export(run)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     for name, weight in weights_of(model).items():
         assert relative_error(weight, tied.reference.weights[name]) < 1e-4, name
@@ -165,10 +165,9 @@ def test_a_later_format_is_refused_rather_than_passed_over(output: Path) -> None
     assert "has format version 2" in refusal(output=output, resume=True, **SMALL)
 
 
-def test_a_kill_during_a_save_costs_only_that_save(tmp_path: Path) -> None:
+def test_a_kill_during_a_save_costs_only_that_save(job: Job, tmp_path: Path) -> None:
     def paused_in_a_save() -> bool:
-        process.send_signal(signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
+        pause(process)
         if any(tmp_path.glob("checkpoints/*.partial/*.safetensors")):
             return True
         process.send_signal(signal.SIGCONT)
@@ -176,57 +175,33 @@ def test_a_kill_during_a_save_costs_only_that_save(tmp_path: Path) -> None:
 
     flags = SMALL | {"steps": ENDLESS, "save_every": 1, "keep_checkpoints": 1000}
     flags |= {"output": tmp_path, "metrics": tmp_path / "metrics.jsonl"}
-    with Job(tmp_path) as job:
-        process = job.start(variables=None, launcher=(), **flags)
-        wait_until(checkpoint(tmp_path, 1).exists, "a checkpoint")
-        wait_until(paused_in_a_save, "a save")
+    process = job.start(**flags)
+    wait_until(checkpoint(tmp_path, 1).exists, "a checkpoint")
+    wait_until(paused_in_a_save, "a save")
+    job.kill()
     *whole, debris = checkpoint_names(tmp_path)
     assert debris == f"step-{len(whole) + 1:08}.partial"
 
     succeed(resume=True, stop_after=len(whole) + 1, **flags)
     assert checkpoint_names(tmp_path) == [*whole, debris.removesuffix(".partial")]
-    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in lines] == list(range(1, len(whole) + 2))
+    metrics = read_metrics(tmp_path / "metrics.jsonl")
+    assert [step["step"] for step in metrics] == list(range(1, len(whole) + 2))
 
 
 def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(
-    tmp_path: Path,
+    job: Job, tmp_path: Path
 ) -> None:
-    with Job(tmp_path) as job:
-        ranks = [
-            job.start_rank(rank, of=2, output=tmp_path, save_every=2, steps=ENDLESS)
-            for rank in range(2)
-        ]
-        job.await_step(3)
-        resource.prlimit(ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
-        for rank, process in enumerate(ranks):
-            log = job.outcome(process, 1)
-            assert f"stepfuse-train: rank {rank}: cannot write" in log
-            assert "rank-00001-of-00002.safetensors: File too large" in log
+    ranks = job.start_ranks(2, output=tmp_path, save_every=2, steps=ENDLESS)
+    job.await_steps(3)
+    resource.prlimit(ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    for rank, process in enumerate(ranks):
+        log = job.outcome(process, 1)
+        assert f"stepfuse-train: rank {rank}: cannot write" in log
+        assert "rank-00001-of-00002.safetensors: File too large" in log
     latest = checkpoint_names(tmp_path)[-1]
     assert not latest.endswith(".partial")
-    assert latest in summary_row(
-        succeed(output=tmp_path, resume=True, dry_run=True, **SMALL), "resume"
-    )
-
-
-@pytest.mark.parametrize(("number", "rank"), [(signal.SIGINT, None), (signal.SIGTERM, 1)])
-def test_a_signal_saves_and_stops_all_ranks_at_one_step(
-    tmp_path: Path, number: signal.Signals, rank: int | None
-) -> None:
-    with Job(tmp_path) as job:
-        launcher = job.start(output=tmp_path, ranks=2, steps=ENDLESS)
-        job.await_step(1)
-        assert "another run is writing" in refusal(output=tmp_path, **SMALL)
-        if rank is None:
-            launcher.send_signal(number)
-        else:
-            job.signal_rank(rank, number)
-        log = job.outcome(launcher, 0)
-        step = len(job.losses())
-    assert f"stopped at step {step}" in log
-    assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name]
-    assert read_manifest(checkpoint(tmp_path, step))["updates_made"] == step
+    log = succeed(output=tmp_path, resume=True, dry_run=True, **SMALL)
+    assert latest in summary_row(log, "resume")
 
 
 @pytest.mark.parametrize(
@@ -244,15 +219,14 @@ def test_a_signal_saves_and_stops_all_ranks_at_one_step(
     ],
 )
 def test_resuming_as_another_run_is_refused_by_name(
-    finished: Run, change: dict[str, object], message: str
+    finished: Run, change: Flags, message: str
 ) -> None:
     assert message in refusal(output=finished.model_folder.parent, resume=True, **SMALL | change)
 
 
-def test_ranks_with_different_settings_say_which(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        for process in [job.start_rank(rank, of=2, seed=rank) for rank in range(2)]:
-            assert "--seed is 0 on rank 0, but 1 on rank 1" in job.outcome(process, 1)
+def test_ranks_with_different_settings_say_which(job: Job) -> None:
+    ranks = [job.start_rank(rank, of=2, seed=rank) for rank in range(2)]
+    job.assert_all_fail(ranks, "--seed is 0 on rank 0, but 1 on rank 1")
 
 
 def test_a_run_can_be_made_longer(output: Path) -> None:
@@ -266,15 +240,12 @@ def test_a_run_can_be_made_longer(output: Path) -> None:
 
 
 def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
-    finished: Run, output: Path, tmp_path: Path
+    job: Job, finished: Run, output: Path
 ) -> None:
     before = contents_of(output / "model")
-    with Job(tmp_path) as job:
-        with job.held_in_training(
-            output=output, resume=True, steps=7, keep_checkpoints=0
-        ) as process:
-            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
-        assert "model.safetensors: File too large" in job.outcome(process, 1)
+    with job.held_in_training(output=output, resume=True, steps=7, keep_checkpoints=0) as process:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
+    assert "model.safetensors: File too large" in job.outcome(process, 1)
     assert contents_of(output / "model") == before
 
     shutil.rmtree(output / "model")
@@ -299,9 +270,7 @@ def test_a_resume_saves_as_often_and_keeps_as_many_checkpoints_as_before(tmp_pat
 
 def test_overwrite_deletes_nothing_for_a_run_that_cannot_start(output: Path) -> None:
     before = checkpoint_names(output)
-    assert "metrics" in refusal(
-        output=output, overwrite=True, metrics=output / "a/metrics", **SMALL
-    )
+    assert "metrics" in refusal(output=output, overwrite=True, metrics="absent/metrics", **SMALL)
     assert checkpoint_names(output) == before
 
 

@@ -1,6 +1,5 @@
 """Presets, reports, memory budgets and bad input."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -8,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from trainer_cli import REPOSITORY, invoke, planned_bytes, refusal, succeed, summary_row, train
+from trainer_cli import (
+    REPOSITORY,
+    invoke,
+    planned_bytes,
+    read_metrics,
+    refusal,
+    succeed,
+    summary_row,
+    train,
+)
 
 TINY = {"model": "tiny", "device": "cpu", "seq_len": 32, "batch_size": 4, "steps": 2}
 
@@ -61,7 +69,7 @@ def test_a_projection_is_labelled(tmp_path: Path) -> None:
     log = succeed(project_ranks=4, metrics=tmp_path / "metrics", **TINY)
     assert "a projection" in summary_row(log, "ranks")
     assert "tokens/s (projected)" in log
-    step = json.loads((tmp_path / "metrics").read_text().splitlines()[0])
+    step = read_metrics(tmp_path / "metrics")[0]
     assert step["projected_ranks"] == 4
     assert step["tokens_per_s"] == pytest.approx(4 * 128 * 1000 / step["step_ms"])
 

@@ -1,6 +1,7 @@
 """The order in which a token file's documents are taken."""
 
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,16 @@ import pytest
 from comparisons import Solve, assert_identical, assert_matches
 from documents import PackedProblem, mean_loss, places, random_documents, write_documents
 from reference_model import Problem
-from trainer_cli import placed, refusal, sequences_an_epoch, succeed, train, train_in_two_parts
+from trainer_cli import (
+    SMALL,
+    Flags,
+    divided,
+    refusal,
+    sequences_an_epoch,
+    succeed,
+    train,
+    train_in_two_parts,
+)
 
 # Seven are longer than half a sequence, and the rest fit beside them.
 DOCUMENTS = random_documents([18, 5, 19, 20, 3, 21, 7, 22, 2, 23, 24, 6, 4], trained_share=1)
@@ -17,7 +27,7 @@ TARGETS = places(DOCUMENTS)
 
 
 @pytest.fixture(scope="module")
-def flags(tmp_path_factory: pytest.TempPathFactory, untied: Problem) -> dict[str, object]:
+def flags(tmp_path_factory: pytest.TempPathFactory, untied: Problem) -> Flags:
     data = write_documents(tmp_path_factory.mktemp("epochs") / "tokens.bin", DOCUMENTS)
     return {"model": untied.flags["model"], "data": data, "device": "cpu", "seq_len": 32}
 
@@ -27,7 +37,7 @@ def epochs_of(values: list[float]) -> list[list[float]]:
 
 
 def test_each_epoch_takes_every_document_once_in_a_new_order(
-    tmp_path: Path, untied: Problem, flags: dict[str, object]
+    tmp_path: Path, untied: Problem, flags: Flags
 ) -> None:
     """With no update, a loss tells which sequence a step took."""
     run = train(tmp_path, epochs=3, lr=0, **flags)
@@ -44,7 +54,7 @@ def test_each_epoch_takes_every_document_once_in_a_new_order(
 
 
 def test_the_order_follows_the_seed_unless_nothing_is_shuffled(
-    tmp_path: Path, flags: dict[str, object]
+    tmp_path: Path, flags: Flags
 ) -> None:
     def losses(**changes: object) -> list[float]:
         return train(tmp_path, overwrite=True, epochs=2, lr=0, **flags, **changes).losses
@@ -56,11 +66,10 @@ def test_the_order_follows_the_seed_unless_nothing_is_shuffled(
 
 @pytest.mark.parametrize(("ranks", "grad_accum"), [(1, 3), (2, 1), (3, 2)])
 def test_the_order_does_not_depend_on_how_a_step_is_cut(
-    solve: Solve, packed: PackedProblem, flags: dict[str, object], ranks: int, grad_accum: int
+    solve: Solve, packed: PackedProblem, flags: Flags, ranks: int, grad_accum: int
 ) -> None:
     whole = solve(packed, **flags, batch_size=6, validate_every=0)
-    cut = {"batch_size": 6 // (ranks * grad_accum), "grad_accum": grad_accum}
-    run = solve(packed, **flags | placed("cpu", ranks), **cut)
+    run = solve(packed, **flags | divided(6, "cpu", ranks, grad_accum))
     assert_matches(run, whole)
     assert run.step_tokens == whole.step_tokens
 
@@ -77,22 +86,20 @@ def test_speed_counts_masked_tokens_but_not_padding(solve: Solve, packed: Packed
     [(1, 1, 1, 1), (2, 2, 1, 1), (1.5, 2, 1, 1), (0.01, 1, 1, 1), (10, 2, 3, 2)],
 )
 def test_epochs_set_the_steps(
-    flags: dict[str, object], epochs: float, batch_size: int, grad_accum: int, ranks: int
+    flags: Flags, epochs: float, batch_size: int, grad_accum: int, ranks: int
 ) -> None:
     cut = {"batch_size": batch_size, "grad_accum": grad_accum, "ranks": ranks}
     steps = math.ceil(epochs * SEQUENCES / (batch_size * grad_accum * ranks))
     assert f"schedule   {steps} step" in succeed(dry_run=True, epochs=epochs, **flags, **cut)
 
 
-def test_epochs_that_come_to_a_whole_step_are_not_rounded_up(tmp_path: Path) -> None:
+def test_epochs_that_come_to_a_whole_step_are_not_rounded_up(text: Path) -> None:
     """In floating point, 1.1 times 50 is a little over 55."""
-    data = tmp_path / "text"
-    data.write_bytes(b"a" * (50 * 8 + 1))
-    flags = {"model": "tiny", "device": "cpu", "data": data, "seq_len": 8, "batch_size": 1}
-    assert "schedule   55 steps" in succeed(dry_run=True, epochs=1.1, **flags)
+    os.truncate(text, 50 * 8 + 1)
+    assert "schedule   55 steps" in succeed(dry_run=True, epochs=1.1, data=text, **SMALL)
 
 
-def test_epochs_that_mean_nothing_are_refused(flags: dict[str, object]) -> None:
+def test_epochs_that_mean_nothing_are_refused(flags: Flags) -> None:
     assert "excludes" in refusal(epochs=1, steps=5, **flags)
     assert "--epochs" in refusal(epochs=-1, **flags)
     assert "--epochs" in refusal(epochs=1, model="tiny", device="cpu")
@@ -100,7 +107,7 @@ def test_epochs_that_mean_nothing_are_refused(flags: dict[str, object]) -> None:
 
 @pytest.mark.parametrize("length", [{"steps": 7}, {"epochs": 2}], ids=["steps", "epochs"])
 def test_a_resume_across_an_epochs_end_is_exact(
-    tmp_path: Path, flags: dict[str, object], length: dict[str, object]
+    tmp_path: Path, flags: Flags, length: Flags
 ) -> None:
     """The first epoch ends inside step 4."""
     flags = flags | {"batch_size": 2}
@@ -113,12 +120,12 @@ def test_a_resume_across_an_epochs_end_is_exact(
     assert_identical(train(parts, resume=True, **flags), straight)
 
 
-def test_a_resume_can_add_epochs(tmp_path: Path, flags: dict[str, object]) -> None:
+def test_a_resume_can_add_epochs(tmp_path: Path, flags: Flags) -> None:
     train(tmp_path, epochs=1, save_every=100, **flags)
     assert len(train(tmp_path, epochs=2, resume=True, **flags).losses) == 2 * SEQUENCES
 
 
-def test_a_resume_on_other_documents_is_refused(tmp_path: Path, flags: dict[str, object]) -> None:
+def test_a_resume_on_other_documents_is_refused(tmp_path: Path, flags: Flags) -> None:
     succeed(output=tmp_path, steps=4, stop_after=2, **flags)
     masked = [DOCUMENTS[0].trained_at(3), *DOCUMENTS[1:]]
     other = write_documents(tmp_path / "other.bin", masked)

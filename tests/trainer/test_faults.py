@@ -1,9 +1,8 @@
-"""A rank that dies, stalls or never joins ends the job; a signal stops it in good order."""
+"""A rank that dies, stalls or never joins ends the job."""
 
 import re
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,8 @@ TIMEOUT = {"cpu": 2, "cuda": 8}
 
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_never_joins(job: Job, absent: int) -> None:
-    for process in [job.start_rank(rank, of=3, timeout=1) for rank in {0, 1, 2} - {absent}]:
-        assert re.search(f"start-up: .*rank {absent} never joined", job.outcome(process, 1))
+    ranks = [job.start_rank(rank, of=3, timeout=1) for rank in {0, 1, 2} - {absent}]
+    job.assert_all_fail(ranks, f"start-up: .*rank {absent} never joined")
 
 
 def test_a_rank_never_reaches_mpi_init(job: Job) -> None:
@@ -26,45 +25,38 @@ def test_a_rank_never_reaches_mpi_init(job: Job) -> None:
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_dead_rank_is_noticed_at_once(job: Job, victim: int) -> None:
-    ranks = [job.start_rank(rank, of=3, steps=ENDLESS) for rank in range(3)]
-    job.await_step(3)
+    ranks = job.start_ranks(3, steps=ENDLESS)
+    job.await_steps(3)
     ranks.pop(victim).kill()
-    for process in ranks:
-        assert re.search(rf"step \d+: rank {victim} has exited", job.outcome(process, 1))
+    job.assert_all_fail(ranks, rf"step \d+: rank {victim} has exited")
 
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_paused_rank_is_named_at_the_deadline(job: Job, victim: int) -> None:
-    ranks = [job.start_rank(rank, of=3, steps=ENDLESS, timeout=2) for rank in range(3)]
-    job.await_step(3)
+    ranks = job.start_ranks(3, steps=ENDLESS, timeout=2)
+    job.await_steps(3)
     ranks.pop(victim).send_signal(signal.SIGSTOP)
     paused = time.monotonic()
-    for process in ranks:
-        log = job.outcome(process, 1)
-        assert re.search(rf"step \d+: timed out after 2 s.*no answer from rank {victim}", log)
+    job.assert_all_fail(ranks, rf"step \d+: timed out after 2 s.*no answer from rank {victim}")
     assert 1 < time.monotonic() - paused < 10
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
 def test_the_launcher_leaves_nothing_after_a_fault(
-    tmp_path: Path, device: str, fault: signal.Signals
+    job: Job, device: str, fault: signal.Signals
 ) -> None:
-    with Job(tmp_path, device) as job:
-        timeout = TIMEOUT[device] if fault == signal.SIGSTOP else 600
-        launcher = job.start(ranks=2, steps=ENDLESS, timeout=timeout)
-        job.await_step(3)
-        job.signal_rank(1, fault)
-        assert re.search(r"rank 0: step \d+: .*rank 1", job.outcome(launcher, 1))
-        assert not job.processes()
+    timeout = TIMEOUT[device] if fault == signal.SIGSTOP else 600
+    launcher = job.start_training(steps_taken=3, ranks=2, timeout=timeout)
+    job.signal_rank(1, fault)
+    assert re.search(r"rank 0: step \d+: .*rank 1", job.outcome(launcher, 1))
+    assert not job.processes()
 
 
-def test_a_killed_launcher_takes_even_a_paused_rank_along(tmp_path: Path, device: str) -> None:
-    with Job(tmp_path, device) as job:
-        launcher = job.start(ranks=2, steps=ENDLESS)
-        job.await_step(1)
-        job.signal_rank(1, signal.SIGSTOP)
-        launcher.kill()
-        wait_until(lambda: not job.processes(), "the ranks to go")
+def test_a_killed_launcher_takes_even_a_paused_rank_along(job: Job, device: str) -> None:
+    launcher = job.start_training(ranks=2)
+    job.signal_rank(1, signal.SIGSTOP)
+    launcher.kill()
+    wait_until(lambda: not job.processes(), "the ranks to go")
 
 
 def test_one_ranks_own_failure_ends_the_job(job: Job) -> None:
@@ -72,28 +64,6 @@ def test_one_ranks_own_failure_ends_the_job(job: Job) -> None:
     failing = job.start_rank(1, of=2, data=job.folder / "missing.txt")
     assert "missing.txt" in job.outcome(failing, 1)
     assert re.search(r"rank 0: .*rank 1", job.outcome(healthy, 1))
-
-
-def assert_saved_and_stopped(job: Job, log: str) -> None:
-    step = len(job.losses())
-    assert f"stopped at step {step}" in log
-    assert (job.folder / f"run/checkpoints/step-{step:08}").is_dir()
-    assert not job.processes()
-
-
-def test_a_signal_to_the_launcher_saves_and_stops(tmp_path: Path, device: str) -> None:
-    with Job(tmp_path, device) as job:
-        launcher = job.start(ranks=2, steps=ENDLESS, output=tmp_path / "run")
-        job.await_step(2)
-        launcher.send_signal(signal.SIGINT)
-        assert_saved_and_stopped(job, job.outcome(launcher, 0))
-
-
-def test_a_signal_to_one_rank_saves_and_stops(job: Job) -> None:
-    launcher = job.start(ranks=3, steps=ENDLESS, output=job.folder / "run")
-    job.await_step(2)
-    job.signal_rank(2, signal.SIGTERM)
-    assert_saved_and_stopped(job, job.outcome(launcher, 0))
 
 
 def test_a_signal_ends_the_wait_for_other_ranks(job: Job) -> None:

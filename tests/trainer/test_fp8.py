@@ -9,17 +9,17 @@ import torch
 from comparisons import assert_identical
 from documents import random_documents, write_documents
 from reference_model import random_model
-from trainer_cli import placed, refusal, train, train_in_two_parts
+from trainer_cli import FIXTURES, Flags, placed, refusal, train, train_in_two_parts
 
 
 @pytest.fixture
-def flags(device: str) -> dict[str, object]:
-    text = Path(__file__).parent / "fixtures/checkpoint-v1/text"
+def flags(device: str) -> Flags:
+    text = FIXTURES / "checkpoint-v1/text"
     common = {"model": "tiny", "dtype": "bf16", "seq_len": 16, "batch_size": 2, "steps": 4}
     return common | {"data": text, "device": device, "deterministic": True}
 
 
-def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: dict[str, object]) -> None:
+def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: Flags) -> None:
     plain, fp8 = train(tmp_path / "plain", **flags), train(tmp_path / "fp8", fp8=True, **flags)
     assert "FP8" in fp8.log
     assert "FP8" not in plain.log
@@ -30,9 +30,7 @@ def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: dict[str, objec
 
 
 @pytest.mark.parametrize("recompute", ["mlp", "all"])
-def test_recompute_and_resume_change_no_bit(
-    tmp_path: Path, flags: dict[str, object], recompute: str
-) -> None:
+def test_recompute_and_resume_change_no_bit(tmp_path: Path, flags: Flags, recompute: str) -> None:
     straight = train(tmp_path / "straight", fp8=True, **flags)
     options = {"recompute": recompute, "poison_memory": True}
     assert_identical(
@@ -40,9 +38,7 @@ def test_recompute_and_resume_change_no_bit(
     )
 
 
-def test_ranks_quantise_as_micro_batches_do(
-    tmp_path: Path, flags: dict[str, object], device: str
-) -> None:
+def test_ranks_quantise_as_micro_batches_do(tmp_path: Path, flags: Flags, device: str) -> None:
     tokens = write_documents(
         tmp_path / "tokens", random_documents([5, 9, 17, 3, 12] * 8, vocab=256)
     )
@@ -54,12 +50,10 @@ def test_ranks_quantise_as_micro_batches_do(
 
 
 @pytest.mark.parametrize("outlier", [0, 1e6])
-def test_zeros_and_an_outlier_give_no_nan(
-    tmp_path: Path, flags: dict[str, object], outlier: float
-) -> None:
+def test_zeros_and_an_outlier_give_no_nan(tmp_path: Path, flags: Flags, outlier: float) -> None:
     model = random_model(tied=False)
     with torch.no_grad():
-        # Of the first block's factors, this makes inputs and gradients zero too.
+        # This also zeroes the inputs and gradients of the first block's products.
         for layer in model.model.layers[0].modules():
             if isinstance(layer, torch.nn.Linear):
                 layer.weight.zero_()

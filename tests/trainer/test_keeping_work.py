@@ -7,21 +7,15 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from documents import random_documents, write_documents
-from jobs import ENDLESS, Job, wait_until
+from jobs import ENDLESS, Job, Process, pause, wait_until
 from saved_state import checkpoint, checkpoint_names, contents_of, read_manifest, read_state
-from trainer_cli import BINARY, SMALL, invoke, refusal, succeed, summary_row, train
-
-
-@pytest.fixture
-def text(tmp_path: Path) -> Path:
-    path = tmp_path / "text"
-    path.write_bytes(bytes(32 + index**2 % 89 for index in range(2**16)))
-    return path
+from trainer_cli import SMALL, Flags, command_line, invoke, refusal, succeed, summary_row, train
 
 
 def latest_step(output: Path) -> int:
@@ -54,69 +48,76 @@ def test_by_default_a_checkpoint_is_saved_every_15_minutes_and_at_the_end(tmp_pa
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_clock_saves_a_run_that_is_then_killed(tmp_path: Path, device: str, ranks: int) -> None:
-    output = tmp_path / "run"
-    with Job(tmp_path, device) as job:
-        job.start(output=output, ranks=ranks, steps=ENDLESS, save_minutes=0.005)
-        wait_until(lambda: any(output.glob("checkpoints/step-????????")), "a checkpoint")
-    log = succeed(output=output, resume=True, dry_run=True, **SMALL)
+def test_the_clock_saves_a_run_that_is_then_killed(job: Job, device: str, ranks: int) -> None:
+    job.start(output=job.output, ranks=ranks, steps=ENDLESS, save_minutes=0.005)
+    wait_until(lambda: any(job.output.glob("checkpoints/step-????????")), "a checkpoint")
+    job.kill()
+    log = succeed(output=job.output, resume=True, dry_run=True, **SMALL)
     assert re.search(r"after step [1-9]", summary_row(log, "resume"))
     assert "every 0.005 minutes" in summary_row(log, "output")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
-def test_a_hangup_or_a_schedulers_warning_saves(tmp_path: Path, name: str, ranks: int) -> None:
-    with Job(tmp_path) as job:
-        process = job.start(output=tmp_path / "run", ranks=ranks, steps=ENDLESS)
-        job.await_step(1)
-        process.send_signal(signal.Signals[name])
-        log = job.outcome(process, 0)
-        assert log.count("stopping after the step in hand") == 1
-        assert latest_step(tmp_path / "run") == len(job.losses())
+@pytest.mark.parametrize(
+    ("device", "ranks", "name", "rank"),
+    [
+        *product(["cpu", "cuda"], [2], ["SIGINT"], [None]),
+        *product(["cpu"], [1, 2], ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"], [None]),
+        ("cpu", 2, "SIGTERM", 1),
+        ("cpu", 3, "SIGTERM", 2),
+    ],
+    indirect=["device"],
+)
+def test_a_signal_saves_and_stops_all_ranks_at_one_step(
+    job: Job, device: str, ranks: int, name: str, rank: int | None
+) -> None:
+    """With no rank named, the signal goes to the launcher."""
+    launcher = job.start_training(output=job.output, ranks=ranks)
+    if rank is None:
+        launcher.send_signal(signal.Signals[name])
+    else:
+        job.signal_rank(rank, signal.Signals[name])
+    log, step = job.outcome(launcher, 0), len(job.losses())
+    assert not job.processes()
+    assert rank or log.count("stopping after the step in hand") == 1
+    assert f"stopped at step {step}" in log
+    assert checkpoint_names(job.output) == [checkpoint(job.output, step).name]
+    manifest = read_manifest(checkpoint(job.output, step))
+    assert manifest["step"] == manifest["updates_made"] == step
 
 
-def test_under_nohup_a_hangup_stops_nothing(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        process = job.start(["nohup"], steps=ENDLESS)
-        job.await_step(1)
-        process.send_signal(signal.SIGHUP)
-        job.await_step(len(job.losses()) + 5)
-        assert process.poll() is None
+def test_under_nohup_a_hangup_stops_nothing(job: Job) -> None:
+    process = job.start_training(launcher=["nohup"])
+    process.send_signal(signal.SIGHUP)
+    job.await_steps(5)
+    assert process.poll() is None
 
 
-def test_a_stop_takes_only_the_step_in_hand(tmp_path: Path) -> None:
+def test_a_stop_takes_only_the_step_in_hand(job: Job) -> None:
     """The process is paused, so the step in hand is known."""
-    with Job(tmp_path) as job:
-        process = job.start(output=tmp_path / "run", steps=ENDLESS, seq_len=128, batch_size=8)
-        job.await_step(2)
-        process.send_signal(signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
-        in_hand = len(job.losses()) + 1
-        process.send_signal(signal.SIGTERM)
-        process.send_signal(signal.SIGCONT)
-        job.outcome(process, 0)
-    assert in_hand - 1 <= latest_step(tmp_path / "run") <= in_hand
+    process = job.start_training(steps_taken=2, output=job.output, seq_len=128, batch_size=8)
+    pause(process)
+    in_hand = len(job.losses()) + 1
+    process.send_signal(signal.SIGTERM)
+    process.send_signal(signal.SIGCONT)
+    job.outcome(process, 0)
+    assert in_hand - 1 <= latest_step(job.output) <= in_hand
 
 
-def test_a_stop_does_not_wait_for_a_long_validation(tmp_path: Path, text: Path) -> None:
+def test_a_stop_does_not_wait_for_a_long_validation(job: Job, tmp_path: Path, text: Path) -> None:
     held_out = tmp_path / "held-out"
     held_out.write_bytes(text.read_bytes() * 256)
-    flags = {"data": text, "validation_data": held_out, "validate_every": 2, "steps": ENDLESS}
-    with Job(tmp_path) as job:
-        process = job.start(output=tmp_path / "run", **flags)
-        job.await_step(1)
-        process.terminate()
-        assert "validation loss" not in job.outcome(process, 0)
-    assert latest_step(tmp_path / "run") <= 2
+    flags = {"data": text, "validation_data": held_out, "validate_every": 2}
+    process = job.start_training(output=job.output, **flags)
+    process.terminate()
+    assert "validation loss" not in job.outcome(process, 0)
+    assert latest_step(job.output) <= 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_metrics_write_saves_the_run(tmp_path: Path, device: str, ranks: int) -> None:
-    with Job(tmp_path, device) as job:
-        process = job.start(output=tmp_path / "run", ranks=ranks, steps=99, metrics="/dev/full")
-        assert "cannot write /dev/full: No space left" in job.outcome(process, 1)
-    assert 1 <= latest_step(tmp_path / "run") <= 3
+def test_a_failed_metrics_write_saves_the_run(job: Job, device: str, ranks: int) -> None:
+    process = job.start(output=job.output, ranks=ranks, steps=99, metrics="/dev/full")
+    assert "cannot write /dev/full: No space left" in job.outcome(process, 1)
+    assert 1 <= latest_step(job.output) <= 3
 
 
 def shorten(path: Path) -> None:
@@ -139,47 +140,48 @@ def rewrite(path: Path) -> None:
     ],
 )
 def test_data_that_changes_under_a_run_costs_no_step(
-    tmp_path: Path, text: Path, device: str, kind: str, change: Callable[[Path], None], ranks: int
+    job: Job,
+    tmp_path: Path,
+    text: Path,
+    device: str,
+    kind: str,
+    change: Callable[[Path], None],
+    ranks: int,
 ) -> None:
     victim = Path(shutil.copy(text, tmp_path / "victim"))
     if kind == "documents":
         write_documents(victim, random_documents([9] * 999, vocab=256))
     whole = victim.read_bytes()
-    flags: dict[str, object] = {"data": victim}
+    flags: Flags = {"data": victim}
     if kind == "held-out":
         flags = {"data": text, "validation_data": victim}
         flags |= {"validate_every": 3, "validation_sequences": 2}
-    with Job(tmp_path, device) as job:
-        process = job.start(output=tmp_path / "run", ranks=ranks, steps=ENDLESS, **flags)
-        job.await_step(2)
-        change(victim)
-        assert re.search(f"{victim} was (cut short|changed)", job.outcome(process, 1))
-        assert None not in job.losses()
-        assert latest_step(tmp_path / "run") == len(job.losses())
+    process = job.start_training(steps_taken=2, output=job.output, ranks=ranks, **flags)
+    change(victim)
+    assert re.search(f"{victim} was (cut short|changed)", job.outcome(process, 1))
+    assert None not in job.losses()
+    assert latest_step(job.output) == len(job.losses())
     victim.write_bytes(whole)
-    succeed(output=tmp_path / "run", resume=True, dry_run=True, **SMALL, **flags)
+    succeed(output=job.output, resume=True, dry_run=True, **SMALL, **flags)
 
 
 def test_data_that_is_only_touched_or_renamed_over_stops_nothing(
-    tmp_path: Path, text: Path
+    job: Job, tmp_path: Path, text: Path
 ) -> None:
-    with Job(tmp_path) as job:
-        process = job.start(data=text, no_save=True, steps=ENDLESS)
-        job.await_step(1)
-        os.utime(text, (1, 1))
-        job.await_step(len(job.losses()) + 5)
-        (tmp_path / "new").write_text("other")
-        (tmp_path / "new").replace(text)
-        job.await_step(len(job.losses()) + 5)
-        assert process.poll() is None
+    process = job.start_training(data=text, no_save=True)
+    os.utime(text, (1, 1))
+    job.await_steps(5)
+    (tmp_path / "new").write_text("other")
+    (tmp_path / "new").replace(text)
+    job.await_steps(5)
+    assert process.poll() is None
 
 
-def test_a_limit_on_file_size_is_found_before_the_first_step(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        process = job.start(["prlimit", "--fsize=65536"], output=tmp_path / "run")
-        assert "no room for the run's files" in job.outcome(process, 1)
-        assert job.losses() == []
-    assert not (tmp_path / "run").exists()
+def test_a_limit_on_file_size_is_found_before_the_first_step(job: Job) -> None:
+    process = job.start(["prlimit", "--fsize=65536"], output=job.output)
+    assert "no room for the run's files" in job.outcome(process, 1)
+    assert job.losses() == []
+    assert not (job.output).exists()
 
 
 def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path: Path) -> None:
@@ -191,66 +193,62 @@ def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path: Path) ->
     assert "step 1/" not in result.stdout
 
 
-def test_the_model_is_written_though_the_last_checkpoint_cannot_be(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        with job.held_in_training(output=tmp_path / "run") as process:
-            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**22, 2**22))
-        assert "rank-00000-of-00001.safetensors: File too large" in job.outcome(process, 1)
-    assert (tmp_path / "run/model/model.safetensors").exists()
+def test_the_model_is_written_though_the_last_checkpoint_cannot_be(job: Job) -> None:
+    with job.held_in_training(output=job.output) as process:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**22, 2**22))
+    assert "rank-00000-of-00001.safetensors: File too large" in job.outcome(process, 1)
+    assert (job.output / "model/model.safetensors").exists()
 
 
-def start_in_own_folders(job: Job, folders: list[Path], **flags: object) -> list[subprocess.Popen]:
-    ranks = []
-    for rank, folder in enumerate(folders):
-        folder.mkdir(exist_ok=True)
-        ranks.append(job.start_rank(rank, of=len(folders), output=folder / "run", **flags))
-    return ranks
+def start_in_own_folders(job: Job, **flags: object) -> list[Process]:
+    (job.folder / "second").mkdir(exist_ok=True)
+    outputs = [job.output, job.folder / "second/run"]
+    return [job.start_rank(rank, of=2, output=outputs[rank], **flags) for rank in range(2)]
 
 
-def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(tmp_path: Path) -> None:
+def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(
+    job: Job, tmp_path: Path
+) -> None:
     (tmp_path / "second/run").mkdir(parents=True)
-    with Job(tmp_path) as job:
-        for process in start_in_own_folders(job, [tmp_path, tmp_path / "second"], timeout=6):
-            assert "all ranks must share the --output folder" in job.outcome(process, 1)
-        assert job.losses() == []
+    ranks = start_in_own_folders(job, timeout=6)
+    job.assert_all_fail(ranks, "all ranks must share the --output folder")
+    assert job.losses() == []
 
 
-def test_a_rank_may_see_the_output_late(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        ranks = start_in_own_folders(job, [tmp_path, tmp_path / "second"])
-        wait_until(lambda: any(tmp_path.glob("run/.stepfuse-probe-*")), "rank 0's file")
-        (tmp_path / "second/run").symlink_to(tmp_path / "run")
-        for process in ranks:
-            job.outcome(process, 0)
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoints", "model"]
+def test_a_rank_may_see_the_output_late(job: Job, tmp_path: Path) -> None:
+    ranks = start_in_own_folders(job)
+    wait_until(lambda: any(tmp_path.glob("run/.stepfuse-probe-*")), "rank 0's file")
+    (tmp_path / "second/run").symlink_to(job.output)
+    for process in ranks:
+        job.outcome(process, 0)
+    assert sorted(path.name for path in (job.output).iterdir()) == ["checkpoints", "model"]
 
 
-def test_a_ranks_stale_view_gets_no_checkpoint_renamed(output: Path, tmp_path: Path) -> None:
+def test_a_ranks_stale_view_gets_no_checkpoint_renamed(
+    job: Job, output: Path, tmp_path: Path
+) -> None:
     stale = Path(shutil.copytree(output, tmp_path / "second/run"))
     shutil.rmtree(checkpoint(stale, 6))
     before = contents_of(output)
-    with Job(tmp_path) as job:
-        folders = [tmp_path, tmp_path / "second"]
-        ranks = start_in_own_folders(job, folders, resume=True, steps=8, timeout=6)
-        assert "step-00000006 is whole on rank 0, but not" in job.outcome(ranks[0], 1)
-        job.outcome(ranks[1], 1)
+    ranks = start_in_own_folders(job, resume=True, steps=8, timeout=6)
+    assert "step-00000006 is whole on rank 0, but not" in job.outcome(ranks[0], 1)
+    job.outcome(ranks[1], 1)
     assert contents_of(output) == before
 
 
 @pytest.mark.parametrize(("ranks", "lr"), [(1, 1e5), (2, 1e5), (1, 30)])
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
-    tmp_path: Path, device: str, ranks: int, lr: float
+    job: Job, device: str, ranks: int, lr: float
 ) -> None:
     """At the lower rate the loss stays finite."""
-    with Job(tmp_path, device) as job:
-        flags = {"output": tmp_path / "run", "ranks": ranks, "save_every": 1, "keep_checkpoints": 1}
-        job.outcome(job.start(steps=4, **flags), 0)
-        before = contents_of(tmp_path / "run")
-        log = job.outcome(job.start(resume=True, steps=300, lr=lr, **flags), 1)
-        assert len(job.losses()) <= 4 + 8
+    flags = {"output": job.output, "ranks": ranks, "save_every": 1, "keep_checkpoints": 1}
+    job.outcome(job.start(steps=4, **flags), 0)
+    before = contents_of(job.output)
+    log = job.outcome(job.start(resume=True, steps=300, lr=lr, **flags), 1)
+    assert len(job.losses()) <= 4 + 8
     assert "training has diverged" in log
-    assert f"The last good checkpoint is {checkpoint(tmp_path / 'run', 4)}" in log
-    assert contents_of(tmp_path / "run") == before
+    assert f"The last good checkpoint is {checkpoint(job.output, 4)}" in log
+    assert contents_of(job.output) == before
 
 
 @pytest.mark.parametrize(("steps", "lr"), [(300, 1e5), (3, 1e5), (30, 10), (10, 0.5), (1, 1e9)])
@@ -271,8 +269,9 @@ def test_a_run_with_no_trained_token_exports_nothing(tmp_path: Path) -> None:
 
 def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path: Path) -> None:
     with (tmp_path / "log").open("w") as log:
-        flags = ["--model=tiny", "--device=cpu", "--seq-len=8", "--steps=2"]
-        subprocess.run([BINARY, *flags, "--metrics=/dev/stdout"], stdout=log, check=True)
+        subprocess.run(
+            command_line(steps=2, metrics="/dev/stdout", **SMALL), stdout=log, check=True
+        )
     text = (tmp_path / "log").read_text()
     assert text.startswith("model ")
     assert text.count('{"step":') == 2

@@ -2,42 +2,46 @@
 
 import os
 import socket
-import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
 
-from jobs import ENDLESS, Job, Process, mpirun, torchrun, wait_until
-from trainer_cli import BINARY, REPOSITORY, THREADS
+from jobs import Job, Process, mpirun, torchrun, wait_until
+from trainer_cli import SMALL, read_metrics, succeed
 
 
-def assert_matches_one_rank(job: Job, ranks: int) -> None:
+@cache
+def losses_of_one_rank(device: str, batch_size: int) -> list[float]:
+    flags = SMALL | {"device": device, "batch_size": batch_size}
+    succeed(dtype="fp32", steps=3, metrics="alone.jsonl", **flags)
+    return [step["loss"] for step in read_metrics(Path("alone.jsonl"))]
+
+
+def assert_train_as_one_rank(job: Job, *processes: Process, ranks: int | None = None) -> str:
+    """Returns what they printed. Each process is a rank, unless `ranks` gives their number."""
+    log = "".join(job.outcome(process, 0) for process in processes)
     assert not job.processes()
-    with Job(job.folder, job.device) as alone:
-        alone.outcome(alone.start(batch_size=ranks), 0)
-        assert len(alone.losses()) == 3
-        assert job.losses() == pytest.approx(alone.losses(), rel=1e-5)
+    assert len(job.losses()) == 3
+    expected = losses_of_one_rank(job.device, ranks or len(processes))
+    assert job.losses() == pytest.approx(expected, rel=1e-5)
+    return log
 
 
-def test_ranks_flag(tmp_path: Path, device: str) -> None:
-    with Job(tmp_path, device) as job:
-        log = job.outcome(job.start(ranks=2), 0)
-        assert log.count("trained 3 steps") == 1
-        assert_matches_one_rank(job, 2)
+def test_ranks_flag(job: Job, device: str) -> None:
+    log = assert_train_as_one_rank(job, job.start(ranks=2), ranks=2)
+    assert log.count("trained 3 steps") == 1
 
 
-def test_torchrun(tmp_path: Path, device: str) -> None:
-    with Job(tmp_path, device) as job:
-        job.outcome(job.start(torchrun(2)), 0)
-        assert_matches_one_rank(job, 2)
+def test_torchrun(job: Job, device: str) -> None:
+    assert_train_as_one_rank(job, job.start(torchrun(2)), ranks=2)
 
 
 def test_mpirun_needs_no_address(job: Job) -> None:
-    job.outcome(job.start(mpirun("-n", "3")), 0)
-    assert_matches_one_rank(job, 3)
+    assert_train_as_one_rank(job, job.start(mpirun("-n", "3")), ranks=3)
 
 
 def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
@@ -59,15 +63,14 @@ def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
 )
 def test_srun_and_mpich_variables(job: Job, rank_name: str, count_name: str) -> None:
     shared = {count_name: "3", "MASTER_ADDR": "localhost", "MASTER_PORT": str(job.port - 1)}
-    for process in [job.start(variables=shared | {rank_name: rank}) for rank in "210"]:
-        job.outcome(process, 0)
-    assert_matches_one_rank(job, 3)
+    assert_train_as_one_rank(
+        job, *[job.start(variables=shared | {rank_name: rank}) for rank in "210"]
+    )
 
 
 def test_a_batch_script_is_not_a_rank(job: Job) -> None:
     variables = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
-    job.outcome(job.start(variables=variables), 0)
-    assert_matches_one_rank(job, 1)
+    assert_train_as_one_rank(job, job.start(variables=variables))
 
 
 SRUN_SHELL = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000"}
@@ -81,8 +84,9 @@ IN_A_TERMINAL = [
 
 @pytest.mark.parametrize("ranks", [None, 1, 2, 4])
 def test_an_srun_shell_is_not_a_rank(job: Job, ranks: int | None) -> None:
-    job.outcome(job.start((), SRUN_SHELL, **({"ranks": ranks} if ranks else {})), 0)
-    assert_matches_one_rank(job, ranks or 1)
+    assert_train_as_one_rank(
+        job, job.start((), SRUN_SHELL, **({"ranks": ranks} if ranks else {})), ranks=ranks
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,8 +100,7 @@ def test_an_srun_shell_is_not_a_rank(job: Job, ranks: int | None) -> None:
     ids=["pmi2", "pmix", "address", "salloc"],
 )
 def test_other_slurm_shells_are_not_ranks(job: Job, variables: dict[str, str]) -> None:
-    job.outcome(job.start(IN_A_TERMINAL, variables), 0)
-    assert_matches_one_rank(job, 1)
+    assert_train_as_one_rank(job, job.start(IN_A_TERMINAL, variables))
 
 
 @pytest.mark.parametrize("by_flag", [False, True])
@@ -105,9 +108,9 @@ def test_srun_in_an_srun_shell_starts_ranks(job: Job, by_flag: bool) -> None:
     step = SRUN_SHELL | {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {} if by_flag else {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port - 1)}
     flags = {"rendezvous": f"127.0.0.1:{job.port}"} if by_flag else {}
-    for process in [job.start((), step | {"SLURM_PROCID": rank}, **flags) for rank in "01"]:
-        job.outcome(process, 0)
-    assert_matches_one_rank(job, 2)
+    assert_train_as_one_rank(
+        job, *[job.start((), step | {"SLURM_PROCID": rank}, **flags) for rank in "01"]
+    )
 
 
 def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job: Job) -> None:
@@ -134,9 +137,7 @@ def test_a_rank_of_another_job_is_turned_away(
 
     first = start("0", "7")
     assert "belongs to another job" in job.outcome(start("1", "8"), 1)
-    job.outcome(start("1", "7"), 0)
-    job.outcome(first, 0)
-    assert_matches_one_rank(job, 2)
+    assert_train_as_one_rank(job, start("1", "7"), first)
 
 
 @pytest.mark.parametrize(
@@ -148,9 +149,7 @@ def test_a_job_may_reach_beyond_one_of_slurms(
     shared = shared | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"MASTER_PORT": str(job.port - 1)}
     own = [{"RANK": str(rank), "SLURM_JOB_ID": name} for rank, name in enumerate(slurm_jobs)]
-    for process in [job.start(variables=shared | variables) for variables in own]:
-        job.outcome(process, 0)
-    assert_matches_one_rank(job, 2)
+    assert_train_as_one_rank(job, *[job.start(variables=shared | variables) for variables in own])
 
 
 def test_rank_zero_listens_only_at_the_address_named(job: Job) -> None:
@@ -160,11 +159,9 @@ def test_rank_zero_listens_only_at_the_address_named(job: Job) -> None:
     assert job.listening_hosts() == {"127.0.0.2"}
 
 
-def test_ranks_on_one_machine_listen_only_on_loopback(tmp_path: Path, device: str) -> None:
-    with Job(tmp_path, device) as job:
-        job.start(ranks=2, steps=ENDLESS)
-        job.await_step(1)
-        assert [host for host in job.listening_hosts() if not ip_address(host).is_loopback] == []
+def test_ranks_on_one_machine_listen_only_on_loopback(job: Job, device: str) -> None:
+    job.start_training(ranks=2)
+    assert [host for host in job.listening_hosts() if not ip_address(host).is_loopback] == []
 
 
 def test_stray_connections_are_ignored(job: Job) -> None:
@@ -183,9 +180,7 @@ def test_stray_connections_are_ignored(job: Job) -> None:
             assert connect(words)
         assert all(connect() for _ in range(80))
         assert "its job has 2 ranks, not 3" in job.outcome(job.start_rank(1, of=3), 1)
-        job.outcome(job.start_rank(1, of=2), 0)
-        job.outcome(first, 0)
-    assert_matches_one_rank(job, 2)
+        assert_train_as_one_rank(job, job.start_rank(1, of=2), first)
 
 
 def test_a_rank_cannot_join_twice(job: Job) -> None:
@@ -223,21 +218,3 @@ def test_port_in_use(job: Job) -> None:
 )
 def test_bad_variables(job: Job, variables: dict[str, str], complaint: str) -> None:
     assert complaint in job.outcome(job.start(variables=variables, ranks=2), 1)
-
-
-def scaling_rows(*flags: str) -> list[list[str]]:
-    command = [sys.executable, str(REPOSITORY / "bench/scaling.py"), "--trainer", str(BINARY)]
-    command += ["--model", "tiny", "--device", "cpu", "--batch-size", "1", "--steps", "1", *flags]
-    report = subprocess.check_output(command, env=os.environ | THREADS, text=True)
-    return [line[2:-2].split(" | ") for line in report.splitlines() if line.startswith("| ")]
-
-
-def test_scaling_benchmark_labels_projections_and_goes_past_out_of_memory() -> None:
-    rows = scaling_rows("--project-ranks", "1,4", "--seq-len", "8192,8", "--memory-budget", "64MiB")
-    assert rows[1][:4] == ["1", "8,192", "measured", "out of memory"]
-    assert rows[2][:3] == ["1", "8", "measured"]
-    assert all(row[2] == "projection" for row in rows if row[0] == "4")
-    per_rank, total = (float(cell.replace(",", "")) for cell in rows[4][4:6])
-    assert total == pytest.approx(4 * per_rank, abs=3)
-    # Three quarters of a block's 196,992 parameters, gathered twice and reduced once in fp32.
-    assert rows[7][3:5] == ["each of 4 blocks", f"{196_992 * 0.75 * 12 / 1e6:.2f}"]

@@ -1,24 +1,23 @@
 """Qwen2 and Llama checkpoints against transformers."""
 
-import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from comparisons import (
     Solve,
     assert_as_close_as_pytorchs_bf16,
+    assert_gradients_match,
     assert_identical,
     assert_matches,
     first_gradients,
 )
 from documents import PackedProblem
-from reference_model import Problem, altered_copy, random_model, relative_error
-from trainer_cli import Run, placed, refusal, train, train_in_two_parts
+from reference_model import Problem, altered_copy, edit_config, load_export, random_model
+from trainer_cli import Run, divided, placed, refusal, train, train_in_two_parts
 
 # The original length is short, so that every band of frequencies matters within a sequence.
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -36,12 +35,6 @@ THETA = 5e4
 ONE_STEP = {"device": "cpu", "steps": 1, "validate_every": 0}
 
 Family = Callable[..., Problem]
-
-
-def edit_config(folder: Path, *removed: str, **changes: object) -> None:
-    path = folder / "config.json"
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: config[key] for key in config if key not in removed}))
 
 
 @pytest.fixture(scope="session")
@@ -62,8 +55,7 @@ def family(tmp_path_factory: pytest.TempPathFactory) -> Family:
 
 
 def assert_export_is_the_model(problem: Problem, run: Run) -> None:
-    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
-    assert not any(report.values())
+    model = load_export(run)
     assert type(model) is type(problem.model)
     assert model.config.architectures == [type(model).__name__]
     tokens = problem.tokens[None, :128]
@@ -71,28 +63,22 @@ def assert_export_is_the_model(problem: Problem, run: Run) -> None:
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scaling", "tied", "grad_accum"),
+    ("kind", "grad_accum"),
     [
-        ("qwen2", "default", False, 1),
-        ("qwen2", "yarn", True, 2),
-        ("llama", "default", True, 1),
-        ("llama", "linear", False, 4),
-        ("llama", "llama3", True, 2),
-        ("llama", "yarn", False, 1),
+        (("qwen2", "default", False), 1),
+        (("qwen2", "yarn", True), 2),
+        (("llama", "default", True), 1),
+        (("llama", "linear", False), 4),
+        (("llama", "llama3", True), 2),
+        (("llama", "yarn", False), 1),
     ],
+    ids=str,
 )
 def test_training_matches_transformers_which_loads_the_export(
-    solve: Solve,
-    family: Family,
-    device: str,
-    model_type: str,
-    scaling: str,
-    tied: bool,
-    grad_accum: int,
+    solve: Solve, family: Family, device: str, kind: tuple[str, str, bool], grad_accum: int
 ) -> None:
-    problem = family(model_type, scaling, tied)
-    cut = {"batch_size": 4 // grad_accum, "grad_accum": grad_accum}
-    run = solve(problem, device=device, poison_memory=True, **cut)
+    problem = family(*kind)
+    run = solve(problem, **divided(4, device, grad_accum=grad_accum), poison_memory=True)
     assert_matches(run, problem.reference)
     assert_export_is_the_model(problem, run)
 
@@ -118,8 +104,7 @@ def test_every_gradient_matches_on_packed_documents(
     problem.reference = problem.train_in_pytorch(torch.float32, steps=1)
     flags = {"device": device, "batch_size": 2, "grad_accum": 2, "validate_every": 0}
     gradients = first_gradients(solve, problem, **flags)
-    for name, expected in problem.reference.first_gradients.items():
-        assert relative_error(gradients[name], expected) <= 1e-5, name
+    assert_gradients_match(gradients, problem.reference.first_gradients)
     gradients = first_gradients(solve, problem, dtype="bf16", **flags)
     assert_as_close_as_pytorchs_bf16(gradients, problem)
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file, save_model
+from safetensors.torch import load_file, save_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from reference_model import Problem, altered_copy, weights_of
-from trainer_cli import Run, Tensors, refusal, succeed, train, train_in_two_parts
+from comparisons import Solve, assert_same_bits
+from reference_model import Problem, add_tensors, altered_copy, load_export, weights_of
+from trainer_cli import refusal, succeed, train, train_in_two_parts
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -30,18 +31,9 @@ COMPANIONS = [
 ]
 
 
-def add_tensors(folder: Path, tensors: Tensors) -> None:
-    path = folder / "model.safetensors"
-    stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(stored | tensors, path)
-
-
-def test_transformers_loads_the_export(
-    solve: Callable[..., Run], problem: Problem, device: str
-) -> None:
+def test_transformers_loads_the_export(solve: Solve, problem: Problem, device: str) -> None:
     run = solve(problem, device=device)
-    model, report = AutoModelForCausalLM.from_pretrained(run.model_folder, output_loading_info=True)
-    assert not any(report.values())
+    model = load_export(run)
     assert weights_of(model).keys() == run.weights.keys() == weights_of(problem.model).keys()
     resumed = solve(problem, device=device, model=run.model_folder, steps=1)
     assert problem.loss(model, 0).item() == pytest.approx(resumed.losses[0], rel=1e-5)
@@ -81,33 +73,34 @@ def test_a_model_in_many_files_loads_exactly(
     assert f"{shards[1]}: No such file" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_its_head_too(tied: Problem, tmp_path: Path) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
+def test_a_tied_model_may_store_its_head_too(
+    model_folder: Path, tied: Problem, tmp_path: Path
+) -> None:
     table = weights_of(tied.model)[EMBEDDING]
-    flags = tied.flags | {"model": folder, "device": "cpu", "steps": 1}
+    flags = tied.flags | {"model": model_folder, "device": "cpu", "steps": 1}
 
-    add_tensors(folder, {HEAD: table.clone()})
+    add_tensors(model_folder, {HEAD: table.clone()})
     run = train(tmp_path / "run", **flags)
     assert run.grad_norms[0] == pytest.approx(tied.reference.grad_norms[0], rel=1e-5)
     assert HEAD not in run.weights
 
-    add_tensors(folder, {HEAD: table + 1})
+    add_tensors(model_folder, {HEAD: table + 1})
     assert f"{HEAD} differs from {EMBEDDING}" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_only_its_head(tied: Problem, tmp_path: Path) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    save_model(tied.model, str(folder / "model.safetensors"))
-    assert EMBEDDING not in load_file(folder / "model.safetensors")
-    run = train(tmp_path / "run", model=folder, device="cpu", seq_len=8, steps=0)
-    torch.testing.assert_close(run.weights, weights_of(tied.model), rtol=0, atol=0)
+def test_a_tied_model_may_store_only_its_head(
+    model_folder: Path, tied: Problem, tmp_path: Path
+) -> None:
+    save_model(tied.model, str(model_folder / "model.safetensors"))
+    assert EMBEDDING not in load_file(model_folder / "model.safetensors")
+    run = train(tmp_path / "run", model=model_folder, device="cpu", seq_len=8, steps=0)
+    assert_same_bits(run.weights, weights_of(tied.model))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_metrics_never_overwrite_the_model(tied: Problem, tmp_path: Path, name: str) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    flags = {"model": folder, "device": "cpu", "seq_len": 8, "steps": 0}
-    assert f"would overwrite {folder / name}" in refusal(metrics=folder / name, **flags)
+def test_metrics_never_overwrite_the_model(model_folder: Path, name: str) -> None:
+    flags = {"model": model_folder, "device": "cpu", "seq_len": 8, "steps": 0}
+    assert f"would overwrite {model_folder / name}" in refusal(metrics=model_folder / name, **flags)
     succeed(**flags)
 
 
@@ -128,18 +121,17 @@ def test_a_mismatched_config_is_refused(
     assert message in refusal(model=altered_copy(tied, tmp_path / "model", **change))
 
 
-def test_missing_and_damaged_files_are_named(tied: Problem, tmp_path: Path) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    weights = folder / "model.safetensors"
+def test_missing_and_damaged_files_are_named(model_folder: Path) -> None:
+    weights = model_folder / "model.safetensors"
     whole = weights.read_bytes()
     weights.write_bytes(whole[:-1000] + b"\r" + whole[-1000:])
-    assert "is too long" in refusal(model=folder)
+    assert "is too long" in refusal(model=model_folder)
     weights.write_bytes(whole[:-1])
-    assert "the file is truncated" in refusal(model=folder)
+    assert "the file is truncated" in refusal(model=model_folder)
     weights.unlink()
-    assert "holds neither model.safetensors nor" in refusal(model=folder)
-    (folder / "config.json").unlink()
-    assert "config.json: No such file" in refusal(model=folder)
+    assert "holds neither model.safetensors nor" in refusal(model=model_folder)
+    (model_folder / "config.json").unlink()
+    assert "config.json: No such file" in refusal(model=model_folder)
 
 
 @pytest.mark.parametrize(
@@ -147,9 +139,9 @@ def test_missing_and_damaged_files_are_named(tied: Problem, tmp_path: Path) -> N
     [("config.json", 90, "1.00 MiB"), ("tokenizer.json", 129, "128.00 MiB")],
 )
 def test_a_huge_file_is_refused_with_its_limit(
-    tied: Problem, tmp_path: Path, name: str, mebibytes: int, limit: str
+    model_folder: Path, name: str, mebibytes: int, limit: str
 ) -> None:
-    path = altered_copy(tied, tmp_path / "model") / name
+    path = model_folder / name
     path.touch()
     os.truncate(path, mebibytes * 2**20)
     message = refusal(model=path.parent)
@@ -200,38 +192,32 @@ def test_a_gradient_that_is_not_finite_skips_its_update(
 
 @pytest.mark.parametrize("linked", [False, True], ids=["files", "links"])
 def test_the_export_carries_the_tokenizer_and_generation_config(
-    tied: Problem, tmp_path: Path, linked: bool
+    model_folder: Path, tied: Problem, tmp_path: Path, linked: bool
 ) -> None:
     """In the hub's cache, each file is a relative link to a blob."""
-    folder = altered_copy(tied, tmp_path / "model")
-    (folder / "additional_chat_templates").mkdir()
+    (model_folder / "additional_chat_templates").mkdir()
     for name in [*COMPANIONS, "README.md", "pytorch_model.bin"]:
-        (folder / name).write_bytes(f"\ufeff{name}\r\n\0é".encode())
+        (model_folder / name).write_bytes(f"\ufeff{name}\r\n\0é".encode())
     if linked:
         (tmp_path / "blobs").mkdir()
-        for index, path in enumerate([path for path in folder.rglob("*") if path.is_file()]):
+        for index, path in enumerate([path for path in model_folder.rglob("*") if path.is_file()]):
             blob = path.rename(tmp_path / f"blobs/{index}")
             path.symlink_to(os.path.relpath(blob, path.parent))
 
-    flags = tied.flags | {"model": folder, "device": "cpu", "seq_len": 8, "steps": 2}
+    flags = tied.flags | {"model": model_folder, "device": "cpu", "seq_len": 8, "steps": 2}
     export = train_in_two_parts(tmp_path / "run", 1, **flags).model_folder
     files = {str(path.relative_to(export)) for path in export.rglob("*") if not path.is_dir()}
     assert files == {*COMPANIONS, "config.json", "model.safetensors"}
     for name in COMPANIONS:
         assert not (export / name).is_symlink()
-        assert (export / name).read_bytes() == (folder / name).read_bytes()
+        assert (export / name).read_bytes() == (model_folder / name).read_bytes()
 
 
 @pytest.mark.parametrize("flag", ["data", "validation_data"])
-def test_text_is_refused_for_a_model_with_a_tokenizer(
-    tied: Problem, tmp_path: Path, flag: str
-) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    (folder / "tokenizer.json").write_text("{}")
-    (tmp_path / "chats.jsonl").write_text('{"text": "a few words"}\n')
-    assert "stepfuse-prepare" in refusal(
-        model=folder, seq_len=8, **{flag: tmp_path / "chats.jsonl"}
-    )
+def test_text_is_refused_for_a_model_with_a_tokenizer(model_folder: Path, flag: str) -> None:
+    (model_folder / "tokenizer.json").write_text("{}")
+    Path("chats.jsonl").write_text('{"text": "a few words"}\n')
+    assert "stepfuse-prepare" in refusal(model=model_folder, seq_len=8, **{flag: "chats.jsonl"})
 
 
 def test_an_export_can_replace_its_own_source(tied: Problem, tmp_path: Path) -> None:
@@ -253,13 +239,12 @@ def test_an_export_can_replace_its_own_source(tied: Problem, tmp_path: Path) -> 
     ],
 )
 def test_a_config_is_read_as_people_save_it(
-    solve: Callable[..., Run], tied: Problem, tmp_path: Path, save: Callable[[str], str]
+    model_folder: Path, solve: Solve, tied: Problem, save: Callable[[str], str]
 ) -> None:
-    folder = altered_copy(tied, tmp_path / "model")
-    config = folder / "config.json"
+    config = model_folder / "config.json"
     config.write_bytes(save(json.dumps(json.loads(config.read_text()), indent=2)).encode())
     flags = {"device": "cpu", "seq_len": 16, "steps": 1}
-    run = solve(tied, model=folder, **flags)
+    run = solve(tied, model=model_folder, **flags)
     assert run.losses == solve(tied, **flags).losses
     assert AutoConfig.from_pretrained(run.model_folder).head_dim == tied.model.config.head_dim
 

@@ -1,6 +1,6 @@
 """Documents that share a sequence must train as if each were alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
@@ -23,18 +23,33 @@ from documents import (
     token_losses,
     write_documents,
 )
-from reference_model import SEQUENCES_A_STEP, Problem, random_model, relative_error
-from trainer_cli import Run, placed, sequences_an_epoch, summary_row, train
+from reference_model import SEQUENCES_A_STEP, Problem, random_model
+from trainer_cli import Run, divided, placed, sequences_an_epoch, summary_row, train
 
 # They fill a sequence of 64. The second is in the middle both by order and by length.
 NEIGHBOURS = random_documents([36, 21, 10])
 (STRANGER,) = random_documents([21], seed=1)
-FROZEN = {"seq_len": 64, "batch_size": 1, "lr": 0, "no_shuffle": True}
+SEQ_LEN = 64
+
+Measure = Callable[[list[Document], int], Run]
 
 
 @pytest.fixture(params=["fp32", "bf16"])
 def dtype(request: pytest.FixtureRequest) -> str:
     return str(request.param)
+
+
+@pytest.fixture
+def measure(untied: Problem, device: str, dtype: str) -> Measure:
+    """Takes steps of one sequence each, in the file's order, and updates nothing."""
+    flags = {"device": device, "dtype": dtype, "seq_len": SEQ_LEN, "batch_size": 1, "lr": 0}
+
+    def run(documents: list[Document], steps: int) -> Run:
+        data = write_documents(Path("tokens.bin"), documents)
+        changes = {"data": data, "steps": steps, "overwrite": True, "poison_memory": True}
+        return train(Path("run"), **untied.flags | flags | changes)
+
+    return run
 
 
 def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
@@ -45,22 +60,16 @@ def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
 
 
 @pytest.mark.parametrize(
-    ("ranks", "batch_size", "recompute"),
-    [(1, 4, "auto"), (1, 4, "all"), (1, 2, "mlp"), (1, 1, "none"), (2, 2, "auto"), (2, 1, "all")],
+    ("ranks", "grad_accum", "recompute"),
+    [(1, 1, "auto"), (1, 1, "all"), (1, 2, "mlp"), (1, 4, "none"), (2, 1, "auto"), (2, 2, "all")],
 )
 def test_fp32_matches_transformers_on_each_document_alone(
-    solve: Solve, packed: PackedProblem, device: str, ranks: int, batch_size: int, recompute: str
+    solve: Solve, packed: PackedProblem, device: str, ranks: int, grad_accum: int, recompute: str
 ) -> None:
-    cut = {"batch_size": batch_size, "grad_accum": SEQUENCES_A_STEP // (ranks * batch_size)}
-    run = solve(packed, **placed(device, ranks), **cut, recompute=recompute, poison_memory=True)
+    flags = divided(SEQUENCES_A_STEP, device, ranks, grad_accum)
+    run = solve(packed, **flags, recompute=recompute, poison_memory=True)
     assert sequences_an_epoch(run.log) == SEQUENCES_A_STEP
     assert_matches(run, packed.reference)
-
-
-def test_every_fp32_gradient_matches(solve: Solve, packed: PackedProblem, device: str) -> None:
-    gradients = first_gradients(solve, packed, device=device)
-    for name, expected in packed.reference.first_gradients.items():
-        assert relative_error(gradients[name], expected) <= 1e-5, name
 
 
 @pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
@@ -116,28 +125,26 @@ def test_bf16_follows_fp32_and_recompute_changes_no_bit(
 
 @pytest.mark.parametrize("watched", [0, 2], ids=["before", "after"])
 def test_changing_a_document_leaves_its_neighbours_token_losses_unchanged(
-    tmp_path: Path, untied: Problem, device: str, dtype: str, watched: int
+    measure: Measure, untied: Problem, device: str, dtype: str, watched: int
 ) -> None:
     """Each step trains on one of the neighbour's tokens, but for one that trains on them all."""
     positions = range(1, len(NEIGHBOURS[watched].ids))
     choices = [*([position] for position in positions), positions]
 
-    def losses_beside(middle: Document, name: str) -> list[float]:
+    def losses_beside(middle: Document) -> list[float]:
         documents = [
             document.trained_at(*(choice if index == watched else []))
             for choice in choices
             for index, document in enumerate([NEIGHBOURS[0], middle, NEIGHBOURS[2]])
         ]
-        data = write_documents(tmp_path / f"{name}.bin", documents)
-        changes = {"data": data, "device": device, "dtype": dtype, "steps": len(choices)}
-        run = train(tmp_path / name, **untied.flags | FROZEN | changes)
-        assert run.step_tokens == [FROZEN["seq_len"]] * len(choices)
+        run = measure(documents, len(choices))
+        assert run.step_tokens == [SEQ_LEN] * len(choices)
         if dtype == "bf16":
             assert_gpu_attention_is_fused(run, device)
         return run.losses
 
-    losses = losses_beside(NEIGHBOURS[1], "first")
-    assert losses_beside(STRANGER, "changed") == losses
+    losses = losses_beside(NEIGHBOURS[1])
+    assert losses_beside(STRANGER) == losses
     assert min(losses) > 0
     if dtype == "fp32":
         alone = token_losses(untied.model, NEIGHBOURS[watched].trained_at(*positions))
@@ -145,18 +152,14 @@ def test_changing_a_document_leaves_its_neighbours_token_losses_unchanged(
         assert sorted(losses) == pytest.approx(sorted(expected), rel=1e-5)
 
 
-def test_the_same_change_within_one_document_does_show(
-    tmp_path: Path, untied: Problem, device: str, dtype: str
-) -> None:
+def test_the_same_change_within_one_document_does_show(measure: Measure) -> None:
     """The control for the test above."""
     before, middle, after = NEIGHBOURS
     joined = [
         Document(before.ids[:-1] + between.ids[:-1] + after.ids, [False] * 56 + [True] * 9)
         for between in (middle, middle, STRANGER)
     ]
-    data = write_documents(tmp_path / "joined.bin", joined)
-    changes = {"data": data, "device": device, "dtype": dtype, "steps": 3}
-    first, again, changed = train(tmp_path / "run", **untied.flags | FROZEN | changes).losses
+    first, again, changed = measure(joined, 3).losses
     assert first == again != changed
 
 
@@ -173,14 +176,10 @@ def test_a_share_with_no_trained_token_adds_nothing(
     assert_matches(run, problem.reference)
 
 
-def test_a_step_with_no_trained_token_has_no_gradient(
-    tmp_path: Path, untied: Problem, device: str, dtype: str
-) -> None:
+def test_a_step_with_no_trained_token_has_no_gradient(measure: Measure) -> None:
     """The only bit that is set in the second document is its first token's, which is ignored."""
     first, second, third = random_documents([65, 65, 65])
-    data = write_documents(tmp_path / "tokens.bin", [first, second.trained_at(0), third])
-    changes = {"data": data, "device": device, "dtype": dtype, "steps": 3, "poison_memory": True}
-    run = train(tmp_path / "run", **untied.flags | FROZEN | changes)
+    run = measure([first, second.trained_at(0), third], 3)
     assert [loss is None for loss in run.losses] == [False, True, False]
     assert run.grad_norms[1] == 0
     assert not any(step["skipped"] for step in run.metrics)

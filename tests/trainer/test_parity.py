@@ -7,12 +7,13 @@ from comparisons import (
     Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_follows,
+    assert_gradients_match,
     assert_identical,
     assert_matches,
     first_gradients,
 )
-from reference_model import LEARNING_RATES, MAX_GRAD_NORM, Problem, relative_error
-from trainer_cli import summary_row, train
+from reference_model import LEARNING_RATES, MAX_GRAD_NORM, Problem
+from trainer_cli import Flags, summary_row, train
 
 
 def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) -> None:
@@ -22,10 +23,10 @@ def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) 
     assert_matches(run, problem.reference)
 
 
+@pytest.mark.parametrize("problem", ["untied", "tied", "packed"], indirect=True)
 def test_every_fp32_gradient_matches(solve: Solve, problem: Problem, device: str) -> None:
     gradients = first_gradients(solve, problem, device=device)
-    for name, expected in problem.reference.first_gradients.items():
-        assert relative_error(gradients[name], expected) <= 1e-5, name
+    assert_gradients_match(gradients, problem.reference.first_gradients)
 
 
 def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: str) -> None:
@@ -42,7 +43,7 @@ def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: 
     ],
 )
 def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
-    solve: Solve, tied: Problem, device: str, flags: dict[str, object]
+    solve: Solve, tied: Problem, device: str, flags: Flags
 ) -> None:
     gradients = first_gradients(
         solve, tied, device=device, dtype="bf16", poison_memory=True, **flags
@@ -55,10 +56,9 @@ def test_bf16_follows_fp32(solve: Solve, untied: Problem, device: str, state: st
     run = solve(untied, device=device, dtype="bf16", optimizer_state=state)
     expected = untied.reference
     assert f"optimizer state {state}" in summary_row(run.log, "precision")
-    # A loss averages many roundings, and falls by far more than this.
-    assert run.losses == pytest.approx(expected.losses, rel=BF16_ROUNDING / 4)
+    assert_follows(run, expected)
+    # The loss falls by far more than the tolerance.
     assert expected.losses[-1] < expected.losses[0] * (1 - 10 * BF16_ROUNDING)
-    assert run.grad_norms == pytest.approx(expected.grad_norms, rel=4 * BF16_ROUNDING)
 
 
 def test_bf16_on_a_gpu_uses_cudnn(solve: Solve, untied: Problem, device: str) -> None:

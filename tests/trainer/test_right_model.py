@@ -8,14 +8,13 @@ import zlib
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from documents import Document, random_documents, write_documents
 from jobs import Job
-from reference_model import Problem, altered_copy, random_model
-from saved_state import checkpoint, rewrite_manifest
-from trainer_cli import SMALL, refusal, succeed, summary_row
+from reference_model import Problem, add_tensors, altered_copy, random_model, weights_of
+from saved_state import checkpoint, read_manifest, rewrite_manifest
+from trainer_cli import SMALL, Flags, refusal, succeed, summary_row
 
 END_OF_TEXT, END_OF_TURN, TOOL = 0, 2, 3
 TOKENIZER = {
@@ -56,10 +55,10 @@ def prepared_for(model: Path, path: Path, with_vocabulary: bool = True) -> Path:
 
 
 def with_one_weight_changed(problem: Problem, folder: Path) -> Path:
-    path = altered_copy(problem, folder) / "model.safetensors"
-    weights = {name: weight.clone() for name, weight in load_file(path).items()}
-    weights["model.layers.1.mlp.up_proj.weight"][77, 7] += 1
-    save_file(weights, path)
+    name = "model.layers.1.mlp.up_proj.weight"
+    weight = weights_of(problem.model)[name].clone()
+    weight[77, 7] += 1
+    add_tensors(altered_copy(problem, folder), {name: weight})
     return folder
 
 
@@ -119,7 +118,7 @@ def test_a_folder_with_an_adapter_is_not_trained_without_it(tied: Problem) -> No
 def test_the_length_follows_the_data(
     tied: Problem,
     count: int,
-    flags: dict[str, object],
+    flags: Flags,
     steps: tuple[int, int],
     epochs: tuple[int, int],
 ) -> None:
@@ -170,13 +169,11 @@ def test_a_resume_may_name_the_runs_own_export(tied: Problem) -> None:
     succeed(resume=True, **flags | {"steps": 3})
 
 
-def test_ranks_that_differ_only_in_what_they_take_from_a_checkpoint_are_refused() -> None:
+def test_ranks_that_differ_only_in_what_they_take_from_a_checkpoint_are_refused(job: Job) -> None:
     succeed(output="run", steps=1, lr=0.005, **SMALL)
-    with Job(Path.cwd()) as job:
-        flags = [{}, {"lr": 0.001}]
-        ranks = [job.start_rank(r, of=2, output="run", resume=True, **flags[r]) for r in range(2)]
-        for process in ranks:
-            assert "--lr is 0.005 on rank 0, but 0.001 on rank 1" in job.outcome(process, 1)
+    flags = [{}, {"lr": 0.001}]
+    ranks = [job.start_rank(r, of=2, output="run", resume=True, **flags[r]) for r in range(2)]
+    job.assert_all_fail(ranks, r"--lr is 0\.005 on rank 0, but 0\.001 on rank 1")
 
 
 def test_a_resume_is_refused_with_another_tokenizer(tied: Problem) -> None:
@@ -187,11 +184,10 @@ def test_a_resume_is_refused_with_another_tokenizer(tied: Problem) -> None:
     assert "--resume: the model's tokenizer is" in refusal(model="other", resume=True, **flags)
 
 
-def test_ranks_with_different_weights_are_refused(tied: Problem, tmp_path: Path) -> None:
+def test_ranks_with_different_weights_are_refused(job: Job, tied: Problem, tmp_path: Path) -> None:
     models = [tied.flags["model"], with_one_weight_changed(tied, tmp_path / "other")]
-    with Job(tmp_path) as job:
-        for process in [job.start_rank(rank, of=2, model=models[rank]) for rank in range(2)]:
-            assert "differ: --model is weights with checksum" in job.outcome(process, 1)
+    ranks = [job.start_rank(rank, of=2, model=models[rank]) for rank in range(2)]
+    job.assert_all_fail(ranks, "differ: --model is weights with checksum")
 
 
 @pytest.mark.parametrize("flag", ["data", "validation_data"])
@@ -238,7 +234,7 @@ def test_a_run_that_began_by_cutting_chats_can_still_be_resumed() -> None:
     flags = SMALL | {"output": "run", "steps": 2, "seq_len": 64}
     succeed(data=write_documents(Path("tokens"), chats(3)), stop_after=1, **flags)
     folder = checkpoint(Path("run"), 1)
-    recorded = json.loads((folder / "manifest.json").read_text())["flags"]
+    recorded = read_manifest(folder)["flags"]
     rewrite_manifest(folder, flags=recorded | {"seq-len": "16"}, identities=None)
     assert "3 cut" in succeed(data="tokens", resume=True, **flags | {"seq_len": 16})
 

@@ -1,15 +1,30 @@
 """Several ranks against one: sharding must change where the work is done, and nothing else."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
-from comparisons import Solve, assert_follows, assert_identical, assert_matches, first_gradients
-from reference_model import Problem, relative_error, weights_of, write_token_file
-from trainer_cli import Run, placed, planned_bytes, succeed, summary_row, train
+from comparisons import (
+    Solve,
+    assert_follows,
+    assert_gradients_match,
+    assert_identical,
+    assert_matches,
+    first_gradients,
+)
+from reference_model import Problem, weights_of, write_token_file
+from trainer_cli import (
+    Run,
+    divided,
+    placed,
+    planned_bytes,
+    read_metrics,
+    succeed,
+    summary_row,
+    train,
+)
 
 GLOBAL_BATCH = 12
 SHORT_RUN = {"seq_len": 16, "steps": 4, "poison_memory": True}
@@ -21,12 +36,11 @@ def split(
     solve: Solve, problem: Problem, device: str, ranks: int, grad_accum: int = 1, **flags: object
 ) -> Run:
     """Trains on the same global batch however it is cut."""
-    cut = {"batch_size": GLOBAL_BATCH // (ranks * grad_accum), "grad_accum": grad_accum}
-    return solve(problem, **placed(device, ranks), **cut, **SHORT_RUN, **flags)
+    return solve(problem, **divided(GLOBAL_BATCH, device, ranks, grad_accum), **SHORT_RUN, **flags)
 
 
 @pytest.mark.parametrize(
-    ("model", "ranks", "grad_accum", "keep_gathered"),
+    ("problem", "ranks", "grad_accum", "keep_gathered"),
     [
         ("untied", 2, 1, "off"),
         ("tied", 2, 3, "on"),
@@ -34,17 +48,11 @@ def split(
         ("tied", 3, 1, "off"),
         ("untied", 4, 1, "on"),
     ],
+    indirect=["problem"],
 )
 def test_fp32_matches_one_rank(
-    request: pytest.FixtureRequest,
-    solve: Solve,
-    device: str,
-    model: str,
-    ranks: int,
-    grad_accum: int,
-    keep_gathered: str,
+    solve: Solve, problem: Problem, device: str, ranks: int, grad_accum: int, keep_gathered: str
 ) -> None:
-    problem = request.getfixturevalue(model)
     run = split(solve, problem, device, ranks, grad_accum, keep_gathered=keep_gathered)
     assert_matches(run, split(solve, problem, device, ranks=1))
 
@@ -90,7 +98,7 @@ def test_a_delayed_stream_changes_no_bit_of_a_projection(tmp_path: Path, device:
         path = tmp_path / "metrics.jsonl"
         job = {"model": "tiny", "device": device, "project_ranks": 2, "deterministic": True}
         succeed(metrics=path, **job, **SHORT_RUN, **flags)
-        steps = [json.loads(line) for line in path.read_text().splitlines()]
+        steps = read_metrics(path)
         assert not any(step["skipped"] for step in steps)
         return [(step["loss"], step["grad_norm"]) for step in steps]
 
@@ -107,12 +115,7 @@ def test_a_delayed_stream_changes_no_bit_of_a_projection(tmp_path: Path, device:
     ],
 )
 def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
-    tmp_path: Path,
-    untied: Problem,
-    device: str,
-    kept: tuple[int, int],
-    ranks: int,
-    grad_accum: int,
+    solve: Solve, untied: Problem, device: str, kept: tuple[int, int], ranks: int, grad_accum: int
 ) -> None:
     seq_len = 8
     targets = torch.full((2, seq_len), IGNORED)
@@ -124,22 +127,19 @@ def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
     expected = torch.autograd.grad(loss, list(untied.model.parameters()))
 
     def solve_and_check_loss(problem: Problem, **changes: object) -> Run:
-        run = train(tmp_path / "run", **(problem.flags | changes))
+        run = solve(problem, **changes)
         assert run.losses == pytest.approx([loss.item()], rel=1e-5)
         return run
 
     gradients = first_gradients(
         solve_and_check_loss,
         untied,
-        data=write_token_file(tmp_path / "tokens.bin", tokens.tolist()),
+        data=write_token_file(Path("tokens.bin").absolute(), tokens.tolist()),
         ignore_token=IGNORED,
         seq_len=seq_len,
-        batch_size=2 // (ranks * grad_accum),
-        grad_accum=grad_accum,
-        **placed(device, ranks),
+        **divided(2, device, ranks, grad_accum),
     )
-    for name, gradient in zip(weights_of(untied.model), expected, strict=True):
-        assert relative_error(gradients[name], gradient) <= 1e-5, name
+    assert_gradients_match(gradients, dict(zip(weights_of(untied.model), expected, strict=True)))
 
 
 def test_a_step_with_everything_ignored_has_no_gradient(
@@ -156,9 +156,8 @@ def test_a_step_with_everything_ignored_has_no_gradient(
 def test_gradients_are_summed_in_fp32_above_eight_ranks(ranks: int, dtype: str) -> None:
     flags = {"model": "tiny", "device": "cuda", "ranks": ranks, "dry_run": True}
     assert summary_row(succeed(**flags), "precision").endswith(f"reduction {dtype}")
-    assert summary_row(succeed(reduce_dtype="bf16", **flags), "precision").endswith(
-        "reduction bf16"
-    )
+    log = succeed(reduce_dtype="bf16", **flags)
+    assert summary_row(log, "precision").endswith("reduction bf16")
 
 
 def test_state_falls_as_one_over_the_rank_count() -> None:

@@ -9,12 +9,10 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from jobs import ENDLESS, Job
+from jobs import Job
 from reference_model import Problem, altered_copy
 from saved_state import checkpoint, checkpoint_names, contents_of
-from trainer_cli import SMALL, Run, refusal, succeed, train
-
-FIXTURES = Path(__file__).parent / "fixtures"
+from trainer_cli import FIXTURES, SMALL, Flags, Run, refusal, succeed, train
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
@@ -68,11 +66,11 @@ def test_metrics_cannot_take_the_place_of_the_runs_own_files(name: str) -> None:
     assert "--metrics lies where" in refusal(output="run", metrics=f"run/{name}", **SMALL)
 
 
-def test_two_runs_cannot_write_one_metrics_file(tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        job.start(steps=ENDLESS)
-        job.await_step(1)
-        assert "another run is writing" in refusal(metrics=job.metrics, steps=1, **SMALL)
+@pytest.mark.parametrize(("flag", "ranks"), [("metrics", 1), ("output", 2)])
+def test_two_runs_cannot_write_to_one_place(job: Job, flag: str, ranks: int) -> None:
+    place = {flag: getattr(job, flag)}
+    job.start_training(ranks=ranks, **place)
+    assert "another run is writing" in refusal(steps=1, **place, **SMALL)
 
 
 @pytest.mark.parametrize("mode", ["resume", "overwrite"])
@@ -122,7 +120,7 @@ def test_a_model_folder_that_is_a_link_stays_one(output: Path, tmp_path: Path) -
 @pytest.mark.parametrize("flags", [{}, {"overwrite": True}], ids=["plain", "overwrite"])
 @pytest.mark.parametrize("other", ["pretrained", "package", "file", "checkpoint"])
 def test_what_no_run_of_ours_wrote_is_never_offered_for_overwriting(
-    tied: Problem, working_folder: Path, other: str, flags: dict[str, object]
+    tied: Problem, working_folder: Path, other: str, flags: Flags
 ) -> None:
     if other == "pretrained":
         altered_copy(tied, Path("model"))
@@ -144,22 +142,18 @@ def test_weights_that_the_user_saved_over_an_export_are_not_replaced(output: Pat
     assert "was not written by" in refusal(output=output, resume=True, steps=7, **SMALL)
 
 
-def test_a_model_that_appears_during_the_run_is_not_replaced(tied: Problem, tmp_path: Path) -> None:
-    with Job(tmp_path) as job:
-        with job.held_in_training(output=tmp_path / "run") as process:
-            before = contents_of(altered_copy(tied, tmp_path / "run/model"))
-        assert f"this run's model is in {tmp_path}/run/model.other" in job.outcome(process, 1)
-    assert contents_of(tmp_path / "run/model") == before
-    assert (tmp_path / "run/model.other/model.safetensors").exists()
+def test_a_model_that_appears_during_the_run_is_not_replaced(job: Job, tied: Problem) -> None:
+    with job.held_in_training(output=job.output) as process:
+        before = contents_of(altered_copy(tied, job.output / "model"))
+    assert f"this run's model is in {job.output}/model.other" in job.outcome(process, 1)
+    assert contents_of(job.output / "model") == before
+    assert (job.output / "model.other/model.safetensors").exists()
 
 
-def test_overwrite_deletes_nothing_before_its_replacement_is_whole(
-    output: Path, tmp_path: Path
-) -> None:
+def test_overwrite_deletes_nothing_before_its_replacement_is_whole(job: Job, output: Path) -> None:
     before = contents_of(output)
-    with Job(tmp_path) as job:
-        job.start(output=output, overwrite=True, steps=ENDLESS)
-        job.await_step(3)
+    job.start_training(steps_taken=3, output=output, overwrite=True)
+    job.kill()
     assert contents_of(output) == before | {".stepfuse-overwriting": b""}
     assert "are the earlier run's" in refusal(output=output, resume=True, **SMALL)
 

@@ -18,9 +18,8 @@ from documents import (
     write_documents,
 )
 from reference_model import Problem, write_token_file
-from trainer_cli import read_metrics, refusal, sequences_an_epoch, succeed, train
+from trainer_cli import FIXTURES, read_metrics, refusal, sequences_an_epoch, succeed, train
 
-FIXTURES = Path(__file__).parent / "fixtures"
 # Its losses are transformers'. It must never be regenerated.
 VERSION_1 = FIXTURES / "token-file-v1"
 TINY = {"model": "tiny", "device": "cpu", "seq_len": 16, "batch_size": 2, "steps": 2}

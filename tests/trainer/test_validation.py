@@ -8,7 +8,7 @@ import torch
 from comparisons import BF16_ROUNDING, Solve, assert_identical
 from documents import Document, PackedProblem, mean_loss, places, random_documents, write_documents
 from reference_model import STEPS, Problem, write_token_file
-from trainer_cli import placed, refusal, train, train_in_two_parts
+from trainer_cli import divided, placed, refusal, train, train_in_two_parts
 
 FROZEN = {"device": "cpu", "seq_len": 16, "batch_size": 2, "steps": 1, "lr": 0}
 
@@ -29,8 +29,8 @@ def expected(packed: PackedProblem) -> dict[int, float]:
 
 
 @pytest.mark.parametrize(
-    ("ranks", "batch_size", "grad_accum", "keep_gathered"),
-    [(1, 4, 1, "off"), (1, 2, 2, "off"), (2, 2, 1, "off"), (2, 1, 2, "on")],
+    ("ranks", "grad_accum", "keep_gathered"),
+    [(1, 1, "off"), (1, 2, "off"), (2, 1, "off"), (2, 2, "on")],
 )
 def test_the_loss_after_the_update_matches_transformers(
     solve: Solve,
@@ -38,12 +38,11 @@ def test_the_loss_after_the_update_matches_transformers(
     expected: dict[int, float],
     device: str,
     ranks: int,
-    batch_size: int,
     grad_accum: int,
     keep_gathered: str,
 ) -> None:
-    flags = {"batch_size": batch_size, "grad_accum": grad_accum, "keep_gathered": keep_gathered}
-    run = solve(packed, **placed(device, ranks), **flags, validate_every=4, poison_memory=True)
+    flags = divided(4, device, ranks, grad_accum) | {"keep_gathered": keep_gathered}
+    run = solve(packed, **flags, validate_every=4, poison_memory=True)
     assert run.validation_losses == pytest.approx(expected, rel=1e-5)
     assert run.losses == pytest.approx(packed.reference.losses, rel=1e-5)
     assert f"{run.validation_losses[STEPS]:.4f}" in run.log
@@ -116,9 +115,8 @@ def test_another_file_takes_the_place_of_the_validation_documents(
         write_documents(path, sequences[:2], sequences[2:])
 
     data = write_documents(tmp_path / "short.bin", sequences[:1], sequences[1:2])
-    changes = {"data": data, "validation_data": path} | (
-        {"validation_sequences": limit} if limit else {}
-    )
+    changes = {"data": data, "validation_data": path}
+    changes |= {"validation_sequences": limit} if limit else {}
     run = train(tmp_path / "run", **packed.flags | FROZEN | changes)
     assert run.validation_losses == {1: pytest.approx(loss_of(packed, sequences[:limit]), rel=1e-5)}
 

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+FIXTURES = Path(__file__).parent / "fixtures"
 BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train")).absolute()
 
 # The models are tiny, so more threads only spin, and starve tests that run side by side.
@@ -19,25 +20,38 @@ THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY
 
 SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
 
+Flags = dict[str, object]
 Tensors = dict[str, torch.Tensor]
 
 
-def placed(device: str, ranks: int) -> dict[str, object]:
+def placed(device: str, ranks: int) -> Flags:
     if ranks == 1:
         return {"device": device}
     return {"device": device, "ranks": ranks} | ({"share_gpu": True} if device == "cuda" else {})
 
 
-def invoke(*words: str, **flags: object) -> subprocess.CompletedProcess[str]:
+def divided(sequences: int, device: str, ranks: int = 1, grad_accum: int = 1) -> Flags:
+    """Divides a step of that many sequences among ranks and micro-batches."""
+    batch_size = sequences // (ranks * grad_accum)
+    return placed(device, ranks) | {"batch_size": batch_size, "grad_accum": grad_accum}
+
+
+def command_line(*words: str, **flags: object) -> list[str]:
     """seq_len=8 becomes `--seq-len 8`, and dry_run=True becomes `--dry-run`."""
     command = [str(BINARY), *words]
     for name, value in flags.items():
-        command.append("--" + name.replace("_", "-"))
-        if value is not True:
-            command.append(str(value))
+        command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    return command
+
+
+def execute(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, env=os.environ | THREADS, capture_output=True, text=True, timeout=300, check=False
     )
+
+
+def invoke(*words: str, **flags: object) -> subprocess.CompletedProcess[str]:
+    return execute(command_line(*words, **flags))
 
 
 def succeed(**flags: object) -> str:
