@@ -23,6 +23,11 @@ def assert_equal(actual, expected):
     assert not np.isnan(exact(actual)).any()
 
 
+def assert_same(actual, expected):
+    for array, wanted in zip(actual, expected, strict=True):
+        assert_equal(array, wanted)
+
+
 def assert_close(actual, expected, precision=None):
     """`precision` is the dtype of the coarsest rounding on the way, if not actual's own."""
     expected = np.asarray(expected)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stepfuse
-from array_checks import assert_close, assert_equal, evaluate, exact
+from array_checks import assert_close, assert_equal, assert_same, evaluate, exact
 from reference.loss import linear_cross_entropy
 from reference.mlp import swiglu
 from reference.norm import rms_norm_of_rows
@@ -65,9 +65,7 @@ def test_only_the_awkward_input_is_copied(xp, normal, launches, layout):
     _, rstd = stepfuse.rms_norm_forward(x, weight)
     actual = stepfuse.rms_norm_backward(dy, x, weight, rstd=rstd)
     assert launches[-1].args.x.data == address(x)
-    expected = stepfuse.rms_norm_backward(dy.copy(), x, weight, rstd=rstd)
-    for gradient, wanted in zip(actual, expected, strict=True):
-        assert_equal(gradient, wanted)
+    assert_same(actual, stepfuse.rms_norm_backward(dy.copy(), x, weight, rstd=rstd))
 
 
 def test_several_awkward_inputs_at_once(xp, normal):
@@ -182,6 +180,10 @@ REFUSALS = {
     "rotary_dim is 5, expected a multiple of 2": lambda: stepfuse.rope_table(IDS, 5),
     "positions has type int": lambda: stepfuse.rope_table(2, 4),
     "cos has shape [2, 4], expected [2, 2]": lambda: stepfuse.rope_table(IDS, 4, cos=X, sin=X + 1),
+    "shift has type float": lambda: stepfuse.modulate_backward(X, X, shift=1.0),
+    "stride_height is 0": lambda: stepfuse.multi_token_attention_forward(
+        ones(1, 1, 2, 2), ones(1, 1, 1, 1), stride_height=0
+    ),
     "weight has type NoneType": lambda: stepfuse.embedding_backward(X, IDS),
     "out would be a new array, so accumulate": lambda: stepfuse.sum_squares(X, accumulate=True),
     "loss must not be given": lambda: stepfuse.cross_entropy_forward(

@@ -1,63 +1,18 @@
-"""Adaptive norms, modulation, FlashNorm, sparsemax, attention and quantisation."""
-
-from functools import partial
+"""Modulations, FlashNorm and ConvRot's quantisation."""
 
 import numpy as np
 import pytest
 
 import stepfuse
-from array_checks import (
-    assert_both_passes,
-    assert_close,
-    assert_equal,
-    exact,
-    host,
-    tensor,
-)
-from reference import attention, norm, quantize
+from array_checks import assert_both_passes, assert_close, assert_equal, exact, host
+from reference import norm, quantize
 
 
-def modulations(normal, dtype):
-    """Scale and shift as the halves of one projection."""
-    projection = normal(2, 14, dtype=dtype)
-    return projection[:, :7], projection[:, 7:]
-
-
-def test_layer_norm(normal, dtype):
-    x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
-    weight, bias, (scale, shift) = normal(7), normal(7), modulations(normal, dtype)
-    inputs, options = (x, weight, bias, scale, shift), {"scale": scale, "shift": shift}
-
-    def formula(x, weight, bias, scale, shift):
-        return norm.layer_norm(x, [7], weight, bias, eps=0.1, scale=scale, shift=shift)
-
-    y, mean, rstd = stepfuse.layer_norm_forward(x, weight, bias, eps=0.1, **options)
-    gradients = stepfuse.layer_norm_backward(dy, x, weight, bias, mean=mean, rstd=rstd, **options)
-    assert_both_passes(formula, inputs, y, dy, gradients)
-    assert stepfuse.layer_norm_backward(dy, x, mean=mean, rstd=rstd)[1:] == (None,) * 4
-
-
-def test_modulated_rms_norm(normal, dtype):
-    x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
-    weight, (scale, shift) = normal(7, dtype=dtype), modulations(normal, dtype)
-    inputs, options = (x, weight, scale, shift), {"scale": scale, "shift": shift}
-
-    def formula(x, weight, scale, shift):
-        return norm.rms_norm(x, [7], weight, scale=scale, shift=shift)
-
-    y, rstd = stepfuse.rms_norm_forward(x, weight, **options)
+def test_add_rms_norm_takes_modulations(normal, dtype):
+    x, weight, projection = (normal(*shape, dtype=dtype) for shape in [(2, 3, 7), (7,), (2, 14)])
+    options = {"scale": projection[:, :7], "shift": projection[:, 7:]}
+    y, _ = stepfuse.rms_norm_forward(x, weight, **options)
     assert_close(stepfuse.add_rms_norm_forward(x, x, weight, **options)[0], exact(y))
-    gradients = stepfuse.modulated_rms_norm_backward(dy, x, weight, rstd=rstd, **options)
-    assert_both_passes(formula, inputs, y, dy, gradients)
-
-
-def test_modulate(normal, dtype):
-    x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
-    inputs = x, *modulations(normal, dtype)
-    y = stepfuse.modulate_forward(*inputs)
-    assert_both_passes(norm.modulate, inputs, y, dy, stepfuse.modulate_backward(dy, *inputs))
-    with pytest.raises(stepfuse.InvalidArgumentError, match="shift has type float"):
-        stepfuse.modulate_backward(dy, x, shift=1.0)
 
 
 MODULATED = {
@@ -90,15 +45,6 @@ def test_where_batch_equals_tokens_a_modulation_must_say_which(normal, function)
         assert_equal(result.reshape(wanted.shape), wanted)
 
 
-def test_gated_residual(normal, dtype):
-    residual, value, dy = (normal(2, 3, 7, dtype=dtype) for _ in range(3))
-    gate, _ = modulations(normal, dtype)
-    y = stepfuse.gated_residual_forward(residual, gate, value)
-    gradients = stepfuse.gated_residual_backward(dy, gate, value)
-    formula = partial(norm.gated_residual, tensor(residual))
-    assert_both_passes(formula, (gate, value), y, dy, gradients)
-
-
 def test_flash_norm(normal, dtype):
     x, weight, dy = (normal(*shape, dtype=dtype) for shape in [(2, 3, 7), (5, 7), (2, 3, 5)])
     inputs = x, weight, gain, bias = x, weight, normal(7), normal(5)
@@ -111,30 +57,6 @@ def test_flash_norm(normal, dtype):
     dx, dfolded, dbias = stepfuse.flash_norm_linear_backward(dy, x, folded, bias, rstd=rstd)
     unfolded = stepfuse.flash_norm_fold_backward(dfolded, weight, gain, weight_offset=1)
     assert_both_passes(formula, inputs, y, dy, (dx, *unfolded, dbias), precision=dtype)
-
-
-@pytest.mark.parametrize("causal", [False, True])
-def test_sparsemax(normal, dtype, causal):
-    x, dy = normal(2, 3, 5, dtype=dtype), normal(2, 3, 5, dtype=dtype)
-    y = stepfuse.sparsemax_forward(x, causal=causal)
-    dx = stepfuse.sparsemax_backward(dy, y)
-    assert_both_passes(partial(attention.sparsemax, causal=causal), [x], y, dy, [dx])
-
-
-@pytest.mark.parametrize("sparse", [False, True])
-def test_multi_token_attention(normal, dtype, sparse):
-    shapes = [(1, 2, 3, 3), (1, 2, 5, 5), (2, 1, 3, 2), (2,)]
-    dy, *inputs = (normal(*shape, dtype=dtype) for shape in shapes)
-    options = {"groups": 2, "stride_height": 2, "padding_height": 1, "dilation_width": 2}
-    convolution = {"groups": 2, "stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
-    formula = partial(attention.multi_token_attention, sparse=sparse, **convolution)
-    y, saved = stepfuse.multi_token_attention_forward(*inputs, sparse=sparse, **options)
-    gradients = stepfuse.multi_token_attention_backward(
-        dy, saved, *inputs[1:], sparse=sparse, **options
-    )
-    assert_both_passes(formula, inputs, y, dy, gradients)
-    with pytest.raises(stepfuse.InvalidArgumentError, match="stride_height is 0"):
-        stepfuse.multi_token_attention_forward(*inputs, stride_height=0)
 
 
 def test_conv_rot(xp, dtype):

@@ -1,51 +1,91 @@
-"""Every case of an operator whose backward pass takes `dy` and then the forward pass's inputs."""
+"""The reference cases of the operators that have one result and take its gradient, `dy`."""
 
 import inspect
-from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import stepfuse
-from array_checks import assert_both_passes
+from array_checks import assert_both_passes, assert_close, exact
 from reference import CASES
 from reference.case import as_tuple
 from reference.inputs import Maker
 
+OPERATORS = {"swiglu", "packed_swiglu", "geglu", "packed_geglu", "tiled_mlp"}
+OPERATORS |= {"rms_norm", "layer_norm", "modulate", "gated_residual"}
+OPERATORS |= {"softmax", "log_softmax", "sparsemax", "multi_token_attention"}
+
+
+def parameters(function):
+    return inspect.signature(function).parameters
+
 
 def passes(case):
-    names = (f"{case.operator.__name__}_{name}" for name in ("forward", "backward"))
-    return [getattr(stepfuse, name, lambda: None) for name in names]
+    name = case.operator.__name__.removeprefix("log_")
+    modulated = name == "rms_norm" and case.arguments.keys() & {"scale", "shift"}
+    backward = f"modulated_{name}_backward" if modulated else f"{name}_backward"
+    return getattr(stepfuse, f"{name}_forward"), getattr(stepfuse, backward)
 
 
-def positional(function):
-    return inspect.getfullargspec(function).args
+def array_name(name):
+    return "x" if name == "input" else name
 
 
-def is_simple(case):
-    forward, backward = passes(case)
-    same_names = case.arguments.keys() <= inspect.signature(forward).parameters.keys()
-    return same_names and positional(backward)[1:] == positional(forward)
+def array_arguments(case):
+    """A case's arguments, which are PyTorch's, as the array functions take them."""
+    arguments = {"log": True} if case.operator.__name__ == "log_softmax" else {}
+    for name, value in case.arguments.items():
+        last_axis = (name, value) == ("dim", -1) or (name == "normalized_shape" and len(value) == 1)
+        if name in ("stride", "padding", "dilation"):
+            height, width = (value, value) if isinstance(value, int) else value
+            arguments |= {f"{name}_height": height, f"{name}_width": width}
+        elif value is not None and not last_axis:
+            arguments[array_name(name)] = value
+    return arguments
 
 
-SIMPLE = [case for case in CASES.values() if is_simple(case)]
+ARRAY_CASES = [
+    case
+    for case in CASES.values()
+    if case.operator.__name__ in OPERATORS
+    and array_arguments(case).keys() <= parameters(passes(case)[0]).keys()
+]
 
 
-def test_the_simple_operators_are_found():
-    found = {case.operator.__name__ for case in SIMPLE}
-    assert found >= {"swiglu", "packed_swiglu", "geglu", "packed_geglu", "tiled_mlp", "modulate"}
+def test_every_operator_has_a_case():
+    assert {case.operator.__name__ for case in ARRAY_CASES} == OPERATORS
 
 
-@pytest.mark.parametrize("case", SIMPLE, ids=str)
-def test_matches_the_reference(xp, normal, dtype, case):
+@pytest.mark.parametrize("copies", [1, 2], ids=["dense", "half of each row"])
+@pytest.mark.parametrize("case", ARRAY_CASES, ids=str)
+def test_matches_the_reference(xp, normal, dtype, case, copies):
     def array(x):
         """float64 stands for the dtype under test, since PyTorch cannot hand bf16 to NumPy."""
-        return xp.asarray(x.detach().numpy().astype(dtype if x.dtype == torch.float64 else "f4"))
+        values = x.detach().numpy().astype(dtype if x.dtype == torch.float64 else "f4")
+        return xp.asarray(np.tile(values, copies))[..., : x.shape[-1]]
 
-    inputs = [array(x) for x in case.inputs(Maker("cpu", torch.float64))]
-    arguments = case.arguments | dict(zip(case.tensor_names, inputs, strict=True))
-    forward, backward = (partial(function, **arguments) for function in passes(case))
-    y = forward()
-    dy = normal(*y.shape, dtype=dtype)
-    by_name = dict(zip(positional(forward.func), as_tuple(backward(dy)), strict=False))
-    assert_both_passes(case.reference, inputs, y, dy, [by_name[name] for name in case.tensor_names])
+    forward, backward = passes(case)
+    tensors = zip(case.tensor_names, case.inputs(Maker("cpu", torch.float64)), strict=True)
+    inputs = {array_name(name): array(x) for name, x in tensors}
+    arguments = array_arguments(case) | inputs
+    y, *saved = as_tuple(forward(**arguments))
+    assert y.dtype == dtype
+
+    # The backward pass takes what it needs of the forward pass's arguments and results, by name.
+    saved_names = [name for name, p in parameters(forward).items() if p.annotation == "Output"]
+    arguments |= dict(zip(saved_names, saved, strict=True))
+    # A softmax reads y. A gated activation writes it again.
+    arguments["y"] = y if "max" in forward.__name__ else normal(*y.shape, dtype=dtype)
+    dy, taken = normal(*y.shape, dtype=dtype), parameters(backward)
+    results = as_tuple(backward(dy, **{k: v for k, v in arguments.items() if k in taken}))
+    if "y" in taken:
+        assert_close(arguments["y"], exact(y))
+
+    names = [name[1:] for name in taken if name in {f"d{each}" for each in parameters(forward)}]
+    gradients = {"residual": dy} | dict(zip(names, results, strict=True))
+    assert all(gradients[name] is None for name in names if name not in inputs)
+    # Saved probabilities are rounded, which limits even an fp32 weight's gradient.
+    precision = dtype if "probabilities" in saved_names else None
+    actual = [gradients[name] for name in inputs]
+    assert_both_passes(case.reference, list(inputs.values()), y, dy, actual, precision)

@@ -1,20 +1,16 @@
-"""Threads, forks, streams, CUDA graphs and several GPUs."""
+"""Threads, streams, CUDA graphs and several GPUs."""
 
 import gc
-import os
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepfuse
-from array_checks import assert_close, assert_equal, evaluate, host
+from array_checks import assert_close, assert_equal, assert_same, evaluate, host
 from reference.loss import linear_cross_entropy
 from stepfuse._call import Call
 
@@ -33,9 +29,11 @@ def step(x, weight, target, dloss=1.0):
     return result.loss, result.dweight
 
 
-def assert_same(actual, expected):
-    for array, wanted in zip(actual, expected, strict=True):
-        assert_equal(array, wanted)
+@pytest.fixture
+def stream(cupy):
+    """The current stream, which does not wait for the default one."""
+    with cupy.cuda.Stream(non_blocking=True) as current:
+        yield current
 
 
 def test_threads_keep_their_own_results_and_errors(xp):
@@ -58,43 +56,14 @@ def test_threads_keep_their_own_results_and_errors(xp):
         list(pool.map(work, range(threads)))
 
 
-FORKING = """
-import multiprocessing, sys
-if sys.argv[1] == "with torch":  # which brings its own OpenMP runtime
-    import torch
-import numpy as np
-import stepfuse
-
-def work(size):
-    ones = np.ones((size, size), "float32")
-    return float(stepfuse.matmul(stepfuse.copy(ones), ones).min())
-
-for size in (128, 512):
-    assert work(size) == size
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(work, [size]).get(60) == size
-"""
-
-
-@pytest.mark.parametrize("company", ["alone", "with torch"])
-def test_a_forked_child_goes_on_calling(company):
-    if company == "with torch":
-        pytest.importorskip("torch")
-    package = str(Path(stepfuse.__file__).parents[1])
-    environment = os.environ | {"OMP_NUM_THREADS": "2", "PYTHONPATH": package}
-    child = subprocess.run([sys.executable, "-c", FORKING, company], env=environment, check=False)
-    assert child.returncode == 0
-
-
-def test_work_waits_its_turn_on_the_current_stream(cupy, launches):
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        source, weight, target = map(cupy.asarray, (X, WEIGHT, TARGET))
-        x = cupy.zeros_like(source)
-        # Loading a kernel may wait for the whole device, so each is run before the delay.
-        expected = step(source, weight, target)
-        cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
-        x.data.copy_from_device_async(source.data, source.nbytes, stream)
-        assert_same(step(x, weight, target), expected)
+def test_work_waits_its_turn_on_the_current_stream(cupy, stream, launches):
+    source, weight, target = map(cupy.asarray, (X, WEIGHT, TARGET))
+    x = cupy.zeros_like(source)
+    # Loading a kernel may wait for the whole device, so each is run before the delay.
+    expected = step(source, weight, target)
+    cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
+    x.data.copy_from_device_async(source.data, source.nbytes, stream)
+    assert_same(step(x, weight, target), expected)
     assert {launch.stream for launch in launches} == {stream.ptr}
 
 
@@ -114,36 +83,34 @@ def wait_for_releases():
             thread.join(30)
 
 
-def test_a_graph_holds_its_memory_until_it_is_gone(cupy):
+def test_a_graph_holds_its_memory_until_it_is_gone(cupy, stream):
     pool = cupy.cuda.MemoryPool()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        inputs = [cupy.asarray(array) for array in (X, np.asfortranarray(WEIGHT), TARGET)]
-        expected = step(*inputs)
-        with cupy.cuda.using_allocator(pool.malloc):
-            graph, captured = capture(stream, lambda: step(*inputs))
-        assert pool.free_bytes() == 0
-        assert pool.used_bytes() > sum(array.nbytes for array in captured) + WEIGHT.nbytes
-        for _ in range(2):
-            graph.launch(stream)
-            assert_same(captured, expected)
-        stream.synchronize()
+    inputs = [cupy.asarray(array) for array in (X, np.asfortranarray(WEIGHT), TARGET)]
+    expected = step(*inputs)
+    with cupy.cuda.using_allocator(pool.malloc):
+        graph, captured = capture(stream, lambda: step(*inputs))
+    assert pool.free_bytes() == 0
+    assert pool.used_bytes() > sum(array.nbytes for array in captured) + WEIGHT.nbytes
+    for _ in range(2):
+        graph.launch(stream)
+        assert_same(captured, expected)
+    stream.synchronize()
     del graph, captured
     wait_for_releases()
     assert pool.used_bytes() == 0
 
 
-def test_a_graph_allocates_its_own_workspace_from_an_async_pool(cupy):
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        inputs = [cupy.asarray(array) for array in (X, WEIGHT, TARGET)]
-        expected = stepfuse.linear_cross_entropy_forward(*inputs).loss
-        loss = cupy.zeros_like(expected)
-        with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
-            graph, _ = capture(
-                stream, lambda: stepfuse.linear_cross_entropy_forward(*inputs, loss=loss).loss
-            )
-        for _ in range(2):
-            graph.launch(stream)
-            assert_equal(loss, expected)
+def test_a_graph_allocates_its_own_workspace_from_an_async_pool(cupy, stream):
+    inputs = [cupy.asarray(array) for array in (X, WEIGHT, TARGET)]
+    expected = stepfuse.linear_cross_entropy_forward(*inputs).loss
+    loss = cupy.zeros_like(expected)
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+        graph, _ = capture(
+            stream, lambda: stepfuse.linear_cross_entropy_forward(*inputs, loss=loss).loss
+        )
+    for _ in range(2):
+        graph.launch(stream)
+        assert_equal(loss, expected)
 
 
 class Driver:
@@ -162,8 +129,18 @@ class Driver:
         self.retained += count
 
 
-def test_captured_calls_free_nothing_until_the_driver_destroys_the_graph(monkeypatch):
-    driver, allocated, empty = Driver(), [], Call.empty
+@pytest.fixture
+def driver(monkeypatch):
+    """Has calls on NumPy arrays behave as if a graph were capturing them."""
+    driver = Driver()
+    monkeypatch.setattr("stepfuse._capture._driver", lambda: driver)
+    monkeypatch.setattr("stepfuse._arrays.is_capturing", lambda gpu: True)
+    monkeypatch.setattr("stepfuse._arrays.is_pooled", lambda value: True)
+    return driver
+
+
+def test_captured_calls_free_nothing_until_the_driver_destroys_the_graph(driver, monkeypatch):
+    allocated, empty = [], Call.empty
 
     def tracked_empty(*arguments):
         array = empty(*arguments)
@@ -171,9 +148,6 @@ def test_captured_calls_free_nothing_until_the_driver_destroys_the_graph(monkeyp
         return array
 
     monkeypatch.setattr(Call, "empty", tracked_empty)
-    monkeypatch.setattr("stepfuse._capture._driver", lambda: driver)
-    monkeypatch.setattr("stepfuse._arrays.is_capturing", lambda gpu: True)
-    monkeypatch.setattr("stepfuse._arrays.is_pooled", lambda value: True)
     for _ in range(2):
         step(X, WEIGHT, TARGET)
     assert [array().dtype.name for array in allocated] == (["float32"] * 3 + ["uint8"]) * 2
@@ -212,17 +186,14 @@ def _input_of_a_refused_call(track):
         _input_of_a_refused_call,
     ],
 )
-def test_a_graph_holds_both_ends_of_each_copy(call, monkeypatch):
-    driver, arrays, dense_copy = Driver(), [], stepfuse._arrays.dense_copy
+def test_a_graph_holds_both_ends_of_each_copy(call, driver, monkeypatch):
+    arrays, dense_copy = [], stepfuse._arrays.dense_copy
 
     def track(array):
         arrays.append(weakref.ref(array))
         return array
 
     monkeypatch.setattr("stepfuse._arrays.dense_copy", lambda array: track(dense_copy(array)))
-    monkeypatch.setattr("stepfuse._capture._driver", lambda: driver)
-    monkeypatch.setattr("stepfuse._arrays.is_capturing", lambda gpu: True)
-    monkeypatch.setattr("stepfuse._arrays.is_pooled", lambda value: True)
     call(track)
     gc.collect()
     alive = [array() is not None for array in arrays]
@@ -232,16 +203,15 @@ def test_a_graph_holds_both_ends_of_each_copy(call, monkeypatch):
     assert all(array() is None for array in arrays)
 
 
-def test_a_captured_graph_reads_new_values(cupy):
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        x, weight, target, dloss = map(cupy.asarray, (X, WEIGHT, TARGET, np.ones(1, "float32")))
-        step(x, weight, target, dloss)
-        graph, captured = capture(stream, lambda: step(x, weight, target, dloss))
-        for kept in 64, 3, 0:
-            target.set(np.where(np.arange(64) < kept, TARGET, -100))
-            dloss.set(np.array([kept + 2], "float32"))
-            graph.launch(stream)
-            assert_same(captured, step(x, weight, target, dloss))
+def test_a_captured_graph_reads_new_values(cupy, stream):
+    x, weight, target, dloss = map(cupy.asarray, (X, WEIGHT, TARGET, np.ones(1, "float32")))
+    step(x, weight, target, dloss)
+    graph, captured = capture(stream, lambda: step(x, weight, target, dloss))
+    for kept in 64, 3, 0:
+        target.set(np.where(np.arange(64) < kept, TARGET, -100))
+        dloss.set(np.array([kept + 2], "float32"))
+        graph.launch(stream)
+        assert_same(captured, step(x, weight, target, dloss))
 
 
 def test_a_call_runs_on_its_arrays_gpu(cupy):

@@ -1,4 +1,4 @@
-"""Activations, softmax, norms, embedding and matmul, forward and backward."""
+"""Norms, embedding and matmul, where test_array_cases.py does not reach."""
 
 from functools import partial
 
@@ -17,46 +17,14 @@ from array_checks import (
     host,
     tensor,
 )
-from reference import attention, mlp, norm
+from reference import norm
 from reference.tensor import embedding, matmul
 
 
-@pytest.mark.parametrize("options", [{}, {"gate_multiplier": 0.7, "down_multiplier": 1.3}])
-def test_swiglu(normal, dtype, options):
-    gate, up, dy, rebuilt = (normal(2, 3, 5, dtype=dtype) for _ in range(4))
-    y = stepfuse.swiglu_forward(gate, up, **options)
-    gradients = stepfuse.swiglu_backward(dy, gate, up, y=rebuilt, **options)
-    assert_both_passes(partial(mlp.swiglu, **options), (gate, up), y, dy, gradients)
-    assert_close(rebuilt, exact(y))
-
-
-@pytest.mark.parametrize(("log", "causal"), [(False, False), (True, False), (False, True)])
-def test_softmax(normal, dtype, log, causal):
-    x, dy = normal(2, 3, 5, dtype=dtype), normal(2, 3, 5, dtype=dtype)
-    options = {"scale": 0.5, "log": log, "causal": causal}
-    y = stepfuse.softmax_forward(x, **options)
-    dx = stepfuse.softmax_backward(dy, y, **options)
-    assert_both_passes(partial(attention.softmax, **options), [x], y, dy, [dx])
-
-
-@pytest.mark.parametrize("float32_weight", [False, True])
-def test_rms_norm(normal, dtype, float32_weight):
-    x, dy = normal(2, 3, 7, dtype=dtype), normal(2, 3, 7, dtype=dtype)
-    weight = normal(7, dtype="float32" if float32_weight else dtype)
-    formula = partial(norm.rms_norm_of_rows, eps=0.1, weight_offset=1)
-    y, rstd = stepfuse.rms_norm_forward(x, weight, eps=0.1, weight_offset=1)
-    assert y.dtype == dtype
+def test_rstd_includes_eps(normal, dtype):
+    x = normal(2, 3, 7, dtype=dtype)
+    _, rstd = stepfuse.rms_norm_forward(x, normal(7), eps=0.1, weight_offset=1)
     assert_close(rstd, (np.mean(exact(x) ** 2, axis=-1) + 0.1) ** -0.5)
-    gradients = stepfuse.rms_norm_backward(dy, x, weight, rstd=rstd, weight_offset=1)
-    assert_both_passes(formula, (x, weight), y, dy, gradients)
-
-
-def test_rms_norm_without_a_weight(normal):
-    x, dy = normal(3, 7), normal(3, 7)
-    y, rstd = stepfuse.rms_norm_forward(x)
-    dx, dweight = stepfuse.rms_norm_backward(dy, x, rstd=rstd)
-    assert dweight is None
-    assert_both_passes(norm.rms_norm_of_rows, [x], y, dy, [dx])
 
 
 def test_llama_rounding_rounds_before_the_weight(normal):
@@ -146,17 +114,3 @@ def test_matmul_accumulates_in_place(normal):
     expected = exact(total) + exact(a) @ exact(b)
     assert stepfuse.matmul(a, b, total, out=total) is total
     assert_close(total, expected)
-
-
-@pytest.mark.parametrize("approximate", ["none", "tanh"])
-def test_geglu_in_both_forms(normal, dtype, approximate):
-    gate_up, dy = normal(3, 10, dtype=dtype), normal(3, 5, dtype=dtype)
-    gate, up, options = gate_up[:, :5], gate_up[:, 5:], {"approximate": approximate}
-    formula = partial(mlp.geglu, **options)
-    y = stepfuse.geglu_forward(gate, up, **options)
-    gradients = stepfuse.geglu_backward(dy, gate, up, **options)
-    assert_both_passes(formula, (gate, up), y, dy, gradients)
-
-    assert_close(stepfuse.packed_geglu_forward(gate_up, **options), exact(y))
-    packed = stepfuse.packed_geglu_backward(dy, gate_up, **options)
-    assert_gradients([packed[:, :5], packed[:, 5:]], formula, (gate, up), dy)

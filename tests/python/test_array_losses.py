@@ -1,4 +1,4 @@
-"""The cross-entropies and KL divergence, forward and backward."""
+"""The cross-entropies and the divergences, forward and backward."""
 
 from functools import partial
 
@@ -18,7 +18,7 @@ from array_checks import (
     with_options,
 )
 from reference import attention
-from reference.loss import cross_entropy, kl_div, linear_cross_entropy
+from reference.loss import cross_entropy, jsd, kl_div, linear_cross_entropy, linear_jsd, tvd
 
 TARGET = np.array([[0, 6, 3], [2, 3, 5]])
 EVERY_OPTION = {
@@ -108,10 +108,8 @@ def test_side_outputs(xp, normal, forward):
 
 def test_only_the_loss_and_lse_come_by_default(xp, normal, forward):
     result = forward(normal(2, 3, 7), xp.asarray(TARGET))
-    assert {name for name in result.__slots__ if getattr(result, name) is not None} == {
-        "loss",
-        "lse",
-    }
+    given = {name for name in result.__slots__ if getattr(result, name) is not None}
+    assert given == {"loss", "lse"}
 
 
 def test_unreduced_loss_goes_to_the_given_token_loss(xp, normal, forward):
@@ -163,19 +161,48 @@ def test_workspace_bytes_bounds_the_scratch(xp, normal, launches):
         run(max_workspace_bytes=1)
 
 
-@pytest.mark.parametrize("log_target", [False, True])
-@pytest.mark.parametrize("reduction", ["mean", "batchmean", "sum", "none"])
-def test_kl_div(xp, normal, dtype, reduction, log_target):
-    x, logarithm = normal(3, 5, dtype=dtype), evaluate(attention.log_softmax, normal(3, 5))
-    target = xp.asarray((logarithm if log_target else np.exp(logarithm)).astype(dtype))
-    mask = xp.asarray(np.array([True, False, True]))
-    options = {"row_mask": mask, "log_target": log_target, "reduction": reduction}
-    each = normal(3, 5, dtype=dtype) if reduction == "none" else None
-    formula, y = with_options(kl_div, **options), stepfuse.kl_div_forward(x, target, **options)
-    options |= {"dloss": 3, "delement_loss": each}
-    dx, dtarget = stepfuse.kl_div_backward(x, target, dtarget=True, **options)
-    dy = 3 if each is None else 3 * exact(each)
-    assert_both_passes(formula, (x, target), y, dy, (dx, dtarget))
-    dx_alone, nothing = stepfuse.kl_div_backward(None, target, **options)
-    assert_close(dx_alone, exact(dx))
-    assert nothing is None
+KEPT = np.array([True, False, True])
+DIVERGENCES = [
+    (kl_div, {"log_target": log_target, "reduction": reduction})
+    for log_target in (False, True)
+    for reduction in ("mean", "batchmean", "sum", "none")
+] + [
+    (reference, options | {"reduction": reduction})
+    for reference, options in [(jsd, {"beta": 0.3}), (tvd, {})]
+    for reduction in ("batchmean", "none")
+]
+
+
+@pytest.mark.parametrize(("reference", "options"), DIVERGENCES)
+def test_divergence(xp, normal, dtype, reference, options):
+    x, target, upstream = (normal(3, 5, dtype=dtype) for _ in range(3))
+    if reference is kl_div:
+        logarithm = evaluate(attention.log_softmax, target)
+        target = xp.asarray(
+            (logarithm if options["log_target"] else np.exp(logarithm)).astype(dtype)
+        )
+    options = options | {"row_mask": xp.asarray(KEPT)}
+    y = getattr(stepfuse, f"{reference.__name__}_forward")(x, target, **options)
+    each = upstream if options["reduction"] == "none" else None
+    backward = getattr(stepfuse, f"{reference.__name__}_backward")
+    backward = partial(backward, dloss=3, delement_loss=each, **options)
+    gradients, dy = backward(x, target, dtarget=True), 3 if each is None else 3 * exact(each)
+    assert_both_passes(with_options(reference, **options), (x, target), y, dy, gradients)
+    if reference is kl_div:  # whose dx does not depend on x
+        dx_alone, nothing = backward(None, target)
+        assert_close(dx_alone, exact(gradients[0]))
+        assert nothing is None
+
+
+@pytest.mark.parametrize("reduction", ["batchmean", "none"])
+def test_linear_jsd(xp, normal, dtype, reduction):
+    inputs = [normal(*shape, dtype=dtype) for shape in [(3, 4), (7, 4), (3, 5), (7, 5)]]
+    options = {"row_mask": xp.asarray(KEPT), "beta": 0.3, "temperature": 2, "reduction": reduction}
+    teacher = {"teacher_input": inputs[2], "teacher_weight": inputs[3]}
+    formula = with_options(linear_jsd, **teacher, **options)
+
+    y, *gradients = stepfuse.linear_jsd_forward(*inputs, dloss=3, dx=True, dweight=True, **options)
+    assert_both_passes(formula, inputs[:2], y, 3, gradients, precision=dtype)
+    each = normal(3) if reduction == "none" else None
+    gradients = stepfuse.linear_jsd_backward(*inputs, dtoken_loss=each, **options)
+    assert_gradients(gradients, formula, inputs[:2], 1 if each is None else each)

@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 import stepfuse
-from array_checks import (
-    assert_both_passes,
-    assert_close,
-    evaluate,
-    exact,
-    tensor,
-)
+from array_checks import assert_both_passes, assert_close, evaluate, exact, tensor
 from reference import norm, rope
 from stepfuse._arrays import address_of
 

@@ -1,4 +1,4 @@
-"""Importing the package and finding its library, each time in a new process."""
+"""Importing the package, finding its library and forking, each time in a new process."""
 
 import os
 import shutil
@@ -85,3 +85,25 @@ except stepfuse.Error as error:
     print(error)
 """
     assert "CUDA" in python(code, CUDA_VISIBLE_DEVICES="").upper()
+
+
+FORKING = """
+import multiprocessing
+import numpy as np
+import stepfuse
+
+def work(size):
+    ones = np.ones((size, size), "float32")
+    return float(stepfuse.matmul(stepfuse.copy(ones), ones).min())
+
+for size in (128, 512):
+    assert work(size) == size
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(work, [size]).get(60) == size
+"""
+
+
+@pytest.mark.parametrize("imports", ["", "import torch"], ids=["alone", "with torch"])
+def test_a_forked_child_goes_on_calling(imports):
+    """PyTorch brings its own OpenMP runtime."""
+    python(imports + FORKING, OMP_NUM_THREADS="2")

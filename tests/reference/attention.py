@@ -111,6 +111,7 @@ PLAIN = [_SOFTMAX, _SPARSEMAX, _attention(padding=1)]
 
 VARIANTS = [
     _SOFTMAX.variant("first-dim", dim=0),
+    *(case.variant("scaled", scale=0.4) for case in (_SOFTMAX, _LOG_SOFTMAX)),
     _SOFTMAX.variant("causal-scaled", scale=0.4, causal=True),
     _LOG_SOFTMAX,
     _LOG_SOFTMAX.variant("middle-dim-scaled", dim=-2, scale=0.4),
