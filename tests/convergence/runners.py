@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from contenders import Contender, Engine, Fault, Precision
+from reference.models import decay_groups
 from reference_model import weights_of
 from trainer_cli import Tensors, Trajectory, train
 from workload import Recipe, Workload
@@ -81,10 +82,7 @@ class Optimizer:
         self.masters = self.weights
         if precision in (Precision.FP32_STATE, Precision.STOCHASTIC):
             self.masters = [weight.detach().float() for weight in self.weights]
-        groups = [
-            {"params": [m for m in self.masters if m.dim() == rank], "weight_decay": decay}
-            for rank, decay in ((2, recipe.weight_decay), (1, 0.0))
-        ]
+        groups = decay_groups(self.masters, recipe.weight_decay)
         betas = (recipe.beta1, recipe.beta2)
         self.adamw = torch.optim.AdamW(groups, betas=betas, eps=recipe.adam_eps, fused=True)
 

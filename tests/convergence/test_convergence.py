@@ -12,7 +12,7 @@ import pytest
 from contenders import EXACT, Contender, Engine, Fault, Precision
 from experiment import Experiment, run_experiment
 from verdicts import Record, failures, judged_runs
-from workload import Recipe, Shape
+from workload import LARGE_SHAPE, SHORT_RECIPE, SMALL_SHAPE, Recipe, Shape
 
 FP32_RUNS = (
     Contender(Engine.PATCHED, Precision.FP32),
@@ -41,17 +41,11 @@ EXPERIMENTS = (
         Recipe(steps=60, batch_size=4, seq_len=128, lr=5e-4, warmup_steps=10),
         FP32_RUNS,
     ),
-    Experiment(
-        "cpu-bf16",
-        "cpu",
-        Shape(2, 64, 128, num_attention_heads=2, num_key_value_heads=1, head_dim=32),
-        Recipe(steps=60, batch_size=4, seq_len=32, lr=1e-3, warmup_steps=10),
-        BF16_RUNS,
-    ),
+    Experiment("cpu-bf16", "cpu", SMALL_SHAPE, SHORT_RECIPE, BF16_RUNS),
     Experiment(
         "cuda-bf16",
         "cuda",
-        Shape(4, 512, 3072, num_attention_heads=4, num_key_value_heads=2, head_dim=128),
+        LARGE_SHAPE,
         Recipe(steps=500, batch_size=16, seq_len=256, lr=1e-4, warmup_steps=100),
         BF16_RUNS,
     ),

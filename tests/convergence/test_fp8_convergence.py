@@ -5,15 +5,12 @@ import os
 from pathlib import Path
 
 from fp8_experiment import SEEDS, draw, fp8_gap, run_experiment, run_of, table
-from workload import Recipe, Shape
+from workload import LARGE_SHAPE, SHORT_RECIPE, SMALL_SHAPE, Recipe
 
 SETTINGS = {
-    "cpu": (
-        Shape(2, 64, 128, num_attention_heads=2, num_key_value_heads=1, head_dim=32),
-        Recipe(steps=60, batch_size=4, seq_len=32, lr=1e-3, warmup_steps=10),
-    ),
+    "cpu": (SMALL_SHAPE, SHORT_RECIPE),
     "cuda": (
-        Shape(4, 512, 3072, num_attention_heads=4, num_key_value_heads=2, head_dim=128),
+        LARGE_SHAPE,
         Recipe(steps=1000, batch_size=16, seq_len=256, lr=3e-4, warmup_steps=100),
     ),
 }

@@ -49,6 +49,11 @@ class Recipe:
         return floor + (self.lr - floor) * math.cos(progress * math.pi / 2) ** 2
 
 
+SMALL_SHAPE = Shape(2, 64, 128, num_attention_heads=2, num_key_value_heads=1, head_dim=32)
+LARGE_SHAPE = Shape(4, 512, 3072, num_attention_heads=4, num_key_value_heads=2, head_dim=128)
+SHORT_RECIPE = Recipe(steps=60, batch_size=4, seq_len=32, lr=1e-3, warmup_steps=10)
+
+
 @dataclass(frozen=True)
 class Workload:
     """Its weights and text are files in `folder`, so that any process can take it up."""

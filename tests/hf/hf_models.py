@@ -4,9 +4,9 @@ import copy
 import io
 
 import torch
-import transformers
 
 import stepfuse.hf
+from reference.models import relative_error, seeded_model
 
 VOCAB = 203
 FAMILIES = ["qwen3", "qwen2", "llama"]
@@ -18,16 +18,11 @@ def make_model(family="qwen3", device="cpu", dtype=torch.float32, **changes):
         "vocab_size": VOCAB,
         "hidden_size": 48,
         "intermediate_size": 104,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
         "head_dim": 32,
         "initializer_range": 0.1,
         "eos_token_id": None,
     }
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(settings | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = seeded_model(family, **settings | changes)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -66,16 +61,21 @@ def results(model, batch):
     return {"loss": loss.detach(), **trained}
 
 
-def error(got, wanted):
-    return ((got.double() - wanted.double()).norm() / wanted.double().norm()).item()
-
-
 def assert_match(got, wanted, bound=2e-5):
     assert got.keys() == wanted.keys()
     for name in wanted:
         assert got[name].dtype == wanted[name].dtype, name
         assert got[name].shape == wanted[name].shape, name
-        assert error(got[name], wanted[name]) <= bound, name
+        assert relative_error(got[name], wanted[name]) <= bound, name
+
+
+def assert_trains_alike(ours, theirs, batch=None, bound=2e-5):
+    batch = batch or make_batch()
+    assert_match(results(ours, batch), results(theirs, batch), bound)
+
+
+def gradients_of(total, model, **options):
+    return dict(enumerate(torch.autograd.grad(total, list(model.parameters()), **options)))
 
 
 def operators_in(tensor):

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 import stepfuse.hf
 from hf_models import (
     assert_match,
-    error,
+    gradients_of,
     graph_of,
     make_batch,
     make_model,
@@ -22,6 +22,7 @@ from hf_models import (
     results,
     through_pickle,
 )
+from reference.models import relative_error
 
 
 @pytest.fixture
@@ -52,14 +53,13 @@ def test_a_forward_method_keeps_its_model_for_as_long_as_it_is_held(no_collector
     twin = patched_twin(model).eval()
     forward, watched = twin.forward, references(twin)
     del twin
-    assert error(forward(ids, labels=ids).logits, model(ids).logits) < 1e-5
+    assert relative_error(forward(ids, labels=ids).logits, model(ids).logits) < 1e-5
     del forward
     assert not [each() for each in watched if each() is not None]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
-def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
-    twin = patched_twin(make_model())
+def test_a_copy_is_patched_and_uses_its_own_weights(twin, duplicate):
     wanted, second = results(twin, make_batch()), duplicate(twin)
     for parameter in twin.parameters():
         parameter.data.zero_()
@@ -69,8 +69,7 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
     assert graph_of(second) == graph_of(make_model())
 
 
-def test_a_shallow_copy_uses_its_own_attributes():
-    twin = patched_twin(make_model())
+def test_a_shallow_copy_uses_its_own_attributes(twin):
     second = copy.copy(twin)
     second.training = False
     assert second(**make_batch()).logits is not None
@@ -91,7 +90,7 @@ def test_accelerates_regional_compilation_reaches_the_layers():
     compiled = compile_regions(patched_twin(model), backend=recorder(graphs))
     with torch.no_grad():
         logits = compiled(make_batch()["input_ids"], use_cache=False).logits
-    assert error(logits, model(make_batch()["input_ids"]).logits) < 1e-5
+    assert relative_error(logits, model(make_batch()["input_ids"]).logits) < 1e-5
     assert sum("qk_norm_rope" in graph.code for graph in graphs) == 1
 
 
@@ -108,8 +107,7 @@ def test_replicas_use_their_own_weights(monkeypatch, family):
     def through_replicas(model):
         replicas = replication.replicate(model, [0, 1])
         losses = torch.stack([replica(**make_batch()).loss for replica in replicas])
-        gradients = torch.autograd.grad(losses.sum(), list(model.parameters()))
-        return {"losses": losses, **dict(enumerate(gradients))}, replicas[1]
+        return {"losses": losses, **gradients_of(losses.sum(), model)}, replicas[1]
 
     model = make_model(family, initializer_range=0.02)
     (got, replica), (wanted, _) = map(through_replicas, (patched_twin(model), model))
@@ -121,8 +119,7 @@ def test_data_parallel_trains_the_same(cuda):
     def through_data_parallel(model):
         parallel = torch.nn.DataParallel(model, device_ids=[0, 0])
         losses = parallel(**make_batch(cuda), use_cache=False).loss
-        gradients = torch.autograd.grad(losses.sum(), list(model.parameters()))
-        return {"losses": losses, **dict(enumerate(gradients))}
+        return {"losses": losses, **gradients_of(losses.sum(), model)}
 
     model = make_model(device=cuda)
     assert_match(through_data_parallel(patched_twin(model)), through_data_parallel(model))

@@ -9,7 +9,7 @@ import transformers
 from accelerate.state import AcceleratorState
 
 import stepfuse.hf
-from hf_models import VOCAB, assert_match, make_batch, make_model, patched_twin, results
+from hf_models import VOCAB, assert_match, assert_trains_alike, make_batch, make_model, patched_twin
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -31,7 +31,7 @@ def test_lora_trains_the_same(device, patch_first, targets):
     stepfuse.hf.patch(ours)
     batch = make_batch(device)
     assert (ours(**batch).logits is None) == (targets["target_modules"] == "all-linear")
-    assert_match(results(ours, batch), results(with_lora(make_model()), batch))
+    assert_trains_alike(ours, with_lora(make_model()), batch)
 
 
 def train(model, folder, device, batch_size, accumulation):

@@ -17,7 +17,16 @@ from transformers.models.qwen3 import modeling_qwen3
 from transformers.utils import can_return_tuple
 
 import stepfuse.hf
-from hf_models import assert_match, error, graph_of, make_batch, make_model, patched_twin, results
+from hf_models import (
+    assert_match,
+    assert_trains_alike,
+    graph_of,
+    make_batch,
+    make_model,
+    patched_twin,
+    results,
+)
+from reference.models import relative_error
 
 
 def double_by_hook(module):
@@ -33,21 +42,17 @@ def double_by_wrapper(module):
 @pytest.mark.parametrize(
     "name", ["lm_head", "model.layers.0.self_attn.k_norm", "model.layers.0.mlp.act_fn"]
 )
-def test_a_module_that_does_more_is_not_bypassed(name, double):
-    model = make_model()
-    twin = patched_twin(model)
+def test_a_module_that_does_more_is_not_bypassed(model, twin, name, double):
     for each in (model, twin):
         double(each.get_submodule(name))
-    assert_match(results(twin, make_batch()), results(model, make_batch()))
+    assert_trains_alike(twin, model)
 
 
-def test_a_later_activation_and_loss_are_not_bypassed():
-    model = make_model()
-    twin = patched_twin(model)
+def test_a_later_activation_and_loss_are_not_bypassed(model, twin):
     for each in (model, twin):
         each.model.layers[0].mlp.act_fn = torch.nn.GELU()
         each.loss_function = lambda logits, **_: logits.square().mean()
-    assert_match(results(twin, make_batch()), results(model, make_batch()))
+    assert_trains_alike(twin, model)
 
 
 def doubled(function):
@@ -85,13 +90,11 @@ def test_code_replaced_for_every_model_is_run(monkeypatch, owner, name, patch_fi
     with monkeypatch.context() as tool:
         tool.setattr(owner, name, doubled(getattr(owner, name)))
         ours = twin if patch_first else patched_twin(model)
-        assert_match(results(ours, make_batch()), results(model, make_batch()))
+        assert_trains_alike(ours, model)
     assert graph_of(twin) == fused
 
 
-def test_a_replacement_in_transformers_own_decorator_is_run(monkeypatch):
-    model = make_model()
-    twin = patched_twin(model)
+def test_a_replacement_in_transformers_own_decorator_is_run(model, twin, monkeypatch):
     monkeypatch.setattr(type(model), "forward", can_return_tuple(lambda self, x: (x,)))
     assert twin(5) == (5,)
     assert stepfuse.hf.patch(model).skipped.keys() == {""}
@@ -102,7 +105,7 @@ def test_compiled_code_notices_a_replacement(monkeypatch):
     compiled = torch.compile(patched_twin(mlp), fullgraph=True, backend="eager")
     compiled(x)
     monkeypatch.setattr(SiLUActivation, "forward", lambda self, x: x.tanh())
-    assert error(compiled(x), mlp(x)) < 1e-6
+    assert relative_error(compiled(x), mlp(x)) < 1e-6
 
 
 @pytest.mark.filterwarnings("ignore:.*[Bb]ackward hook")
@@ -110,7 +113,7 @@ def test_compiled_code_notices_a_replacement(monkeypatch):
 @pytest.mark.parametrize(
     "kind", ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
 )
-def test_hooks_see_the_same_modules_and_values(monkeypatch, kind, everywhere):
+def test_hooks_see_the_same_modules_and_values(model, monkeypatch, kind, everywhere):
     monkeypatch.setattr(every_module, "_global_is_full_backward_hook", None)
 
     def seen_by_hooks(model):
@@ -132,7 +135,6 @@ def test_hooks_see_the_same_modules_and_values(monkeypatch, kind, everywhere):
                 handle.remove()
         return seen
 
-    model = make_model()
     got, wanted = seen_by_hooks(patched_twin(model)), seen_by_hooks(model)
     assert "lm_head" in wanted
     assert_match(got, wanted)
@@ -149,14 +151,12 @@ def test_a_flop_counter_counts_the_same():
     assert flops(patched_twin(make_model())) == flops(make_model())
 
 
-def test_a_function_mode_is_obeyed_and_a_default_device_costs_no_fusion():
+def test_a_function_mode_is_obeyed_and_a_default_device_costs_no_fusion(model, twin):
     class Halving(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             return result / 2 if function in (nn.functional.linear, torch.rsqrt) else result
 
-    model = make_model()
-    twin = patched_twin(model)
     with Halving():
         got, wanted = results(twin, make_batch()), results(model, make_batch())
     assert_match(got, wanted)
@@ -175,7 +175,7 @@ def test_parametrizations_are_applied(patch_first):
 
     ours = parametrized(patched_twin(make_model()) if patch_first else make_model())
     assert not stepfuse.hf.patch(ours).skipped
-    assert_match(results(ours, make_batch()), results(parametrized(make_model()), make_batch()))
+    assert_trains_alike(ours, parametrized(make_model()))
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -184,14 +184,14 @@ def test_offloaded_weights_are_fetched(device, patch_first):
     ours = patched_twin(make_model()) if patch_first else make_model()
     accelerate.cpu_offload(ours, torch.device(device))
     stepfuse.hf.patch(ours)
-    assert error(ours(**batch).loss, model(**batch).loss) < 1e-6
+    assert relative_error(ours(**batch).loss, model(**batch).loss) < 1e-6
 
 
 def test_a_tensor_subclass_runs_pytorchs_operators():
     model, x = make_model(attn_implementation="eager"), torch.randn(1, 5, 48)
     inputs = {"labels": torch.arange(5)[None], "attention_mask": torch.zeros(1, 1, 5, 5)}
     got = patched_twin(model)(inputs_embeds=TwoTensor(x, -x), **inputs).loss
-    assert error(got.b, model(inputs_embeds=-x, **inputs).loss) < 1e-6
+    assert relative_error(got.b, model(inputs_embeds=-x, **inputs).loss) < 1e-6
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
@@ -203,4 +203,4 @@ def test_any_rotary_tables_are_used(family, tables):
     twin = patched_twin(model)
     for each in (model, twin):
         each.model.rotary_emb.register_forward_hook(lambda *_, cos=each.cos: (cos, sin))
-    assert_match(results(twin, make_batch()), results(model, make_batch()))
+    assert_trains_alike(twin, model)

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel, gather
 from torch.utils._pytree import tree_map
 
 import stepfuse
-from hf_models import error, make_batch, make_model, patched_twin
+from hf_models import make_batch, make_model, patched_twin
+from reference.models import relative_error
 
 
 def assert_keeps_the_position(output):
@@ -24,8 +25,7 @@ def assert_keeps_the_position(output):
 
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("hidden", [False, True])
-def test_other_outputs_are_where_they_are_unpatched(use_cache, hidden):
-    model = make_model()
+def test_other_outputs_are_where_they_are_unpatched(model, use_cache, hidden):
     batch = make_batch() | {"use_cache": use_cache, "output_hidden_states": hidden}
     twin, wanted = patched_twin(model), model(**batch)
     output = twin(**batch)
@@ -37,10 +37,10 @@ def test_other_outputs_are_where_they_are_unpatched(use_cache, hidden):
         output[1 - len(wanted)]
 
     loss, logits, *rest = twin(**batch, return_dict=False, skip_logits=True)
-    assert error(loss, wanted.loss) < 1e-6
+    assert relative_error(loss, wanted.loss) < 1e-6
     assert logits is None
     assert [type(value) for value in rest] == kinds
-    assert error(twin(**batch, skip_logits=False)[1], wanted[1]) < 1e-5
+    assert relative_error(twin(**batch, skip_logits=False)[1], wanted[1]) < 1e-5
 
 
 @pytest.mark.parametrize(

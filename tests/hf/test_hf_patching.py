@@ -14,6 +14,7 @@ import stepfuse.errors
 import stepfuse.hf
 from hf_models import (
     assert_match,
+    assert_trains_alike,
     graph_of,
     make_batch,
     make_model,
@@ -23,8 +24,7 @@ from hf_models import (
 )
 
 
-def test_reports_what_it_replaced():
-    model = make_model()
+def test_reports_what_it_replaced(model):
     report = stepfuse.hf.patch(model)
     assert str(report) == "stepfuse replaced 1 loss, 2 rope, 9 rms_norm, 2 swiglu"
     assert report.replaced["swiglu"] == ["model.layers.0.mlp", "model.layers.1.mlp"]
@@ -59,23 +59,19 @@ def test_touches_no_other_model():
     assert graph_of(other) == graph_of(make_model()) == before
 
 
-def test_classes_and_the_models_signature_stay():
-    model = make_model()
-    twin = patched_twin(model)
+def test_classes_and_the_models_signature_stay(model, twin):
     assert list(map(type, twin.modules())) == list(map(type, model.modules()))
     assert inspect.signature(twin.forward) == inspect.signature(model.forward)
     assert twin.forward.__self__ is twin
     assert twin.forward.__name__ == "forward"
 
 
-def test_unpatch_leaves_no_trace():
-    model = make_model()
-    twin = patched_twin(model)
+def test_unpatch_leaves_no_trace(model, twin):
     stepfuse.hf.patch(twin)
     stepfuse.hf.unpatch(twin)
     stepfuse.hf.unpatch(twin)
     assert [vars(m).keys() for m in twin.modules()] == [vars(m).keys() for m in model.modules()]
-    assert_match(results(twin, make_batch()), results(model, make_batch()), 0)
+    assert_trains_alike(twin, model, bound=0)
 
 
 @pytest.mark.parametrize("hook_first", [False, True])
@@ -138,8 +134,7 @@ def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):
     assert_match(results(model, make_batch()), wanted)
 
 
-def test_save_pretrained_writes_the_same_files(tmp_path):
-    model = make_model()
+def test_save_pretrained_writes_the_same_files(model, tmp_path):
     patched_twin(model).save_pretrained(tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     ours, theirs = (

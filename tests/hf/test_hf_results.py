@@ -13,7 +13,8 @@ from hf_models import (
     FAMILIES,
     VOCAB,
     assert_match,
-    error,
+    assert_trains_alike,
+    gradients_of,
     make_batch,
     make_model,
     operators_in,
@@ -21,6 +22,7 @@ from hf_models import (
     recorder,
     results,
 )
+from reference.models import relative_error
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -45,7 +47,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers":
 )
 def test_loss_and_every_gradient_match(device, family, changes):
     model, batch = make_model(family, device, **changes), make_batch(device)
-    assert_match(results(patched_twin(model), batch), results(model, batch))
+    assert_trains_alike(patched_twin(model), model, batch)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -59,32 +61,32 @@ def test_bf16_is_as_accurate_as_transformers(device, family, autocast):
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         ours, theirs = results(patched_twin(model), batch), results(model, batch)
     assert ours["loss"].dtype == torch.float32
-    assert error(ours.pop("loss"), wanted["loss"]) < 2**-8
+    assert relative_error(ours.pop("loss"), wanted["loss"]) < 2**-8
     for name, gradient in ours.items():
         assert gradient.dtype == theirs[name].dtype
-        assert error(gradient, wanted[name]) <= 2 * error(theirs[name], wanted[name]), name
+        assert relative_error(gradient, wanted[name]) <= 2 * relative_error(
+            theirs[name], wanted[name]
+        ), name
 
 
 @pytest.mark.parametrize("part", ["rms_norm", "swiglu", "rope", "loss"])
-def test_each_part_can_be_left_out(part):
-    model, batch = make_model(), make_batch()
+def test_each_part_can_be_left_out(model, batch, part):
     original = {"rms_norm": "rsqrt", "swiglu": "silu", "rope": "neg", "loss": "nllloss"}[part]
     assert f"{original}backward" not in operators_in(patched_twin(model)(**batch).loss)
     twin = patched_twin(model, **{part: False})
     assert f"{original}backward" in operators_in(twin(**batch).loss)
-    assert_match(results(twin, batch), results(model, batch))
+    assert_trains_alike(twin, model, batch)
 
 
-def test_logits_are_skipped_only_in_training_unless_told():
-    model, batch = make_model(), make_batch()
-    twin, wanted = patched_twin(model), model(**batch)
+def test_logits_are_skipped_only_in_training_unless_told(model, twin, batch):
+    wanted = model(**batch)
     for training, skip_logits in [(True, None), (True, False), (False, None), (False, True)]:
         output = twin.train(training)(**batch, skip_logits=skip_logits)
-        assert error(output.loss, wanted.loss) < 1e-6
+        assert relative_error(output.loss, wanted.loss) < 1e-6
         if training if skip_logits is None else skip_logits:
             assert output.logits is None
         else:
-            assert error(output.logits, wanted.logits) < 1e-5
+            assert relative_error(output.logits, wanted.logits) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -106,9 +108,8 @@ def test_logits_are_skipped_only_in_training_unless_told():
         {"position_ids": torch.arange(38).view(2, 19) % 7},
     ],
 )
-def test_the_forward_options_keep_their_meaning(options):
-    model, batch = make_model(), make_batch() | options
-    assert_match(results(patched_twin(model), batch), results(model, batch))
+def test_the_forward_options_keep_their_meaning(model, twin, batch, options):
+    assert_trains_alike(twin, model, batch | options)
 
 
 @pytest.mark.skipif(
@@ -116,10 +117,9 @@ def test_the_forward_options_keep_their_meaning(options):
     reason="needs transformers 5.21",
 )
 @pytest.mark.parametrize("kept", [[[1, 5], [0, 7]], [[i < n for i in range(19)] for n in (1, 3)]])
-def test_each_sequence_may_keep_logits_of_its_own(kept):
+def test_each_sequence_may_keep_logits_of_its_own(model, twin, batch, kept):
     options = {"shift_labels": torch.arange(4), "logits_to_keep": torch.tensor(kept)}
-    model, batch = make_model(), make_batch() | options
-    assert_match(results(patched_twin(model), batch), results(model, batch))
+    assert_trains_alike(twin, model, batch | options)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -132,29 +132,25 @@ def test_a_label_out_of_range_raises_on_the_cpu(training, label):
             each(**batch)
 
 
-def test_logits_may_be_changed_in_place_before_backward():
-    def gradients(model):
-        output = model.eval()(**make_batch())
-        total = output.loss + output.logits.div_(2).square().mean()
-        return dict(enumerate(torch.autograd.grad(total, list(model.parameters()))))
+def test_logits_may_be_changed_in_place_before_backward(model, twin, batch):
+    def gradients(each):
+        output = each.eval()(**batch)
+        return gradients_of(output.loss + output.logits.div_(2).square().mean(), each)
 
-    assert_match(gradients(patched_twin(make_model())), gradients(make_model()))
+    assert_match(gradients(twin), gradients(model))
 
 
-def test_arguments_may_be_given_by_position():
-    model, batch = make_model(), make_batch()
+def test_arguments_may_be_given_by_position(model, batch):
     arguments = batch["input_ids"], batch["attention_mask"], None, None, None, batch["labels"]
-    assert error(patched_twin(model)(*arguments).loss, model(*arguments).loss) < 1e-6
+    assert relative_error(patched_twin(model)(*arguments).loss, model(*arguments).loss) < 1e-6
 
 
-def test_a_resized_vocabulary_is_used():
-    model, batch = make_model(), make_batch()
-    twin = patched_twin(model)
+def test_a_resized_vocabulary_is_used(model, twin, batch):
     for each in (model, twin):
         torch.manual_seed(4)
         each.resize_token_embeddings(VOCAB + 5, mean_resizing=False)
     batch["labels"][0, 7] = VOCAB + 4
-    assert_match(results(twin, batch), results(model, batch))
+    assert_trains_alike(twin, model, batch)
 
 
 @pytest.mark.parametrize("name", ["cache", "past_key_values"])
@@ -165,7 +161,7 @@ def test_a_cache_is_continued_under_either_name(name, labelled):
     for part in ids.split(12, dim=1):
         output = twin(part, labels=part if labelled else None, **{name: cache})
     assert output.past_key_values is cache
-    assert error(output.logits, model(ids).logits[:, 12:]) < 1e-5
+    assert relative_error(output.logits, model(ids).logits[:, 12:]) < 1e-5
 
 
 def test_tuples_hidden_states_and_attentions_are_returned():
@@ -173,13 +169,13 @@ def test_tuples_hidden_states_and_attentions_are_returned():
     batch = make_batch() | {"output_hidden_states": True, "output_attentions": True}
     twin, wanted = patched_twin(model), model(**batch)
     output = twin(**batch)
-    assert error(output.hidden_states[-2], wanted.hidden_states[-2]) < 1e-5
-    assert error(output.attentions[-1], wanted.attentions[-1]) < 1e-5
+    assert relative_error(output.hidden_states[-2], wanted.hidden_states[-2]) < 1e-5
+    assert relative_error(output.attentions[-1], wanted.attentions[-1]) < 1e-5
     as_tuple = twin(**batch, return_dict=False)
     assert isinstance(as_tuple, tuple)
     assert len(as_tuple) == len(wanted)
     assert as_tuple[0] == output.loss
-    assert error(as_tuple[1], wanted.logits) < 1e-5
+    assert relative_error(as_tuple[1], wanted.logits) < 1e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -197,7 +193,7 @@ def test_activation_checkpointing(device, reentrant):
     model, batch = make_model(device=device), make_batch(device)
     twin = patched_twin(model)
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_match(results(twin, batch), results(model, batch))
+    assert_trains_alike(twin, model, batch)
 
 
 def test_compiles_as_one_graph(device):
@@ -212,11 +208,11 @@ def test_compiles_with_checkpoints_and_dynamic_shapes():
     twin = patched_twin(model)
     twin.gradient_checkpointing_enable({"use_reentrant": False})
     twin.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_match(results(twin, batch), results(model, batch))
+    assert_trains_alike(twin, model, batch)
 
 
-def test_qwen3s_head_norms_join_the_rotation():
-    assert "qknormrope" in operators_in(patched_twin(make_model())(**make_batch()).loss)
+def test_qwen3s_head_norms_join_the_rotation(twin, batch):
+    assert "qknormrope" in operators_in(twin(**batch).loss)
 
 
 def test_compiling_keeps_every_fusion():
@@ -258,9 +254,7 @@ def test_the_mlp_does_not_keep_its_product_and_can_run_backward_twice(device):
 
 @pytest.mark.parametrize("hooked", ["forward", "backward"])
 @pytest.mark.parametrize("name", ["mlp.act_fn", "self_attn.q_norm"])
-def test_a_checkpointed_layer_may_be_hooked_in_one_pass_only(name, hooked):
-    model, batch = make_model(), make_batch()
-    twin = patched_twin(model)
+def test_a_checkpointed_layer_may_be_hooked_in_one_pass_only(model, twin, batch, name, hooked):
     twin.gradient_checkpointing_enable({"use_reentrant": False})
     watch = twin.model.layers[0].get_submodule(name).register_forward_hook
     with watch(lambda *_: None) if hooked == "forward" else contextlib.nullcontext():
@@ -276,4 +270,4 @@ def test_a_checkpointed_mlp_may_be_watched_in_one_pass_only():
     with FlopCounterMode(display=False):
         output = checkpoint(patched_twin(mlp), x, use_reentrant=False)
     (got,), (wanted,) = (torch.autograd.grad(y.sum(), x) for y in (output, mlp(x)))
-    assert error(got, wanted) < 1e-5
+    assert relative_error(got, wanted) < 1e-5

@@ -5,7 +5,16 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from hf_models import assert_match, error, make_batch, make_model, patched_twin, results
+from hf_models import (
+    assert_match,
+    assert_trains_alike,
+    gradients_of,
+    make_batch,
+    make_model,
+    patched_twin,
+    results,
+)
+from reference.models import relative_error
 
 
 def small_model(*args, **changes):
@@ -45,15 +54,16 @@ def test_second_derivatives_under_autocast_are_as_accurate(device):
     with torch.autocast(device, torch.bfloat16):
         ours, theirs = (second_derivatives(m, batch) for m in (patched_twin(model), model))
     for name in wanted:
-        assert error(ours[name], wanted[name]) <= 2 * error(theirs[name], wanted[name]), name
+        assert relative_error(ours[name], wanted[name]) <= 2 * relative_error(
+            theirs[name], wanted[name]
+        ), name
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_batched_gradients_match(family):
     def gradients(model):
         loss, scales = model(**make_batch()).loss, torch.tensor([1.0, -2.0])
-        batched = torch.autograd.grad(loss, list(model.parameters()), scales, is_grads_batched=True)
-        return dict(enumerate(batched))
+        return gradients_of(loss, model, grad_outputs=scales, is_grads_batched=True)
 
     model = small_model(family)
     assert_match(gradients(patched_twin(model)), gradients(model))
@@ -77,7 +87,7 @@ def forward_derivative(model, ids):
 def with_other_weights(model, ids):
     weights = {name: p / 2 for name, p in model.named_parameters()}
     loss = torch.func.functional_call(model, weights, ids, {"labels": ids}).loss
-    return dict(enumerate(torch.autograd.grad(loss, list(model.parameters()))))
+    return gradients_of(loss, model)
 
 
 @pytest.mark.parametrize("run", [per_sample_gradients, forward_derivative, with_other_weights])
@@ -110,18 +120,18 @@ def test_a_traced_model_needs_only_pytorch(trace):
     traced = trace(patched_twin(model), ids)
     assert "stepfuse::" not in str(getattr(traced, "inlined_graph", ""))
     assert "ops.stepfuse" not in traced.code
-    assert error(traced(ids.flip(1)), model(ids.flip(1))) < 1e-6
+    assert relative_error(traced(ids.flip(1)), model(ids.flip(1))) < 1e-6
 
 
 def test_the_model_itself_can_be_exported():
     model, ids = small_model(use_cache=False), make_batch()["input_ids"]
     exported = torch.export.export(patched_twin(model), (ids,), {"labels": ids}).module()
-    assert error(exported(ids, labels=ids).loss, model(ids, labels=ids).loss) < 1e-6
+    assert relative_error(exported(ids, labels=ids).loss, model(ids, labels=ids).loss) < 1e-6
 
 
 def test_float64_keeps_its_precision():
     model = make_model(dtype=torch.float64)
-    assert_match(results(patched_twin(model), make_batch()), results(model, make_batch()), 1e-12)
+    assert_trains_alike(patched_twin(model), model, bound=1e-12)
 
 
 def test_meta_tensors_give_the_same_shapes():
@@ -140,4 +150,4 @@ def test_layers_take_any_shape(name, shape):
 
 def test_a_norm_may_have_no_epsilon():
     norm, x = make_model(rms_norm_eps=0.0).model.norm, 1e-5 * torch.randn(3, 48)
-    assert error(patched_twin(norm)(x), norm(x)) < 1e-6
+    assert relative_error(patched_twin(norm)(x), norm(x)) < 1e-6

@@ -81,28 +81,8 @@ def test_id_out_of_range(device):
 
 
 @both_losses
-def test_micro_batches_with_a_denominator_add_up_to_the_batch(loss, device):
-    make = Maker(device)
-    logits, target = make.normal(8, 8), make.indices(8, 8)
-    parts = sum(loss(logits[rows], target[rows], denominator=8) for rows in (slice(1), slice(1, 8)))
-    whole = F.cross_entropy(logits, target)
-    torch.testing.assert_close(parts, whole)
-    torch.testing.assert_close(*(torch.autograd.grad(total, logits) for total in (parts, whole)))
-
-
-@both_losses
 def test_a_denominator_of_zero_gives_zero(loss, device):
     assert loss(_zeros(device, 2, 8), torch.tensor([0, 1], device=device), denominator=0) == 0
-
-
-@both_losses
-def test_per_token_upstream_gradient(loss, device):
-    logits = _zeros(device, 3, 8)
-    losses = loss(logits, torch.tensor([-100, 1, 2], device=device), reduction="none")
-    losses.backward(torch.tensor([0.0, 1, 3], device=device))
-    expected = torch.tensor([[0.0], [0.125], [0.375]]).repeat(1, 8)
-    expected[1, 1], expected[2, 2] = -0.875, -2.625
-    torch.testing.assert_close(logits.grad.cpu(), expected)
 
 
 @both_losses

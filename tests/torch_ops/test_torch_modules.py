@@ -59,10 +59,16 @@ def test_norms_start_with_a_gain_of_one_and_pass_their_options():
     assert_same(add_norm(x, residual), sf.add_rms_norm(x, residual, 8, weight, **options))
 
 
-def test_swiglu_takes_either_form():
+@pytest.mark.parametrize(
+    ("kind", "function", "options"),
+    [
+        (sf.SwiGLU, sf.swiglu, {"gate_multiplier": 2.0, "down_multiplier": 0.5}),
+        (sf.GeGLU, sf.geglu, {"approximate": "tanh"}),
+    ],
+)
+def test_a_gated_activation_takes_either_form(kind, function, options):
     x = Maker("cpu").normal(3, 8)
-    options = {"gate_multiplier": 2.0, "down_multiplier": 0.5}
-    module, expected = sf.SwiGLU(**options), sf.swiglu(*x.chunk(2, -1), **options)
+    module, expected = kind(**options), function(*x.chunk(2, -1), **options)
     assert_same([module(x), module(*x.chunk(2, -1))], [expected, expected])
 
 
@@ -93,13 +99,6 @@ def test_linear_loss_calls_a_head_that_does_more(tokens):
     logits = loss.linear(x).flatten(0, -2)
     expected = nn.functional.cross_entropy(logits, target.flatten(), reduction="none")
     torch.testing.assert_close(loss(x, target, max_workspace_bytes=2**20), expected.view(tokens))
-
-
-def test_geglu_takes_either_form():
-    x, module = torch.randn(3, 8), sf.GeGLU(approximate="tanh")
-    expected = sf.geglu(*x.chunk(2, -1), approximate="tanh")
-    assert torch.equal(module(x), expected)
-    assert torch.equal(module(*x.chunk(2, -1)), expected)
 
 
 @pytest.mark.parametrize("kind", [sf.LayerNorm, sf.RMSNorm])

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import stepfuse
 
 HERE = Path(__file__).resolve().parent
@@ -30,16 +32,15 @@ def _exit_codes(processes):
             process.kill()
 
 
-def test_fsdp2(device, tmp_path):
-    ranks = 2 if device == "cpu" else 1
-    script, store = HERE / "torch_fsdp_rank.py", tmp_path / "store"
-    processes = [_start(script, device, rank, ranks, store) for rank in range(ranks)]
+@pytest.mark.parametrize(
+    ("check", "device", "ranks"),
+    [("fsdp2", "cpu", 2), ("fsdp2", "cuda", 1), ("other parallelism", "cpu", 2)],
+    indirect=["device"],
+)
+def test_distributed_training(check, device, ranks, tmp_path):
+    script, store = HERE / "torch_rank.py", tmp_path / "store"
+    processes = [_start(script, check, device, rank, ranks, store) for rank in range(ranks)]
     assert _exit_codes(processes) == [0] * ranks
-
-
-def test_the_optimizer_under_other_parallelism(tmp_path):
-    script, store = HERE / "torch_parallel_rank.py", tmp_path / "store"
-    assert _exit_codes([_start(script, rank, store) for rank in range(2)]) == [0, 0]
 
 
 def test_the_call_cost_benchmark_prints_its_table(capfd):

@@ -1,15 +1,20 @@
-"""One rank of the FSDP2 test: `python torch_fsdp_rank.py DEVICE RANK RANKS STORE_FILE`."""
+"""One rank of a distributed test: `python torch_rank.py CHECK DEVICE RANK RANKS STORE_FILE`."""
 
 import copy
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
+import stepfuse
 import stepfuse.torch as sf
 
 VOCAB, WIDTH, TOKENS = 37, 16, 12
@@ -84,25 +89,76 @@ def check_rounding_noise(whole, mesh):
         assert torch.equal(p.full_tensor(), expected)
 
 
-def main(device, rank, ranks, store):
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        init_method=f"file://{store}",
-        rank=rank,
-        world_size=ranks,
-        timeout=timedelta(seconds=120),
-    )
+def check_fsdp2(device, rank, ranks):
     mesh = init_device_mesh(device, (ranks,))
-    torch.manual_seed(0)
     whole = Model().to(device)
     batch = torch.randint(VOCAB, (2, TOKENS)).to(device)
     check_training(whole, mesh, batch, batch.chunk(ranks, -1)[rank])
     check_mixed_precision(whole, mesh, batch)
     check_rounding_noise(whole, mesh)
+
+
+def check_ddp(whole, batch, rank):
+    model = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+    optimizer = sf.AdamW(model.parameters(), max_grad_norm=0.1)
+    model(batch[rank]).mean().backward()
+    optimizer.step()
+    gradients = torch.autograd.grad(whole(batch).mean(), list(whole.parameters()))
+    torch.testing.assert_close(optimizer.grad_norm, nn.utils.get_total_norm(gradients))
+
+
+def check_zero(whole):
+    with pytest.raises(stepfuse.UnsupportedError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(whole.parameters(), sf.AdamW, max_grad_norm=1.0)
+
+
+def check_fsdp1(whole, batch, rank, use_orig_params):
+    model = FullyShardedDataParallel(
+        copy.deepcopy(whole), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+    )
+    scaler = ShardedGradScaler("cpu")
+    scaler.scale(model(batch[rank]).mean()).backward()
+    before = torch.cat([p.detach().clone() for p in model.parameters()])
+    with pytest.raises(stepfuse.UnsupportedError, match="FSDP1"):
+        sf.AdamW(model.parameters(), max_grad_norm=1.0).step()
+
+    if rank == 0:  # an overflow in one rank's shard stops both
+        next(model.parameters()).grad[0] = torch.inf
+    scaler.step(sf.AdamW(model.parameters()))
+    assert torch.equal(torch.cat(list(model.parameters())), before)
+
+
+def check_partial_gradient(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    w = nn.Parameter(DTensor.from_local(torch.ones(1), mesh, [Replicate()]))
+    w.grad = DTensor.from_local(torch.tensor([[3.0], [-1.0]][rank]), mesh, [Partial()])
+    optimizer = sf.AdamW([w], lr=0.1, max_grad_norm=1.0)
+    optimizer.step()
+    assert (optimizer.grad_norm.item(), w.to_local().item()) == pytest.approx((2, 0.899))
+
+
+def check_other_parallelism(rank):
+    """It needs two ranks on the CPU."""
+    whole, batch = nn.Linear(4, 4), torch.randn(2, 3, 4)
+    check_ddp(whole, batch, rank)
+    check_zero(whole)
+    for use_orig_params in (False, True):
+        check_fsdp1(whole, batch, rank, use_orig_params)
+    check_partial_gradient(rank)
+
+
+def main(check, device, rank, ranks, store):
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), ranks, rank)
+    torch.manual_seed(0)
+    if check == "fsdp2":
+        check_fsdp2(device, rank, ranks)
+    else:
+        check_other_parallelism(rank)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    main(*sys.argv[1:3], *map(int, sys.argv[3:5]), sys.argv[5])
