@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import runners
 from contenders import EXACT, Contender
+from reference.models import Tensors
 from source_corpus import Corpus
-from trainer_cli import Tensors
 from verdicts import Outcome, Record
 from workload import Recipe, Shape, Workload
 

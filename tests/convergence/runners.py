@@ -10,9 +10,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from contenders import Contender, Engine, Fault, Precision
-from reference.models import decay_groups
+from reference.models import Tensors, decay_groups
 from reference_model import weights_of
-from trainer_cli import Tensors, Trajectory, train
+from trainer_cli import Trajectory, train
 from workload import Recipe, Workload
 
 

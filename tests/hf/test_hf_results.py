@@ -22,7 +22,7 @@ from hf_models import (
     recorder,
     results,
 )
-from reference.models import relative_error
+from reference.models import assert_as_accurate, relative_error
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -61,12 +61,9 @@ def test_bf16_is_as_accurate_as_transformers(device, family, autocast):
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         ours, theirs = results(patched_twin(model), batch), results(model, batch)
     assert ours["loss"].dtype == torch.float32
-    assert relative_error(ours.pop("loss"), wanted["loss"]) < 2**-8
-    for name, gradient in ours.items():
-        assert gradient.dtype == theirs[name].dtype
-        assert relative_error(gradient, wanted[name]) <= 2 * relative_error(
-            theirs[name], wanted[name]
-        ), name
+    assert relative_error(ours.pop("loss"), wanted.pop("loss")) < 2**-8
+    assert all(gradient.dtype == theirs[name].dtype for name, gradient in ours.items())
+    assert_as_accurate(ours, theirs, wanted)
 
 
 @pytest.mark.parametrize("part", ["rms_norm", "swiglu", "rope", "loss"])

@@ -14,7 +14,7 @@ from hf_models import (
     patched_twin,
     results,
 )
-from reference.models import relative_error
+from reference.models import assert_as_accurate, relative_error
 
 
 def small_model(*args, **changes):
@@ -53,10 +53,7 @@ def test_second_derivatives_under_autocast_are_as_accurate(device):
     wanted = second_derivatives(model, batch)
     with torch.autocast(device, torch.bfloat16):
         ours, theirs = (second_derivatives(m, batch) for m in (patched_twin(model), model))
-    for name in wanted:
-        assert relative_error(ours[name], wanted[name]) <= 2 * relative_error(
-            theirs[name], wanted[name]
-        ), name
+    assert_as_accurate(ours, theirs, wanted)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])

@@ -17,6 +17,8 @@ import pytest
 from stepfuse.prepare import main
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+PAIR = {"prompt": "Q", "completion": "A"}
+QUESTION = {"role": "user", "content": "Q"}
 
 
 @dataclass
@@ -50,6 +52,10 @@ def chat(*contents, **keys):
 
 def message(role, content, **keys):
     return {"role": role, "content": content, **keys}
+
+
+def answered(content, *more, **keys):
+    return {"messages": [QUESTION, message("assistant", content, **keys), *more]}
 
 
 def tool_call(arguments, **keys):
@@ -107,6 +113,12 @@ class Preparer:
         assert self.files() == before
         assert ended.value.code.startswith("stepfuse-prepare: ")
         return ended.value.code.replace(f"{self.folder}/", "")
+
+    def refusal_of_last(self, *records):
+        """The refusal must name the last record's line."""
+        refusal = self.refusal(list(records))
+        assert f"data.jsonl:{len(records)}: " in refusal
+        return refusal
 
     def files(self):
         return {path: path.is_file() and path.read_bytes() for path in self.folder.rglob("*")}

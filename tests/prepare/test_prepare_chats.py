@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from chat_models import ASK, DEFAULT_SYSTEM, HEADERS, SYSTEM, TEMPLATES, THINKING, TOOLS
-from preparing import chat, message, tool_call
+from preparing import PAIR, QUESTION, answered, chat, message, tool_call
 
 TOOL_MESSAGES = [
     {"role": "user", "content": "Q"},
@@ -79,7 +79,7 @@ def test_template_variables_move_the_prompts_end(preparer, false):
 def test_each_of_several_replies_in_a_row_is_trained_once(preparer):
     replies = [message("assistant", text) for text in "ABC"]
     first, header = f"{ASK}«<think></think>A<end>»\n", "<turn>assistant\n"
-    assert preparer(THINKING).marked([{"messages": [message("user", "Q"), *replies]}]) == [
+    assert preparer(THINKING).marked([{"messages": [QUESTION, *replies]}]) == [
         f"{first}{header}«<think></think>B<end>»",
         f"{ASK}A<end>\n{header}<think></think>B<end>\n{header}«<think></think>C<end>»",
     ]
@@ -162,9 +162,7 @@ def test_completions_with_no_template(preparer, template, flags):
     ],
 )
 def test_refuses_what_the_template_cannot_say(preparer, template, record, cause):
-    refusal = preparer(template).refusal([{"text": "Fine"}, record])
-    assert "data.jsonl:2: " in refusal
-    assert cause in refusal
+    assert cause in preparer(template).refusal_of_last({"text": "Fine"}, record)
 
 
 def test_every_length_limit_keeps_a_prefix_that_ends_in_a_trained_token(prepare):
@@ -205,12 +203,12 @@ def test_a_variable_that_the_template_lacks_is_refused(preparer):
 
 def test_empty_values_of_other_forms_are_passed_over(prepare):
     filler = {"messages": [], "prompt": "", "completion": "", "text": ""}
-    records = [{"text": "T"}, {"prompt": "Q", "completion": "A"}]
+    records = [{"text": "T"}, PAIR]
     assert prepare.marked([filler | record for record in records]) == prepare.marked(records)
 
 
 def test_an_empty_reply_is_trained_only_if_it_is_marked(prepare):
-    marked = {"messages": [message("user", "Q"), message("assistant", "", weight=1)]}
+    marked = answered("", weight=1)
     assert prepare.marked([chat("Q", " "), marked]) == [f"{SYSTEM}{ASK}«<end>»"]
     assert "not trained 1 chat with an empty reply" in prepare.log
     assert "dropped     1 record with no reply" in prepare.log

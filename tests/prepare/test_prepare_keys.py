@@ -3,16 +3,10 @@
 import pytest
 
 from chat_models import ASK, DEFAULT_SYSTEM, HEADERS, SYSTEM, THINKING, TOOLS
-from preparing import chat, message, tool_call
+from preparing import PAIR, QUESTION, answered, chat, message, tool_call
 
-PAIR = {"prompt": "Q", "completion": "A"}
 ALPACA = {"instruction": "Add.", "input": "2, 3", "output": "Five."}
-QUESTION = message("user", "Q")
 TOOL = {"name": "add", "description": "Sums.", "parameters": {"properties": {"type": {}}}}
-
-
-def answered(content, *more, **keys):
-    return {"messages": [QUESTION, message("assistant", content, **keys), *more]}
 
 
 def calling(arguments, *more, content=None):
@@ -159,9 +153,7 @@ def test_ignored_reasoning_is_left_out(prepare):
     ],
 )
 def test_refuses_a_key_that_would_not_be_used(preparer, record, cause):
-    refusal = preparer(TOOLS).refusal([PAIR, record])
-    assert "data.jsonl:2: " in refusal
-    assert cause in refusal
+    assert cause in preparer(TOOLS).refusal_of_last(PAIR, record)
 
 
 FIRST_SYSTEM_ONLY = TOOLS.replace("m.role in ['system',", "m is sameas messages[0] or m.role in [")
@@ -193,9 +185,7 @@ LATER = [QUESTION, message("assistant", "B")]
     ],
 )
 def test_refuses_what_the_rendered_text_lacks(preparer, template, record, cause):
-    refusal = preparer(template).refusal([PAIR, record])
-    assert "data.jsonl:2: " in refusal
-    assert cause in refusal
+    assert cause in preparer(template).refusal_of_last(PAIR, record)
 
 
 def test_a_system_key_repeats_only_the_first_message(prepare):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from chat_models import DEFAULT_SYSTEM, THINKING, TOOLS
-from preparing import chat, message, tool_call
+from preparing import PAIR, answered, chat, message, tool_call
 from stepfuse.prepare._search import Search
 from stepfuse.prepare._template import ChatTemplate
 from stepfuse.prepare._tokenizer import Tokenizer
@@ -38,8 +38,7 @@ def work(monkeypatch):
 @pytest.mark.parametrize("template", [DEFAULT_SYSTEM, None])
 @pytest.mark.parametrize("key", ["prompt", "completion"])
 def test_a_long_message_is_encoded_only_as_far_as_it_is_kept(preparer, work, template, key):
-    pair = {"prompt": "Q", "completion": "A"}
-    documents = preparer(template)([pair | {key: "z" * 5_500_000}, pair])
+    documents = preparer(template)([PAIR | {key: "z" * 5_500_000}, PAIR])
     assert [len(each.ids) for each in documents[:-1]] == ([] if key == "prompt" else [2049])
     assert work["characters"] < 200_000
 
@@ -76,8 +75,7 @@ def test_the_search_is_linear_in_a_calls_values(preparer, monkeypatch, written, 
     def cost(count):
         searched.clear()
         arguments = {f"key{n * 7919 % count:05}": value(n) for n in range(count)}
-        reply = message("assistant", "", tool_calls=[tool_call(arguments)])
-        prepare([{"messages": [message("user", "Q"), reply]}])
+        prepare([answered("", tool_calls=[tool_call(arguments)])])
         return sum(searched)
 
     monkeypatch.setattr(Search, "_find", counting_find)
@@ -106,9 +104,7 @@ def test_turns_beyond_the_length_limit_are_not_rendered(preparer, work, template
     ],
 )
 def test_a_record_beyond_a_limit_is_refused(preparer, record, cause):
-    refusal = preparer(TOOLS).refusal([record])
-    assert "data.jsonl:1: " in refusal
-    assert cause in refusal
+    assert cause in preparer(TOOLS).refusal_of_last(record)
 
 
 def test_json_may_be_nested_to_the_limit(preparer):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+Tensors = dict[str, torch.Tensor]
+
 
 def seeded_model(model_type: str, **settings: object) -> PreTrainedModel:
     """By default it has two layers, and two query heads for each KV head."""
@@ -15,6 +17,12 @@ def seeded_model(model_type: str, **settings: object) -> PreTrainedModel:
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_as_accurate(ours: Tensors, theirs: Tensors, exact: Tensors) -> None:
+    """Each of our tensors may have twice the error of PyTorch's in the same precision."""
+    for name, value in exact.items():
+        assert relative_error(ours[name], value) <= 2 * relative_error(theirs[name], value), name
 
 
 def decay_groups(weights: Sequence[torch.Tensor], weight_decay: float) -> list[dict[str, object]]:

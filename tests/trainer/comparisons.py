@@ -5,9 +5,9 @@ from collections.abc import Callable
 import pytest
 import torch
 
-from reference.models import relative_error
+from reference.models import Tensors, assert_as_accurate, relative_error
 from reference_model import Problem, weights_of
-from trainer_cli import Run, Tensors, Trajectory
+from trainer_cli import Run, Trajectory, summary_row
 
 Solve = Callable[..., Run]
 
@@ -31,9 +31,7 @@ def assert_follows(actual: Trajectory, exact: Trajectory) -> None:
 
 
 def assert_as_close_as_pytorchs_bf16(gradients: Tensors, problem: Problem) -> None:
-    for name, exact in problem.reference.first_gradients.items():
-        noise = relative_error(problem.first_bf16_gradients[name], exact)
-        assert relative_error(gradients[name], exact) <= 2 * noise, name
+    assert_as_accurate(gradients, problem.first_bf16_gradients, problem.reference.first_gradients)
 
 
 def assert_gradients_match(actual: Tensors, expected: Tensors) -> None:
@@ -65,3 +63,10 @@ def first_gradients(solve: Solve, problem: Problem, **flags: object) -> Tensors:
         for name, start in weights_of(problem.model).items()
     }
     return {name: eps * ratio / (1 - ratio.abs()) for name, ratio in ratios.items()}
+
+
+def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
+    attention = summary_row(run.log, "attention")
+    reasons = ["this build has no cuDNN", "--deterministic need cuDNN 9.25"]
+    if not any(reason in attention for reason in reasons):
+        assert attention.startswith("cuDNN" if device == "cuda" else "plain")

@@ -49,8 +49,8 @@ def random_documents(
     return documents
 
 
-def places(documents: Sequence[Document]) -> int:
-    """A document's last token is only a target, so it takes no place in a sequence."""
+def input_tokens(documents: Sequence[Document]) -> int:
+    """A document's last token is only a target, so it is not an input."""
     return sum(len(document.ids) - 1 for document in documents)
 
 

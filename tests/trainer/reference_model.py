@@ -13,16 +13,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from reference.models import decay_groups, seeded_model
-from trainer_cli import Flags, Run, Tensors, Trajectory
+from reference.models import Tensors, decay_groups, seeded_model
+from trainer_cli import Flags, Run, Trajectory
 
-# A thread a core makes a model this small slower, above all with several test workers.
+# More threads make a model this small slower, especially with several test workers.
 torch.set_num_threads(1)
 
 VOCAB = 264
 PAD_TOKEN = 5
 SEQ_LEN = 128
-SEQUENCES_A_STEP = 4
+SEQUENCES_PER_STEP = 4
 STEPS = 6
 LEARNING_RATES = [5e-4, 1e-3, 1e-3, 7.75e-4, 3.25e-4, 1e-4]
 BETAS = (0.9, 0.95)
@@ -77,14 +77,14 @@ class Problem:
         self.model = model
         self.model.save_pretrained(folder / "model")
         # Skewed towards low ids, so that there is something to learn.
-        self.tokens = (torch.rand(STEPS * SEQUENCES_A_STEP * SEQ_LEN + 1) ** 3 * VOCAB).long()
+        self.tokens = (torch.rand(STEPS * SEQUENCES_PER_STEP * SEQ_LEN + 1) ** 3 * VOCAB).long()
         self.flags: Flags = {
             "model": folder / "model",
             "data": write_token_file(folder / "tokens.bin", self.tokens.tolist()),
             "no_shuffle": True,
             "dtype": "fp32",
             "seq_len": SEQ_LEN,
-            "batch_size": SEQUENCES_A_STEP,
+            "batch_size": SEQUENCES_PER_STEP,
             "steps": STEPS,
             "lr": max(LEARNING_RATES),
             "warmup_steps": 2,
@@ -110,7 +110,7 @@ class Problem:
         return model
 
     def loss(self, model: PreTrainedModel, step: int) -> torch.Tensor:
-        inputs = self.tokens[:-1].view(STEPS, SEQUENCES_A_STEP, SEQ_LEN)[step]
+        inputs = self.tokens[:-1].view(STEPS, SEQUENCES_PER_STEP, SEQ_LEN)[step]
         targets = self.tokens[1:].view(STEPS, -1)[step]
         logits = model(inputs, use_cache=False).logits.flatten(0, 1)
         return torch.nn.functional.cross_entropy(logits.float(), targets)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from trainer_cli import Tensors
+from reference.models import Tensors
 
 
 def checkpoint(output: Path, step: int) -> Path:

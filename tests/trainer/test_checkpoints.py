@@ -188,19 +188,17 @@ def test_a_kill_during_a_save_costs_only_that_save(job: Job, tmp_path: Path) -> 
     assert [step["step"] for step in metrics] == list(range(1, len(whole) + 2))
 
 
-def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(
-    job: Job, tmp_path: Path
-) -> None:
-    ranks = job.start_ranks(2, output=tmp_path, save_every=2, steps=ENDLESS)
+def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(job: Job) -> None:
+    ranks = job.start_ranks(2, output=job.folder, save_every=2, steps=ENDLESS)
     job.await_steps(3)
     resource.prlimit(ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
     for rank, process in enumerate(ranks):
         log = job.outcome(process, 1)
         assert f"stepfuse-train: rank {rank}: cannot write" in log
         assert "rank-00001-of-00002.safetensors: File too large" in log
-    latest = checkpoint_names(tmp_path)[-1]
+    latest = checkpoint_names(job.folder)[-1]
     assert not latest.endswith(".partial")
-    log = succeed(output=tmp_path, resume=True, dry_run=True, **SMALL)
+    log = succeed(output=job.folder, resume=True, dry_run=True, **SMALL)
     assert latest in summary_row(log, "resume")
 
 

@@ -24,7 +24,7 @@ TINY = {"model": "tiny", "device": "cpu", "seq_len": 32, "batch_size": 4, "steps
 def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path: Path, device: str) -> None:
     text = b"".join(path.read_bytes() for path in sorted(REPOSITORY.glob("include/**/*.h")))
     (tmp_path / "text").write_bytes(text)
-    run = train(tmp_path / "run", model="tiny", data=tmp_path / "text", device=device, steps=60)
+    run = train(model="tiny", data=tmp_path / "text", device=device, steps=60)
 
     entropy = -sum(n / len(text) * math.log(n / len(text)) for n in Counter(text).values())
     assert run.losses[0] == pytest.approx(math.log(256), rel=0.02)
@@ -38,10 +38,8 @@ def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path: Path, de
         assert step["device_bytes"] > step["peak_bytes"]
 
 
-def test_random_tokens_are_announced_and_follow_the_seed(tmp_path: Path) -> None:
-    first, again, other = (
-        train(tmp_path / str(index), seed=seed, **TINY) for index, seed in enumerate([1, 1, 2])
-    )
+def test_random_tokens_are_announced_and_follow_the_seed() -> None:
+    first, again, other = (train(seed=seed, **TINY) for seed in (1, 1, 2))
     assert "random tokens" in summary_row(first.log, "data")
     assert first.losses == again.losses != other.losses
 
@@ -74,15 +72,15 @@ def test_a_projection_is_labelled(tmp_path: Path) -> None:
     assert step["tokens_per_s"] == pytest.approx(4 * 128 * 1000 / step["step_ms"])
 
 
-def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss(tmp_path: Path) -> None:
+def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss() -> None:
     flags = TINY | {"seq_len": 128, "optimizer_state": "fp32"}
     budget = (
         planned_bytes(recompute="none", **flags) + planned_bytes(recompute="mlp", **flags)
     ) // 2
-    run = train(tmp_path / "tight", memory_budget=f"{budget}B", poison_memory=True, **flags)
+    run = train(memory_budget=f"{budget}B", poison_memory=True, **flags)
     assert re.search(r"mlp: [123], none: [123]", summary_row(run.log, "recompute"))
     assert run.metrics[0]["peak_bytes"] <= budget
-    assert run.losses == pytest.approx(train(tmp_path / "roomy", **flags).losses, rel=1e-5)
+    assert run.losses == pytest.approx(train(**flags).losses, rel=1e-5)
 
 
 @pytest.mark.parametrize("budget", ["40MiB", "12MiB", "8MiB"])

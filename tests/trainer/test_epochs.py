@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from comparisons import Solve, assert_identical, assert_matches
-from documents import PackedProblem, mean_loss, places, random_documents, write_documents
+from documents import PackedProblem, input_tokens, mean_loss, random_documents, write_documents
 from reference_model import Problem
 from trainer_cli import (
     SMALL,
     Flags,
     divided,
     refusal,
-    sequences_an_epoch,
+    sequences_per_epoch,
     succeed,
     train,
     train_in_two_parts,
@@ -23,7 +23,7 @@ from trainer_cli import (
 # Seven are longer than half a sequence, and the rest fit beside them.
 DOCUMENTS = random_documents([18, 5, 19, 20, 3, 21, 7, 22, 2, 23, 24, 6, 4], trained_share=1)
 SEQUENCES = 7
-TARGETS = places(DOCUMENTS)
+TARGETS = input_tokens(DOCUMENTS)
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +36,10 @@ def epochs_of(values: list[float]) -> list[list[float]]:
     return [values[first : first + SEQUENCES] for first in range(0, len(values), SEQUENCES)]
 
 
-def test_each_epoch_takes_every_document_once_in_a_new_order(
-    tmp_path: Path, untied: Problem, flags: Flags
-) -> None:
+def test_each_epoch_takes_every_document_once_in_a_new_order(untied: Problem, flags: Flags) -> None:
     """With no update, a loss tells which sequence a step took."""
-    run = train(tmp_path, epochs=3, lr=0, **flags)
-    assert sequences_an_epoch(run.log) == SEQUENCES
+    run = train(epochs=3, lr=0, **flags)
+    assert sequences_per_epoch(run.log) == SEQUENCES
     first, second, third = epochs_of(run.losses)
     assert len(set(first)) == SEQUENCES
     assert sorted(first) == sorted(second) == sorted(third)
@@ -53,11 +51,9 @@ def test_each_epoch_takes_every_document_once_in_a_new_order(
     assert loss == pytest.approx(mean_loss(untied.model, DOCUMENTS).item(), rel=1e-5)
 
 
-def test_the_order_follows_the_seed_unless_nothing_is_shuffled(
-    tmp_path: Path, flags: Flags
-) -> None:
+def test_the_order_follows_the_seed_unless_nothing_is_shuffled(flags: Flags) -> None:
     def losses(**changes: object) -> list[float]:
-        return train(tmp_path, overwrite=True, epochs=2, lr=0, **flags, **changes).losses
+        return train(epochs=2, lr=0, **flags, **changes).losses
 
     assert losses(seed=1) == losses(seed=1) != losses(seed=2)
     in_order = losses(seed=1, no_shuffle=True)
@@ -76,7 +72,7 @@ def test_the_order_does_not_depend_on_how_a_step_is_cut(
 
 def test_speed_counts_masked_tokens_but_not_padding(solve: Solve, packed: PackedProblem) -> None:
     run = solve(packed, device="cpu")
-    tokens = places(packed.documents)
+    tokens = input_tokens(packed.documents)
     assert set(run.step_tokens) == {tokens}
     assert f" on {tokens * len(run.losses)} tokens " in run.log
 
@@ -111,9 +107,9 @@ def test_a_resume_across_an_epochs_end_is_exact(
 ) -> None:
     """The first epoch ends inside step 4."""
     flags = flags | {"batch_size": 2}
-    straight = train(tmp_path / "straight", **flags, **length)
+    straight = train(**flags, **length)
     assert len(straight.losses) == 7
-    assert_identical(train_in_two_parts(tmp_path / "repeated", 3, **flags, **length), straight)
+    assert_identical(train_in_two_parts(3, **flags, **length), straight)
 
     parts = tmp_path / "remembered"
     succeed(output=parts, metrics=parts / "metrics.jsonl", stop_after=4, **flags, **length)

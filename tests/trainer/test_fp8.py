@@ -19,8 +19,8 @@ def flags(device: str) -> Flags:
     return common | {"data": text, "device": device, "deterministic": True}
 
 
-def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: Flags) -> None:
-    plain, fp8 = train(tmp_path / "plain", **flags), train(tmp_path / "fp8", fp8=True, **flags)
+def test_it_follows_bf16_and_exports_bf16(flags: Flags) -> None:
+    plain, fp8 = train(**flags), train(fp8=True, **flags)
     assert "FP8" in fp8.log
     assert "FP8" not in plain.log
     assert fp8.losses != plain.losses
@@ -30,12 +30,10 @@ def test_it_follows_bf16_and_exports_bf16(tmp_path: Path, flags: Flags) -> None:
 
 
 @pytest.mark.parametrize("recompute", ["mlp", "all"])
-def test_recompute_and_resume_change_no_bit(tmp_path: Path, flags: Flags, recompute: str) -> None:
-    straight = train(tmp_path / "straight", fp8=True, **flags)
+def test_recompute_and_resume_change_no_bit(flags: Flags, recompute: str) -> None:
+    straight = train(fp8=True, **flags)
     options = {"recompute": recompute, "poison_memory": True}
-    assert_identical(
-        train_in_two_parts(tmp_path / "parts", 2, fp8=True, **flags, **options), straight
-    )
+    assert_identical(train_in_two_parts(2, fp8=True, **flags, **options), straight)
 
 
 def test_ranks_quantise_as_micro_batches_do(tmp_path: Path, flags: Flags, device: str) -> None:
@@ -43,8 +41,8 @@ def test_ranks_quantise_as_micro_batches_do(tmp_path: Path, flags: Flags, device
         tmp_path / "tokens", random_documents([5, 9, 17, 3, 12] * 8, vocab=256)
     )
     flags |= {"fp8": True, "data": tokens, "dtype": "fp32", "steps": 1}
-    summed = train(tmp_path / "summed", grad_accum=2, **flags)
-    sharded = train(tmp_path / "sharded", **flags | placed(device, 2))
+    summed = train(grad_accum=2, **flags)
+    sharded = train(**flags | placed(device, 2))
     assert sharded.losses == pytest.approx(summed.losses, rel=1e-5)
     assert sharded.grad_norms == pytest.approx(summed.grad_norms, rel=1e-5)
 
@@ -59,7 +57,7 @@ def test_zeros_and_an_outlier_give_no_nan(tmp_path: Path, flags: Flags, outlier:
                 layer.weight.zero_()
         model.model.layers[1].mlp.up_proj.weight[0, 0] = outlier
     model.save_pretrained(tmp_path / "start")
-    run = train(tmp_path / "run", fp8=True, **flags | {"model": tmp_path / "start"})
+    run = train(fp8=True, **flags | {"model": tmp_path / "start"})
     assert all(map(math.isfinite, run.losses + run.grad_norms))
     assert not any(step["skipped"] for step in run.metrics)
     assert all(weight.isfinite().all() for weight in run.weights.values())

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -57,11 +56,15 @@ def test_the_clock_saves_a_run_that_is_then_killed(job: Job, device: str, ranks:
     assert "every 0.005 minutes" in summary_row(log, "output")
 
 
+# Schedulers send the last three before they end a job.
+HANGUP_AND_WARNINGS = ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"]
+
+
 @pytest.mark.parametrize(
     ("device", "ranks", "name", "rank"),
     [
-        *product(["cpu", "cuda"], [2], ["SIGINT"], [None]),
-        *product(["cpu"], [1, 2], ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"], [None]),
+        *((device, 2, "SIGINT", None) for device in ("cpu", "cuda")),
+        *(("cpu", ranks, name, None) for ranks in (1, 2) for name in HANGUP_AND_WARNINGS),
         ("cpu", 2, "SIGTERM", 1),
         ("cpu", 3, "SIGTERM", 2),
     ],
@@ -140,15 +143,9 @@ def rewrite(path: Path) -> None:
     ],
 )
 def test_data_that_changes_under_a_run_costs_no_step(
-    job: Job,
-    tmp_path: Path,
-    text: Path,
-    device: str,
-    kind: str,
-    change: Callable[[Path], None],
-    ranks: int,
+    job: Job, text: Path, device: str, kind: str, change: Callable[[Path], None], ranks: int
 ) -> None:
-    victim = Path(shutil.copy(text, tmp_path / "victim"))
+    victim = Path(shutil.copy(text, job.folder / "victim"))
     if kind == "documents":
         write_documents(victim, random_documents([9] * 999, vocab=256))
     whole = victim.read_bytes()
@@ -165,14 +162,12 @@ def test_data_that_changes_under_a_run_costs_no_step(
     succeed(output=job.output, resume=True, dry_run=True, **SMALL, **flags)
 
 
-def test_data_that_is_only_touched_or_renamed_over_stops_nothing(
-    job: Job, tmp_path: Path, text: Path
-) -> None:
+def test_data_that_is_only_touched_or_renamed_over_stops_nothing(job: Job, text: Path) -> None:
     process = job.start_training(data=text, no_save=True)
     os.utime(text, (1, 1))
     job.await_steps(5)
-    (tmp_path / "new").write_text("other")
-    (tmp_path / "new").replace(text)
+    (job.folder / "new").write_text("other")
+    (job.folder / "new").replace(text)
     job.await_steps(5)
     assert process.poll() is None
 
@@ -181,7 +176,7 @@ def test_a_limit_on_file_size_is_found_before_the_first_step(job: Job) -> None:
     process = job.start(["prlimit", "--fsize=65536"], output=job.output)
     assert "no room for the run's files" in job.outcome(process, 1)
     assert job.losses() == []
-    assert not (job.output).exists()
+    assert not job.output.exists()
 
 
 def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path: Path) -> None:
@@ -206,10 +201,8 @@ def start_in_own_folders(job: Job, **flags: object) -> list[Process]:
     return [job.start_rank(rank, of=2, output=outputs[rank], **flags) for rank in range(2)]
 
 
-def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(
-    job: Job, tmp_path: Path
-) -> None:
-    (tmp_path / "second/run").mkdir(parents=True)
+def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(job: Job) -> None:
+    (job.folder / "second/run").mkdir(parents=True)
     ranks = start_in_own_folders(job, timeout=6)
     job.assert_all_fail(ranks, "all ranks must share the --output folder")
     assert job.losses() == []
@@ -221,13 +214,11 @@ def test_a_rank_may_see_the_output_late(job: Job, tmp_path: Path) -> None:
     (tmp_path / "second/run").symlink_to(job.output)
     for process in ranks:
         job.outcome(process, 0)
-    assert sorted(path.name for path in (job.output).iterdir()) == ["checkpoints", "model"]
+    assert sorted(path.name for path in job.output.iterdir()) == ["checkpoints", "model"]
 
 
-def test_a_ranks_stale_view_gets_no_checkpoint_renamed(
-    job: Job, output: Path, tmp_path: Path
-) -> None:
-    stale = Path(shutil.copytree(output, tmp_path / "second/run"))
+def test_a_ranks_stale_view_gets_no_checkpoint_renamed(job: Job, output: Path) -> None:
+    stale = Path(shutil.copytree(output, job.folder / "second/run"))
     shutil.rmtree(checkpoint(stale, 6))
     before = contents_of(output)
     ranks = start_in_own_folders(job, resume=True, steps=8, timeout=6)
@@ -269,9 +260,8 @@ def test_a_run_with_no_trained_token_exports_nothing(tmp_path: Path) -> None:
 
 def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path: Path) -> None:
     with (tmp_path / "log").open("w") as log:
-        subprocess.run(
-            command_line(steps=2, metrics="/dev/stdout", **SMALL), stdout=log, check=True
-        )
+        command = command_line(steps=2, metrics="/dev/stdout", **SMALL)
+        subprocess.run(command, stdout=log, check=True)
     text = (tmp_path / "log").read_text()
     assert text.startswith("model ")
     assert text.count('{"step":') == 2

@@ -63,18 +63,13 @@ def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
 )
 def test_srun_and_mpich_variables(job: Job, rank_name: str, count_name: str) -> None:
     shared = {count_name: "3", "MASTER_ADDR": "localhost", "MASTER_PORT": str(job.port - 1)}
-    assert_train_as_one_rank(
-        job, *[job.start(variables=shared | {rank_name: rank}) for rank in "210"]
-    )
+    ranks = [job.start(variables=shared | {rank_name: rank}) for rank in "210"]
+    assert_train_as_one_rank(job, *ranks)
 
 
-def test_a_batch_script_is_not_a_rank(job: Job) -> None:
-    variables = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
-    assert_train_as_one_rank(job, job.start(variables=variables))
-
-
-SRUN_SHELL = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000"}
-SRUN_SHELL |= {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
+SRUN_SHELL = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+SRUN_SHELL |= {"SLURM_PTY_PORT": "40000"}
 IN_A_TERMINAL = [
     sys.executable,
     "-c",
@@ -82,11 +77,14 @@ IN_A_TERMINAL = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [None, 1, 2, 4])
-def test_an_srun_shell_is_not_a_rank(job: Job, ranks: int | None) -> None:
-    assert_train_as_one_rank(
-        job, job.start((), SRUN_SHELL, **({"ranks": ranks} if ranks else {})), ranks=ranks
-    )
+@pytest.mark.parametrize(
+    ("variables", "ranks"), [(BATCH_SCRIPT, None), *((SRUN_SHELL, n) for n in (None, 1, 2, 4))]
+)
+def test_a_batch_script_or_an_srun_shell_is_not_a_rank(
+    job: Job, variables: dict[str, str], ranks: int | None
+) -> None:
+    process = job.start(variables=variables, **({"ranks": ranks} if ranks else {}))
+    assert_train_as_one_rank(job, process, ranks=ranks)
 
 
 @pytest.mark.parametrize(
@@ -108,9 +106,8 @@ def test_srun_in_an_srun_shell_starts_ranks(job: Job, by_flag: bool) -> None:
     step = SRUN_SHELL | {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {} if by_flag else {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port - 1)}
     flags = {"rendezvous": f"127.0.0.1:{job.port}"} if by_flag else {}
-    assert_train_as_one_rank(
-        job, *[job.start((), step | {"SLURM_PROCID": rank}, **flags) for rank in "01"]
-    )
+    ranks = [job.start((), step | {"SLURM_PROCID": rank}, **flags) for rank in "01"]
+    assert_train_as_one_rank(job, *ranks)
 
 
 def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job: Job) -> None:

@@ -85,11 +85,11 @@ def test_training_matches_transformers_which_loads_the_export(
 
 @pytest.mark.parametrize("kind", [("qwen2", "default", False), ("llama", "llama3", True)], ids=str)
 def test_two_ranks_and_a_resume_match_transformers(
-    tmp_path: Path, family: Family, device: str, kind: tuple[str, str, bool]
+    family: Family, device: str, kind: tuple[str, str, bool]
 ) -> None:
     problem = family(*kind)
     changes = placed(device, 2) | {"batch_size": 1, "grad_accum": 2, "recompute": "all"}
-    run = train_in_two_parts(tmp_path, 3, **problem.flags | changes)
+    run = train_in_two_parts(3, **problem.flags | changes)
     assert_matches(run, problem.reference)
     assert_export_is_the_model(problem, run)
 
@@ -119,7 +119,7 @@ def test_rope_scaling_is_read_as_older_transformers_wrote_it(
         older["type"] = older.pop("rope_type")
     folder = altered_copy(problem, tmp_path / "model")
     edit_config(folder, "rope_parameters", rope_scaling=older, rope_theta=THETA)
-    run = train(tmp_path / "run", **problem.flags | ONE_STEP | {"model": folder})
+    run = train(**problem.flags | ONE_STEP | {"model": folder})
 
     expected = problem.train_in_pytorch(torch.float32, steps=1)
     assert run.losses == pytest.approx(expected.losses, rel=1e-5)

@@ -43,7 +43,7 @@ def test_a_preset_exports_the_model_that_it_trained(tmp_path: Path) -> None:
     text = bytes(range(33, 98))
     (tmp_path / "text").write_bytes(text)
     flags = {"model": "tiny", "device": "cpu", "data": tmp_path / "text", "seq_len": 64}
-    run = train(tmp_path / "run", steps=1, lr=0, **flags)
+    run = train(steps=1, lr=0, **flags)
 
     model = AutoModelForCausalLM.from_pretrained(run.model_folder)
     tokens = torch.tensor([list(text)])
@@ -65,7 +65,7 @@ def test_a_model_in_many_files_loads_exactly(
     assert len(shards) > 2
 
     flags = {"model": tmp_path / "model", "device": "cpu", "seq_len": 8, "steps": 0}
-    run = train(tmp_path / "run", **flags)
+    run = train(**flags)
     for name, weight in weights_of(model).items():
         assert torch.equal(run.weights[name], weight.float()), name
 
@@ -73,14 +73,12 @@ def test_a_model_in_many_files_loads_exactly(
     assert f"{shards[1]}: No such file" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_its_head_too(
-    model_folder: Path, tied: Problem, tmp_path: Path
-) -> None:
+def test_a_tied_model_may_store_its_head_too(model_folder: Path, tied: Problem) -> None:
     table = weights_of(tied.model)[EMBEDDING]
     flags = tied.flags | {"model": model_folder, "device": "cpu", "steps": 1}
 
     add_tensors(model_folder, {HEAD: table.clone()})
-    run = train(tmp_path / "run", **flags)
+    run = train(**flags)
     assert run.grad_norms[0] == pytest.approx(tied.reference.grad_norms[0], rel=1e-5)
     assert HEAD not in run.weights
 
@@ -88,12 +86,10 @@ def test_a_tied_model_may_store_its_head_too(
     assert f"{HEAD} differs from {EMBEDDING}" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_only_its_head(
-    model_folder: Path, tied: Problem, tmp_path: Path
-) -> None:
+def test_a_tied_model_may_store_only_its_head(model_folder: Path, tied: Problem) -> None:
     save_model(tied.model, str(model_folder / "model.safetensors"))
     assert EMBEDDING not in load_file(model_folder / "model.safetensors")
-    run = train(tmp_path / "run", model=model_folder, device="cpu", seq_len=8, steps=0)
+    run = train(model=model_folder, device="cpu", seq_len=8, steps=0)
     assert_same_bits(run.weights, weights_of(tied.model))
 
 
@@ -180,12 +176,12 @@ def test_a_gradient_that_is_not_finite_skips_its_update(
     flags = untied.flags | {"model": folder, "device": device, "seq_len": 4, "batch_size": 1}
     flags |= {"warmup_steps": 0, "min_lr_ratio": 1}
 
-    run = train(tmp_path / "a", **flags | {"data": tmp_path / "both", "steps": 2})
+    run = train(**flags | {"data": tmp_path / "both", "steps": 2})
     assert "step 1: the gradient is not finite, so the update was skipped" in run.log
     assert [step["skipped"] for step in run.metrics] == [True, False]
     assert run.metrics[0]["loss"] is None
 
-    unskipped = train(tmp_path / "b", **flags | {"data": tmp_path / "second", "steps": 1})
+    unskipped = train(**flags | {"data": tmp_path / "second", "steps": 1})
     torch.testing.assert_close(run.weights, unskipped.weights, rtol=0, atol=0, equal_nan=True)
     assert "nothing was trained" in refusal(**flags | {"data": tmp_path / "both", "steps": 1})
 
@@ -205,7 +201,7 @@ def test_the_export_carries_the_tokenizer_and_generation_config(
             path.symlink_to(os.path.relpath(blob, path.parent))
 
     flags = tied.flags | {"model": model_folder, "device": "cpu", "seq_len": 8, "steps": 2}
-    export = train_in_two_parts(tmp_path / "run", 1, **flags).model_folder
+    export = train_in_two_parts(1, **flags).model_folder
     files = {str(path.relative_to(export)) for path in export.rglob("*") if not path.is_dir()}
     assert files == {*COMPANIONS, "config.json", "model.safetensors"}
     for name in COMPANIONS:

@@ -34,8 +34,8 @@ def saved(folder: Path, text: str) -> Path:
     "text", [OPTIONS, "\ufeff" + OPTIONS.replace("\n", "\r\n").rstrip()], ids=["unix", "windows"]
 )
 def test_a_file_gives_the_run_of_the_same_flags(tmp_path: Path, text: str) -> None:
-    run = train(tmp_path / "file", config=saved(tmp_path, text))
-    assert_identical(run, train(tmp_path / "flags", **FLAGS))
+    run = train(config=saved(tmp_path, text))
+    assert_identical(run, train(**FLAGS))
 
 
 def test_the_command_line_wins_wherever_it_stands(tmp_path: Path) -> None:
@@ -73,7 +73,7 @@ def test_an_empty_file_sets_nothing(tmp_path: Path) -> None:
 
 
 def test_a_file_can_start_ranks_and_resume(tmp_path: Path) -> None:
-    straight = train(tmp_path / "straight", ranks=2, **FLAGS)
+    straight = train(ranks=2, **FLAGS)
     parts = tmp_path / "parts"
     text = f"{OPTIONS}ranks = 2\noutput = '{parts}'\nmetrics = '{parts}/metrics.jsonl'\n"
     succeed(config=saved(tmp_path, text), stop_after=2)

@@ -9,6 +9,7 @@ from comparisons import (
     Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_follows,
+    assert_gpu_attention_is_fused,
     assert_identical,
     assert_matches,
     first_gradients,
@@ -17,14 +18,14 @@ from documents import (
     TRAINING_LENGTHS,
     Document,
     PackedProblem,
+    input_tokens,
     mean_loss,
-    places,
     random_documents,
     token_losses,
     write_documents,
 )
-from reference_model import SEQUENCES_A_STEP, Problem, random_model
-from trainer_cli import Run, divided, placed, sequences_an_epoch, summary_row, train
+from reference_model import SEQUENCES_PER_STEP, Problem, random_model
+from trainer_cli import Run, divided, placed, sequences_per_epoch, summary_row, train
 
 # They fill a sequence of 64. The second is in the middle both by order and by length.
 NEIGHBOURS = random_documents([36, 21, 10])
@@ -46,17 +47,10 @@ def measure(untied: Problem, device: str, dtype: str) -> Measure:
 
     def run(documents: list[Document], steps: int) -> Run:
         data = write_documents(Path("tokens.bin"), documents)
-        changes = {"data": data, "steps": steps, "overwrite": True, "poison_memory": True}
-        return train(Path("run"), **untied.flags | flags | changes)
+        changes = {"data": data, "steps": steps, "poison_memory": True}
+        return train(**untied.flags | flags | changes)
 
     return run
-
-
-def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
-    attention = summary_row(run.log, "attention")
-    excuses = ["this build has no cuDNN", "--deterministic need cuDNN 9.25"]
-    if not any(excuse in attention for excuse in excuses):
-        assert attention.startswith("cuDNN" if device == "cuda" else "plain")
 
 
 @pytest.mark.parametrize(
@@ -66,9 +60,9 @@ def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
 def test_fp32_matches_transformers_on_each_document_alone(
     solve: Solve, packed: PackedProblem, device: str, ranks: int, grad_accum: int, recompute: str
 ) -> None:
-    flags = divided(SEQUENCES_A_STEP, device, ranks, grad_accum)
+    flags = divided(SEQUENCES_PER_STEP, device, ranks, grad_accum)
     run = solve(packed, **flags, recompute=recompute, poison_memory=True)
-    assert sequences_an_epoch(run.log) == SEQUENCES_A_STEP
+    assert sequences_per_epoch(run.log) == SEQUENCES_PER_STEP
     assert_matches(run, packed.reference)
 
 
@@ -101,7 +95,7 @@ def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
 
     def solve_and_check(problem: Problem, **changes: object) -> Run:
         run = solve(problem, **changes)
-        assert sequences_an_epoch(run.log) == batch_size
+        assert sequences_per_epoch(run.log) == batch_size
         assert_gpu_attention_is_fused(run, device)
         assert_follows(run, problem.reference)
         return run
@@ -127,7 +121,7 @@ def test_bf16_follows_fp32_and_recompute_changes_no_bit(
 def test_changing_a_document_leaves_its_neighbours_token_losses_unchanged(
     measure: Measure, untied: Problem, device: str, dtype: str, watched: int
 ) -> None:
-    """Each step trains on one of the neighbour's tokens, but for one that trains on them all."""
+    """Each step trains on one of the neighbour's tokens, and the last trains on them all."""
     positions = range(1, len(NEIGHBOURS[watched].ids))
     choices = [*([position] for position in positions), positions]
 
@@ -172,7 +166,7 @@ def test_a_share_with_no_trained_token_adds_nothing(
     problem.documents[0] = problem.documents[0].trained_at()
     data = write_documents(tmp_path / "half.bin", problem.documents)
     changes = {"data": data, "batch_size": 1, "grad_accum": grad_accum, "poison_memory": True}
-    run = train(tmp_path / "run", **problem.flags | changes | placed(device, ranks))
+    run = train(**problem.flags | changes | placed(device, ranks))
     assert_matches(run, problem.reference)
 
 
@@ -195,8 +189,8 @@ def test_long_texts_are_cut_and_lose_no_target(tmp_path: Path, untied: Problem) 
     ]
     data = write_documents(tmp_path / "tokens.bin", documents)
     changes = {"data": data, "device": "cpu", "seq_len": seq_len, "batch_size": 8, "steps": 1}
-    run = train(tmp_path / "run", **untied.flags | changes)
-    assert sequences_an_epoch(run.log) == 8
-    assert run.step_tokens == [places(documents)]
+    run = train(**untied.flags | changes)
+    assert sequences_per_epoch(run.log) == 8
+    assert run.step_tokens == [input_tokens(documents)]
     assert run.losses == pytest.approx([mean_loss(untied.model, pieces).item()], rel=1e-5)
     assert "; 3 cut" in summary_row(run.log, "data")

@@ -7,6 +7,7 @@ from comparisons import (
     Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_follows,
+    assert_gpu_attention_is_fused,
     assert_gradients_match,
     assert_identical,
     assert_matches,
@@ -56,17 +57,10 @@ def test_bf16_follows_fp32(solve: Solve, untied: Problem, device: str, state: st
     run = solve(untied, device=device, dtype="bf16", optimizer_state=state)
     expected = untied.reference
     assert f"optimizer state {state}" in summary_row(run.log, "precision")
+    assert_gpu_attention_is_fused(run, device)
     assert_follows(run, expected)
     # The loss falls by far more than the tolerance.
     assert expected.losses[-1] < expected.losses[0] * (1 - 10 * BF16_ROUNDING)
-
-
-def test_bf16_on_a_gpu_uses_cudnn(solve: Solve, untied: Problem, device: str) -> None:
-    run = solve(untied, device=device, dtype="bf16", optimizer_state="fp32")
-    attention = summary_row(run.log, "attention")
-    if "this build has no cuDNN" in attention:
-        pytest.skip(attention)
-    assert attention.startswith("cuDNN" if device == "cuda" else "plain")
 
 
 def test_bf16_takes_a_length_that_fills_no_tile(solve: Solve, untied: Problem, device: str) -> None:
@@ -88,11 +82,11 @@ def test_recompute_and_poisoned_memory_change_no_bit(
 
 
 @pytest.mark.parametrize("precision", [{}, {"fp8": True}], ids=["bf16", "fp8"])
-def test_keeping_norms_changes_no_bit(tmp_path, device, precision):
+def test_keeping_norms_changes_no_bit(device, precision):
     flags = {"model": "tiny", "device": device, "dtype": "bf16", "deterministic": True}
     flags |= {"seq_len": 32, "batch_size": 2, "steps": 3} | precision
-    keeping = train(tmp_path / "keeping", poison_memory=True, **flags)
-    rebuilding = train(tmp_path / "rebuilding", recompute="none", **flags)
+    keeping = train(poison_memory=True, **flags)
+    rebuilding = train(recompute="none", **flags)
     assert "keep their norms" in summary_row(keeping.log, "recompute")
     assert summary_row(rebuilding.log, "recompute") == "none"
     assert_identical(keeping, rebuilding)

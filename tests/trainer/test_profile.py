@@ -7,9 +7,9 @@ import pytest
 from trainer_cli import train
 
 
-def test_the_profile_covers_the_last_step_and_changes_no_result(tmp_path, device):
+def test_the_profile_covers_the_last_step_and_changes_no_result(device):
     flags = {"model": "tiny", "device": device, "dtype": "fp32", "seq_len": 24, "steps": 3}
-    plain, profiled = train(tmp_path / "a", **flags), train(tmp_path / "b", profile=True, **flags)
+    plain, profiled = train(**flags), train(profile=True, **flags)
     assert profiled.losses == plain.losses
     assert "TFLOP/s" not in plain.log
 

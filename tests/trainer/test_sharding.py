@@ -76,9 +76,9 @@ def test_bf16_follows_one_rank(
     assert_follows(run, exact)
 
 
-def test_random_weights_do_not_depend_on_the_rank_count(tmp_path: Path, device: str) -> None:
+def test_random_weights_do_not_depend_on_the_rank_count(device: str) -> None:
     flags = {"model": "tiny", "dtype": "fp32", "steps": 0}
-    alone, sharded = (train(tmp_path / str(n), **placed(device, n), **flags) for n in (1, 3))
+    alone, sharded = (train(**placed(device, n), **flags) for n in (1, 3))
     assert_identical(sharded, alone)
 
 
@@ -115,7 +115,7 @@ def test_a_delayed_stream_changes_no_bit_of_a_projection(tmp_path: Path, device:
     ],
 )
 def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
-    solve: Solve, untied: Problem, device: str, kept: tuple[int, int], ranks: int, grad_accum: int
+    tmp_path: Path, untied: Problem, device: str, kept: tuple[int, int], ranks: int, grad_accum: int
 ) -> None:
     seq_len = 8
     targets = torch.full((2, seq_len), IGNORED)
@@ -127,14 +127,14 @@ def test_the_loss_is_a_mean_over_kept_tokens_not_a_mean_of_means(
     expected = torch.autograd.grad(loss, list(untied.model.parameters()))
 
     def solve_and_check_loss(problem: Problem, **changes: object) -> Run:
-        run = solve(problem, **changes)
+        run = train(**problem.flags | changes)
         assert run.losses == pytest.approx([loss.item()], rel=1e-5)
         return run
 
     gradients = first_gradients(
         solve_and_check_loss,
         untied,
-        data=write_token_file(Path("tokens.bin").absolute(), tokens.tolist()),
+        data=write_token_file(tmp_path / "tokens.bin", tokens.tolist()),
         ignore_token=IGNORED,
         seq_len=seq_len,
         **divided(2, device, ranks, grad_accum),
@@ -184,10 +184,10 @@ def test_weights_stay_gathered_only_where_there_is_room() -> None:
     assert summary_row(tight, "recompute").partition(";")[0] == "none"
 
 
-def test_kept_norms_use_the_weights_that_were_gathered_again(tmp_path: Path, device: str) -> None:
+def test_kept_norms_use_the_weights_that_were_gathered_again(device: str) -> None:
     flags = placed(device, 2) | {"model": "tiny", "dtype": "fp32", "keep_gathered": "off"}
     flags |= {"seq_len": 32, "batch_size": 4, "steps": 2}
-    keeping = train(tmp_path / "keeping", **flags)
+    keeping = train(**flags)
     # The last block's weights are not gathered again, so it would show nothing.
     assert re.search(r"norms too: [234]", summary_row(keeping.log, "recompute"))
-    assert_identical(keeping, train(tmp_path / "rebuilding", recompute="none", **flags))
+    assert_identical(keeping, train(recompute="none", **flags))

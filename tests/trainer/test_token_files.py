@@ -18,7 +18,7 @@ from documents import (
     write_documents,
 )
 from reference_model import Problem, write_token_file
-from trainer_cli import FIXTURES, read_metrics, refusal, sequences_an_epoch, succeed, train
+from trainer_cli import FIXTURES, read_metrics, refusal, sequences_per_epoch, succeed, train
 
 # Its losses are transformers'. It must never be regenerated.
 VERSION_1 = FIXTURES / "token-file-v1"
@@ -36,9 +36,9 @@ def overwrite(offset: int, layout: str, value: int) -> Damage:
     return lambda whole: whole[:offset] + field + whole[offset + len(field) :]
 
 
-def test_format_version_1_is_still_read(tmp_path: Path) -> None:
+def test_format_version_1_is_still_read() -> None:
     inputs = {"model": FIXTURES / "checkpoint-v1/initial", "data": VERSION_1 / "tokens.bin"}
-    run = train(tmp_path, **TINY | inputs | {"steps": 1, "lr": 0})
+    run = train(**TINY | inputs | {"steps": 1, "lr": 0})
     expected = json.loads((VERSION_1 / "losses.json").read_text())
     assert {key: run.metrics[0][key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
@@ -141,7 +141,7 @@ def test_a_file_far_larger_than_memory_is_not_read_whole(tmp_path: Path, untied:
     finally:
         path.unlink()
     (step,) = read_metrics(Path("metrics"))
-    assert sequences_an_epoch(log) == 2**31
+    assert sequences_per_epoch(log) == 2**31
     assert f"trained 1 steps on {seq_len} tokens" in log
     assert step["device_bytes"] < 2**30
     assert step["val_loss"] == pytest.approx(mean_loss(untied.model, [last]).item(), rel=1e-5)

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from comparisons import BF16_ROUNDING, Solve, assert_identical
-from documents import Document, PackedProblem, mean_loss, places, random_documents, write_documents
+from documents import (
+    Document,
+    PackedProblem,
+    input_tokens,
+    mean_loss,
+    random_documents,
+    write_documents,
+)
 from reference_model import STEPS, Problem, write_token_file
 from trainer_cli import divided, placed, refusal, train, train_in_two_parts
 
@@ -52,7 +59,7 @@ def test_a_rank_may_have_nothing_to_validate(tmp_path: Path, untied: Problem) ->
     documents = random_documents([9, 4])
     held_out = write_documents(tmp_path / "held-out.bin", documents)
     changes = FROZEN | placed("cpu", 2) | {"validation_data": held_out, "poison_memory": True}
-    run = train(tmp_path / "run", **untied.flags | changes)
+    run = train(**untied.flags | changes)
     assert run.validation_losses == {1: pytest.approx(loss_of(untied, documents), rel=1e-5)}
 
 
@@ -75,7 +82,7 @@ def test_validation_on_two_ranks_changes_no_bit(
     flags = placed("cpu", 2) | {"batch_size": 2, "keep_gathered": keep_gathered}
     validated = solve(packed, **flags, validate_every=1)
     assert_identical(validated, solve(packed, **flags, validate_every=0))
-    assert set(validated.step_tokens) == {places(packed.documents)}
+    assert set(validated.step_tokens) == {input_tokens(packed.documents)}
 
 
 def test_by_default_a_run_is_validated_ten_times(solve: Solve, packed: PackedProblem) -> None:
@@ -89,11 +96,11 @@ def test_data_with_no_validation_documents_has_no_such_loss(solve: Solve, tied: 
 
 @pytest.mark.parametrize("stop_after", [3, 4])
 def test_a_resume_validates_as_the_straight_run(
-    tmp_path: Path, solve: Solve, packed: PackedProblem, stop_after: int
+    solve: Solve, packed: PackedProblem, stop_after: int
 ) -> None:
     flags = {"device": "cpu", "validate_every": 2}
     straight = solve(packed, **flags)
-    resumed = train_in_two_parts(tmp_path, stop_after, **packed.flags | flags)
+    resumed = train_in_two_parts(stop_after, **packed.flags | flags)
     assert_identical(resumed, straight)
     assert resumed.validation_losses == straight.validation_losses
 
@@ -117,7 +124,7 @@ def test_another_file_takes_the_place_of_the_validation_documents(
     data = write_documents(tmp_path / "short.bin", sequences[:1], sequences[1:2])
     changes = {"data": data, "validation_data": path}
     changes |= {"validation_sequences": limit} if limit else {}
-    run = train(tmp_path / "run", **packed.flags | FROZEN | changes)
+    run = train(**packed.flags | FROZEN | changes)
     assert run.validation_losses == {1: pytest.approx(loss_of(packed, sequences[:limit]), rel=1e-5)}
 
 
@@ -127,7 +134,7 @@ def test_unbroken_sequences_may_be_validated_on_packed_documents(
     documents = random_documents([100, 2, 20, 60, 61])
     held_out = write_documents(tmp_path / "held-out.bin", documents)
     changes = {"device": device, "dtype": "bf16", "steps": 1, "lr": 0, "validation_data": held_out}
-    run = train(tmp_path / "run", **untied.flags | changes)
+    run = train(**untied.flags | changes)
     loss = loss_of(untied, documents)
     assert run.validation_losses == {1: pytest.approx(loss, rel=BF16_ROUNDING / 4)}
 

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
+
+from reference.models import Tensors
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -21,7 +23,6 @@ THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY
 SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
 
 Flags = dict[str, object]
-Tensors = dict[str, torch.Tensor]
 
 
 def placed(device: str, ranks: int) -> Flags:
@@ -74,7 +75,7 @@ def summary_row(log: str, label: str) -> str:
     return match[1]
 
 
-def sequences_an_epoch(log: str) -> int:
+def sequences_per_epoch(log: str) -> int:
     return int(re.findall(r"(\d+) sequences? an epoch", summary_row(log, "data"))[0])
 
 
@@ -110,7 +111,9 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
 
 
-def train(output: Path, **flags: object) -> Run:
+def train(output: Path | None = None, **flags: object) -> Run:
+    """With no `output`, it saves to a new folder inside the working one."""
+    output = output or Path(tempfile.mkdtemp(dir=Path.cwd()))
     metrics_path = output / "metrics.jsonl"
     log = succeed(output=output, metrics=metrics_path, **flags)
     metrics = read_metrics(metrics_path)
@@ -124,6 +127,7 @@ def train(output: Path, **flags: object) -> Run:
     )
 
 
-def train_in_two_parts(output: Path, stop_after: int, **flags: object) -> Run:
+def train_in_two_parts(stop_after: int, **flags: object) -> Run:
+    output = Path(tempfile.mkdtemp(dir=Path.cwd()))
     succeed(output=output, metrics=output / "metrics.jsonl", stop_after=stop_after, **flags)
     return train(output, resume=True, **flags)
