@@ -25,11 +25,11 @@ from saved_state import (
     rewrite_manifest,
 )
 from trainer_cli import (
-    BINARY,
     FIXTURES,
     SMALL,
     Flags,
     Run,
+    command_line,
     placed,
     read_metrics,
     refusal,
@@ -283,8 +283,8 @@ def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(output: Path) -> 
 
 def test_a_signal_saves_even_when_the_log_has_lost_its_reader(tmp_path: Path) -> None:
     metrics = tmp_path / "metrics.jsonl"
-    flags = ["--model=tiny", "--device=cpu", f"--steps={ENDLESS}", f"--metrics={metrics}"]
-    with subprocess.Popen([BINARY, *flags, f"--output={tmp_path}"], stdout=subprocess.PIPE) as run:
+    command = command_line(steps=ENDLESS, metrics=metrics, output=tmp_path, **SMALL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
         try:
             wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0, "a step")
             assert run.stdout is not None
