@@ -17,7 +17,8 @@ else()
 endif()
 
 if(CudnnFrontend_FOUND)
-  target_sources(stepfuse-trainer PRIVATE model/attention/cudnn_kernels.cpp model/attention/cudnn_imports.cpp)
+  target_sources(stepfuse-trainer
+    PRIVATE model/attention/cudnn_kernels.cpp model/attention/cudnn_imports.cpp)
   target_link_libraries(stepfuse-trainer PRIVATE CudnnFrontend::CudnnFrontend)
   # The frontend is large and only describes graphs: optimising it costs minutes and gains nothing.
   set_source_files_properties(model/attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)

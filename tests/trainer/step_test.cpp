@@ -6,12 +6,13 @@ namespace trainer {
 namespace {
 
 using testing::Each;
+using testing::Le;
 
 constexpr size_t kGiB = size_t{1} << 30U;
 
 TEST(Presets, HaveThePublishedParameterCounts) {
   const auto count = [](const char* name) {
-    return ModelLayout(model_presets().at(name)).parameter_count();
+    return ModelSpec(model_presets().at(name)).layout().parameter_count();
   };
   EXPECT_EQ(count("qwen3-0.6b"), 596'049'920);
   EXPECT_EQ(count("qwen3-1.7b"), 1'720'574'976);
@@ -31,7 +32,7 @@ TEST(Schedule, WarmsUpThenFollowsACosine) {
 
 // Plans for a GPU, which need not be there.
 FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1,
-                        int ranks = 1, bool fp8 = false) {
+                        int ranks = 1, const Precision& precision = kDense) {
   StepSettings settings{.model = model_presets().at("qwen3-8b"),
                         .batch = {seq_len, 1, micro_batches},
                         .backend = STEPFUSE_BACKEND_CUDA,
@@ -39,16 +40,16 @@ FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batc
                         .adamw = {},
                         .ranks = ranks,
                         .reduce_dtype = kBF16};
-  settings.fp8 = fp8;
+  settings.precision = &precision;
   return fit_step(settings, {.budget_bytes = budget_bytes},
                   *make_dry_attention(settings.attention_request()), RandomWeights(0));
 }
 
-TEST(Fit, Qwen3With8BParametersMeetsItsMemoryTargetsAtFullSpeed) {
+TEST(Fit, Qwen3With8BParametersFitsTheseBudgetsAtFullSpeed) {
   for (const auto& [seq_len, budget] : {std::pair(4096, 62 * kGiB), std::pair(8192, 74 * kGiB)}) {
     const FittedStep step = fit_qwen3_8b(seq_len, budget);
     EXPECT_LE(step.plan.total_bytes(), budget);
-    EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
+    EXPECT_THAT(step.choices.activations.recompute, Each(Le(Recompute::kNorms)));
     EXPECT_EQ(step.choices.activations.loss_workspace_share, 1);
   }
 }
@@ -56,18 +57,19 @@ TEST(Fit, Qwen3With8BParametersMeetsItsMemoryTargetsAtFullSpeed) {
 TEST(Fit, KeepsNormsOnlyForLittleMemory) {
   for (const auto& [seq_len, most] : {std::pair(4096, 63 * kGiB), std::pair(8192, 74 * kGiB)}) {
     const FittedStep step = fit_qwen3_8b(seq_len, 78 * kGiB);
-    EXPECT_GT(step.choices.activations.blocks_keeping_norms, 0);
+    EXPECT_EQ(step.choices.activations.recompute.back(), Recompute::kNothing);
     EXPECT_LE(step.plan.total_bytes(), most);
   }
-  EXPECT_EQ(fit_qwen3_8b(12288, 78 * kGiB).choices.activations.blocks_keeping_norms, 0);
+  EXPECT_THAT(fit_qwen3_8b(12288, 78 * kGiB).choices.activations.recompute,
+              Each(testing::Ne(Recompute::kNothing)));
 }
 
 TEST(Fit, Fp8RecomputesNothingOnAn80GBCard) {
   for (const int64_t seq_len : {4096, 8192}) {
     const FittedStep step =
-        fit_qwen3_8b(seq_len, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/1, /*fp8=*/true);
-    EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
-    EXPECT_GT(step.choices.activations.blocks_keeping_norms, 0);
+        fit_qwen3_8b(seq_len, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/1, kFp8);
+    EXPECT_THAT(step.choices.activations.recompute, Each(Le(Recompute::kNorms)));
+    EXPECT_EQ(step.choices.activations.recompute.back(), Recompute::kNothing);
   }
 }
 
@@ -75,7 +77,7 @@ TEST(Fit, ARankOfEightHasFp32StateAndNoRecomputeWithin50GiB) {
   const FittedStep step = fit_qwen3_8b(8192, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/8);
   EXPECT_LE(step.plan.total_bytes(), 50 * kGiB);
   EXPECT_EQ(step.choices.state_dtype, kF32);
-  EXPECT_THAT(step.choices.activations.recompute, Each(Recompute::kNone));
+  EXPECT_THAT(step.choices.activations.recompute, Each(Le(Recompute::kNorms)));
   EXPECT_EQ(step.choices.activations.loss_workspace_share, 1);
 }
 
@@ -92,7 +94,7 @@ TEST(Fit, RecomputesNoMoreBlocksThanItMust) {
   const FittedStep step = fit_qwen3_8b(12288, kBudget);
   const std::vector<Recompute>& blocks = step.choices.activations.recompute;
   EXPECT_EQ(blocks.front(), Recompute::kMlp);
-  EXPECT_EQ(blocks.back(), Recompute::kNone);
+  EXPECT_EQ(blocks.back(), Recompute::kNorms);
   EXPECT_LE(step.plan.total_bytes(), kBudget);
   EXPECT_GT(step.plan.total_bytes() + kGateUpBytes, kBudget);
 }
@@ -107,7 +109,7 @@ TEST(Fit, OneLongDocumentAmongManyShortOnesCostsLittleMemory) {
         .adamw = {},
         .documents = DocumentBounds{.per_sequence = 280, .longest = longest}};
     const auto attention = make_dry_attention(settings.attention_request());
-    return fit_step(settings, {.recompute = Recompute::kNone}, *attention, RandomWeights(0))
+    return fit_step(settings, {.recompute = Recompute::kNorms}, *attention, RandomWeights(0))
         .plan.total_bytes();
   };
   EXPECT_LE(bytes(8192), bytes(128) + kGiB / 4);

@@ -8,6 +8,7 @@
 #include "checkpoint/together.h"
 #include "formats/json.h"
 #include "model/families/config_file.h"
+#include "model/spec.h"
 
 namespace trainer {
 namespace {
@@ -128,7 +129,7 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
   Checkpoint checkpoint;
   const auto map_files = [&] {
     checkpoint.files = std::make_unique<ShardFiles>(checkpoint.folder, checkpoint.manifest,
-                                                    ModelLayout(checkpoint.config));
+                                                    ModelSpec(checkpoint.config).layout());
   };
   const auto open_together = [&] {
     // Each file is read through by one rank.

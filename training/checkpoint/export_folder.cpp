@@ -8,6 +8,7 @@
 #include "common/checksum.h"
 #include "formats/safetensors.h"
 #include "model/families/config_file.h"
+#include "model/spec.h"
 
 namespace trainer {
 namespace {
@@ -56,7 +57,8 @@ std::optional<Metadata> read_record(const Path& folder) {
       return std::nullopt;
     }
     // Release 0.1.0 kept no record, but no other writer gives its header byte for byte.
-    const ModelLayout layout(parse_config(MappedFile(folder / kConfigFileName).bytes(), ""));
+    const ModelLayout layout =
+        ModelSpec(parse_config(MappedFile(folder / kConfigFileName).bytes(), "")).layout();
     for (const DType dtype : {kF32, kBF16}) {
       if (stored.bytes().starts_with(weights_header(layout, dtype, {}))) return Metadata();
     }

@@ -8,7 +8,7 @@
 
 #include "checkpoint/transfer.h"
 #include "formats/model_extras.h"
-#include "model/layout.h"
+#include "parameters/layout.h"
 #include "parameters/state_shard.h"
 
 namespace trainer {

@@ -6,6 +6,7 @@
 #include "common/error.h"
 #include "device/basic.h"
 #include "model/families/config_file.h"
+#include "model/spec.h"
 
 namespace trainer {
 
@@ -48,7 +49,7 @@ void PretrainedModel::drop_tied_head(const Path& folder) {
 
 void PretrainedModel::check_against_config(const Path& folder) const {
   auto unclaimed = tensors_;
-  const ModelLayout layout(config_);
+  const ModelLayout layout = ModelSpec(config_).layout();
   for (const Unit& unit : layout.units()) {
     for (const Parameter& parameter : unit.parameters) {
       const auto stored = unclaimed.extract(parameter.name);

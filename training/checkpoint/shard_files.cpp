@@ -115,6 +115,7 @@ ShardFiles::ShardFiles(const Path& folder, const Manifest& manifest, const Model
     if (kind.tensor == &StateShard::master && !has_master) continue;
     const DType dtype = kind.tensor == &StateShard::weights ? manifest.dtype : manifest.state_dtype;
     for (const Unit& unit : layout.units()) {
+      if (!unit.trained && kind.tensor != &StateShard::weights) continue;
       for (const Parameter& parameter : unit.parameters) {
         check_covers(folder, state_name(kind, parameter), dtype, element_count(parameter.shape));
       }

@@ -10,7 +10,7 @@
 #include "checkpoint/transfer.h"
 #include "formats/manifest.h"
 #include "formats/safetensors.h"
-#include "model/layout.h"
+#include "parameters/layout.h"
 #include "parameters/state_shard.h"
 
 namespace trainer {

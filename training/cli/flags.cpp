@@ -92,8 +92,8 @@ FlagValue dtype(std::optional<DType>& field) {
 
 // A switch, which takes no value and sets the field to `on`.
 template <class Value>
-FlagValue toggle(Value& field, Value on = true) {
-  FlagValue value = one_of(field, {{"false", Value{}}, {"true", on}});
+FlagValue toggle(Value& field, Value on = true, Value off = false) {
+  FlagValue value = one_of(field, {{"false", off}, {"true", on}});
   value.type.clear();
   return value;
 }
@@ -165,14 +165,15 @@ Flags flag_table(Options& options) {
       "", kLocal, "Where to train; auto: the GPU if there is one");
   add("--dtype", dtype(options.dtype), "", kFixed,
       "Dtype of weights and activations; auto: bf16 on a GPU, fp32 on the CPU");
-  add("--fp8", toggle(options.fp8), "", kRecorded, "Run the blocks' GEMMs in FP8");
+  add("--fp8", toggle(options.precision, &kFp8, &kDense), "", kRecorded,
+      "Run the blocks' GEMMs in FP8");
   add("--optimizer-state", dtype(memory.state_dtype), "", kFixed,
       "Dtype of AdamW's state; auto: fp32 if it fits");
   add("--grad-accum-dtype", dtype(memory.accumulator_dtype), "", kAgreed,
       "Dtype of gradients accumulated over micro-batches; auto: fp32 if it fits");
   add("--recompute",
       auto_or(memory.recompute,
-              {{"none", Recompute::kNone}, {"mlp", Recompute::kMlp}, {"all", Recompute::kAll}}),
+              {{"none", Recompute::kNorms}, {"mlp", Recompute::kMlp}, {"all", Recompute::kAll}}),
       "", kAgreed, "Activations to recompute; auto: as few as will fit, chosen for each block");
   add("--memory-budget", byte_size(memory.budget_bytes), "", kLocal,
       "The most device memory to use, such as 78GiB (default: all that is free)");

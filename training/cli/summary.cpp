@@ -18,10 +18,10 @@ std::string recompute_text(const ActivationPolicy& policy) {
   std::string text = "none";
   if (blocks_at(Recompute::kMlp) + blocks_at(Recompute::kAll) > 0) {
     text = formatted("blocks with all: {}, mlp: {}, none: {}", blocks_at(Recompute::kAll),
-                     blocks_at(Recompute::kMlp), blocks_at(Recompute::kNone));
+                     blocks_at(Recompute::kMlp), blocks_at(Recompute::kNorms));
   }
-  if (policy.blocks_keeping_norms > 0) {
-    text += formatted("; blocks that keep their norms too: {}", policy.blocks_keeping_norms);
+  if (blocks_at(Recompute::kNothing) > 0) {
+    text += formatted("; blocks that keep their norms too: {}", blocks_at(Recompute::kNothing));
   }
   return policy.loss_workspace_share < 1 ? text + "; the loss has a reduced workspace" : text;
 }
@@ -108,7 +108,7 @@ void print_inputs(const Job& job) {
   const ModelConfig& config = job.model.config;
   const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
   print_row("model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
-                               job.options.model, ModelLayout(config).parameter_count(),
+                               job.options.model, ModelSpec(config).layout().parameter_count(),
                                config.layers, config.vocab, config.tied_embeddings ? " (tied)" : "",
                                job.resumed ? "the checkpoint's" : origin));
   print_row("data", job.data.training->description());
@@ -137,7 +137,8 @@ void print_memory(const Job& job) {
   const bool accumulates = settings.batch.micro_batches > 1;
   std::string precision = formatted("weights {}, optimizer state {}", dtype_name(settings.dtype),
                                     precision_text(choices.state_dtype));
-  if (settings.fp8) precision += ", the blocks' GEMMs FP8";
+  if (settings.precision != &kDense)
+    precision += formatted(", the blocks' GEMMs {}", settings.precision->name);
   if (accumulates)
     precision += formatted(", gradient sums {}", precision_text(choices.accumulator_dtype));
   if (settings.ranks > 1)

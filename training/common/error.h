@@ -26,6 +26,12 @@ class AccessError : public Error {
   using Error::Error;
 };
 
+// A mistake in the flags, for which the exit status is 2.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Arguments>
 [[noreturn]] void fail(fmt::format_string<Arguments...> pattern, Arguments&&... arguments) {
   throw Error(formatted(pattern, std::forward<Arguments>(arguments)...));

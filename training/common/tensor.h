@@ -17,8 +17,6 @@ constexpr DType kF16 = STEPFUSE_DTYPE_F16;
 constexpr DType kI32 = STEPFUSE_DTYPE_I32;
 constexpr DType kI64 = STEPFUSE_DTYPE_I64;
 constexpr DType kU8 = STEPFUSE_DTYPE_U8;
-constexpr DType kE4M3 = STEPFUSE_DTYPE_E4M3;
-constexpr DType kE5M2 = STEPFUSE_DTYPE_E5M2;
 
 using Shape = std::vector<int64_t>;
 

@@ -17,6 +17,11 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
   return *this;
 }
 
+Buffer Buffer::viewed_as(const Tensor& view) && {
+  Tensor::operator=(view);
+  return std::move(*this);
+}
+
 void Buffer::release() noexcept {
   if (on_release_) on_release_();
   on_release_ = nullptr;

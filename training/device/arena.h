@@ -27,12 +27,18 @@ class Buffer : public Tensor {
   Buffer& operator=(Buffer&& other) noexcept;
   ~Buffer() { release(); }
 
+  [[nodiscard]] bool owns_memory() const { return static_cast<bool>(on_release_); }
+  // The same memory, under another view.
+  [[nodiscard]] Buffer viewed_as(const Tensor& view) &&;
   // Leaves the tensor "not given".
   void release() noexcept;
 
  private:
   std::function<void()> on_release_;
 };
+
+// A Buffer that owns nothing.
+inline Buffer borrowed(const Tensor& view) { return {view, nullptr}; }
 
 class Arena : Immovable {
  public:

@@ -65,7 +65,6 @@ class CpuDevice final : public Device {
   CpuDevice() : Device(STEPFUSE_BACKEND_CPU, 0) {}
 
   [[nodiscard]] std::string name() const override { return "CPU"; }
-  [[nodiscard]] bool multiplies_fp8() const override { return true; }
   [[nodiscard]] size_t available_bytes() const override {
     return std::min(proc_bytes("/proc/meminfo", "MemAvailable:").value_or(kUnlimited),
                     control_group_limit());

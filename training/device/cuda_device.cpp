@@ -93,11 +93,10 @@ class CudaDevice final : public Device {
   }
 
   [[nodiscard]] std::string name() const override { return properties().name; }
-  [[nodiscard]] bool multiplies_fp8() const override {
+  [[nodiscard]] int capability() const override {
     const cudaDeviceProp gpu = properties();
-    return 10 * gpu.major + gpu.minor >= 89;
+    return 10 * gpu.major + gpu.minor;
   }
-  [[nodiscard]] int major_capability() const override { return properties().major; }
   [[nodiscard]] size_t available_bytes() const override {
     return std::max(gpu_memory().free, kDriverReserveBytes) - kDriverReserveBytes;
   }

@@ -59,9 +59,8 @@ class Device : Immovable {
 
   [[nodiscard]] stepfuse_context* context() const { return context_.get(); }
   [[nodiscard]] virtual std::string name() const = 0;
-  [[nodiscard]] virtual bool multiplies_fp8() const = 0;
-  // The 9 of compute capability 9.0. Only a GPU has one.
-  [[nodiscard]] virtual int major_capability() const { return 0; }
+  // 89 for compute capability 8.9. Only a GPU has one.
+  [[nodiscard]] virtual int capability() const { return 0; }
   // What one more allocation can safely take.
   [[nodiscard]] virtual size_t available_bytes() const = 0;
   // By the driver's count on a GPU; the process's resident size on the CPU.

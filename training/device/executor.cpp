@@ -10,20 +10,12 @@ constexpr std::chrono::microseconds kDelay{500};
 
 }  // namespace
 
+template <>
 WorkDetail detail_of(const stepfuse_matmul_args& args) {
   const Shape out(args.out.shape, args.out.shape + args.out.rank);
   const int64_t depth = args.a.shape[args.a.rank - (args.transpose_a != 0 ? 2 : 1)];
   return {.sizes = {out[out.size() - 2], out.back(), depth},
           .flops = 2 * static_cast<double>(element_count(out)) * static_cast<double>(depth)};
-}
-
-WorkDetail detail_of(const stepfuse_scaled_matmul_args& args) {
-  const Shape sizes{args.a.shape[0], args.b.shape[0], args.a.shape[1]};
-  return {.sizes = sizes, .flops = 2 * static_cast<double>(element_count(sizes))};
-}
-
-WorkDetail detail_of(const stepfuse_fp8_quantize_args& args) {
-  return {.sizes = {args.x.shape[0], args.x.shape[1]}};
 }
 
 void Executor::upload(const void* source, const Tensor& destination) {

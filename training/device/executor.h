@@ -19,9 +19,8 @@ template <class Args>
 WorkDetail detail_of(const Args& /*args*/) {
   return {};
 }
+template <>
 WorkDetail detail_of(const stepfuse_matmul_args& args);
-WorkDetail detail_of(const stepfuse_scaled_matmul_args& args);
-WorkDetail detail_of(const stepfuse_fp8_quantize_args& args);
 
 // Queues a step's work on one stream and gives each piece its workspace. A dry executor queues
 // nothing, so the same code that trains can be run to record its use of memory.

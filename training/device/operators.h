@@ -10,6 +10,7 @@ namespace trainer {
 template <class Args>
 struct Operator;
 
+// An operator that only one file calls may be declared there.
 #define TRAINER_OPERATOR(name)                                      \
   template <>                                                       \
   struct Operator<stepfuse_##name##_args> {                         \
@@ -25,9 +26,6 @@ TRAINER_OPERATOR(copy);
 TRAINER_OPERATOR(embedding_backward);
 TRAINER_OPERATOR(embedding_forward);
 TRAINER_OPERATOR(fill);
-TRAINER_OPERATOR(fp8_quantize);
-TRAINER_OPERATOR(fp8_swiglu_backward);
-TRAINER_OPERATOR(fp8_swiglu_forward);
 TRAINER_OPERATOR(linear_cross_entropy_forward);
 TRAINER_OPERATOR(matmul);
 TRAINER_OPERATOR(modulate_backward);
@@ -40,14 +38,11 @@ TRAINER_OPERATOR(rope_backward);
 TRAINER_OPERATOR(rope_forward);
 TRAINER_OPERATOR(rope_table);
 TRAINER_OPERATOR(scale_add);
-TRAINER_OPERATOR(scaled_matmul);
 TRAINER_OPERATOR(softmax_backward);
 TRAINER_OPERATOR(softmax_forward);
 TRAINER_OPERATOR(sum_squares);
 TRAINER_OPERATOR(swiglu_backward);
 TRAINER_OPERATOR(swiglu_forward);
-
-#undef TRAINER_OPERATOR
 
 template <class Args>
 Args default_args() {

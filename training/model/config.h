@@ -8,11 +8,7 @@
 
 namespace trainer {
 
-enum class Family : uint8_t {
-  kQwen3,  // normalises each query and key head
-  kQwen2,  // adds biases to q, k and v
-  kLlama,
-};
+struct Family;
 
 // The fields of stepfuse_rope_table_args, with its defaults.
 struct RopeScaling {
@@ -31,6 +27,7 @@ struct RopeScaling {
 
 // A dense decoder.
 struct ModelConfig {
+  const Family* family = nullptr;
   int64_t vocab = 0;
   int64_t hidden = 0;
   int64_t intermediate = 0;
@@ -42,8 +39,10 @@ struct ModelConfig {
   double rope_theta = 1e6;
   double norm_eps = 1e-6;
   int64_t padding_token = -1;  // its embedding gets no gradient from the lookup
-  Family family = Family::kQwen3;
   RopeScaling rope_scaling{};
+
+  [[nodiscard]] int64_t q_width() const { return heads * head_dim; }
+  [[nodiscard]] int64_t kv_width() const { return kv_heads * head_dim; }
 };
 
 // By the name that --model takes.

@@ -12,14 +12,15 @@ AdamW::AdamW(Executor& executor, const AdamWSettings& settings,
       seed_(seed_for(Randomness::kOptimizerRounding, seed)),
       updates_made_(executor.arena().resident("tables and scalars", kI64, {})) {
   for (const OwnedWeights& unit : owned) {
+    State& state = states_.emplace_back(State{unit});
+    if (!unit.unit->trained) continue;
     const auto allocate = [&](const char* purpose) {
       return executor.arena().resident(purpose, state_dtype, unit.weights.sizes());
     };
-    const bool needs_master = state_dtype == kF32 && unit.weights.dtype != kF32;
-    states_.push_back({.owned = unit,
-                       .master = needs_master ? allocate("master weights") : Tensor(),
-                       .exp_avg = allocate("optimizer moments"),
-                       .exp_avg_sq = allocate("optimizer moments")});
+    if (state_dtype == kF32 && unit.weights.dtype != kF32)
+      state.master = allocate("master weights");
+    state.exp_avg = allocate("optimizer moments");
+    state.exp_avg_sq = allocate("optimizer moments");
   }
 }
 
@@ -31,6 +32,7 @@ void AdamW::start(const InitialWeights& weights) {
     weights.write(executor_, *owned.unit, owned.range,
                   unpadded(state.master.given() ? state.master : owned.weights));
     if (state.master.given()) copy(executor_, unpadded(state.master), unpadded(owned.weights));
+    if (!owned.unit->trained) continue;
     fill(executor_, state.exp_avg, 0);
     fill(executor_, state.exp_avg_sq, 0);
   }
@@ -54,9 +56,14 @@ std::vector<StateShard> AdamW::state() const {
 
 void AdamW::sum_squares(const std::vector<Tensor>& gradients, const Tensor& sums) {
   for (size_t unit = 0; unit < states_.size(); ++unit) {
+    const Tensor sum = sums.select(0, static_cast<int64_t>(unit));
+    if (!gradients[unit].given()) {
+      fill(executor_, sum, 0);
+      continue;
+    }
     auto args = default_args<stepfuse_sum_squares_args>();
     args.x = gradients[unit];
-    args.out = sums.select(0, static_cast<int64_t>(unit));
+    args.out = sum;
     executor_.run(args);
   }
 }
@@ -77,7 +84,8 @@ void AdamW::update(const std::vector<Tensor>& gradients, const Tensor& sums, dou
   args.seed = seed_;
   for (size_t unit = 0; unit < states_.size(); ++unit) {
     const OwnedWeights& owned = states_[unit].owned;
-    const int64_t decayed = owned.range.overlap({0, owned.unit->matrix_size}).size();
+    if (!owned.unit->trained) continue;
+    const int64_t decayed = owned.range.overlap({0, owned.unit->decayed_size}).size();
     args.weight_decay = settings_.weight_decay;
     update_range(args, states_[unit], gradients[unit], 0, decayed);
     args.weight_decay = 0;

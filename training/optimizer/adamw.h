@@ -4,6 +4,7 @@
 
 #include "device/executor.h"
 #include "parameters/initial_weights.h"
+#include "parameters/parameter_store.h"
 #include "parameters/state_shard.h"
 
 namespace trainer {
@@ -14,16 +15,6 @@ struct AdamWSettings {
   double eps = 1e-8;
   double weight_decay = 0.1;
   double max_grad_norm = 1;  // 0 turns clipping off
-};
-
-// The stretch of a unit that this process updates.
-struct OwnedWeights {
-  const Unit* unit = nullptr;
-  Range range;
-  Tensor weights;  // flat; any elements beyond the range's size are padding
-
-  // Of the first element in the whole model.
-  [[nodiscard]] int64_t first_index() const { return unit->first_index + range.begin; }
 };
 
 // AdamW with global-norm clipping. It decides everything on the device: the host never learns of a
@@ -49,9 +40,9 @@ class AdamW : Immovable {
  private:
   struct State {
     OwnedWeights owned;
-    Tensor master;  // optional
-    Tensor exp_avg;
-    Tensor exp_avg_sq;
+    Tensor master{};  // optional
+    Tensor exp_avg{};
+    Tensor exp_avg_sq{};
   };
 
   void clip(const Tensor& sums, const Tensor& grad_norm, const Tensor& skipped,

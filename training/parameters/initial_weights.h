@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/executor.h"
-#include "model/layout.h"
+#include "parameters/layout.h"
 
 namespace trainer {
 
@@ -15,7 +15,7 @@ class InitialWeights : Immovable {
                      const Tensor& flat) const = 0;
 };
 
-// As transformers starts a model: matrices normal(0, 0.02), norm weights 1.
+// As transformers starts a model: Initializer::kNormal has a standard deviation of 0.02.
 class RandomWeights final : public InitialWeights {
  public:
   explicit RandomWeights(uint64_t seed) : seed_(seed) {}

@@ -11,18 +11,20 @@ LocalStore::LocalStore(Executor& executor, const ModelLayout& layout, DType dtyp
                       .range = {0, unit.size},
                       .weights = arena.resident("weights", dtype, {unit.size})});
     if (accumulator_dtype) {
-      accumulators_.push_back(arena.resident("gradient sums", *accumulator_dtype, {unit.size}));
+      accumulators_.push_back(unit.trained
+                                  ? arena.resident("gradient sums", *accumulator_dtype, {unit.size})
+                                  : Tensor());
     }
   }
 }
 
-GradientPlace LocalStore::acquire_gradients(size_t unit) {
+Gradient LocalStore::acquire_gradients(size_t unit) {
   // Operators round to nearest, which would drop small terms from a bf16 sum.
   if (!accumulators_.empty() && (adder_.first() || accumulators_[unit].dtype == kF32)) {
-    return {.flat = accumulators_[unit], .accumulate = !adder_.first()};
+    return {.tensor = accumulators_[unit], .accumulate = !adder_.first()};
   }
   fresh_[unit] = executor_.arena().allocate_like(owned_[unit].weights);
-  return {.flat = fresh_[unit], .accumulate = false};
+  return {.tensor = fresh_[unit], .accumulate = false};
 }
 
 void LocalStore::release_gradients(size_t unit) {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "model/layout.h"
 #include "parameters/gradient_adder.h"
+#include "parameters/layout.h"
 #include "parameters/parameter_store.h"
 
 namespace trainer {
@@ -20,7 +20,7 @@ class LocalStore final : public ParameterStore {
 
   Tensor acquire_weights(size_t unit) override { return owned_[unit].weights; }
   void release_weights(size_t /*unit*/) override {}
-  GradientPlace acquire_gradients(size_t unit) override;
+  Gradient acquire_gradients(size_t unit) override;
   void release_gradients(size_t unit) override;
 
   [[nodiscard]] std::vector<OwnedWeights> owned() const override { return owned_; }

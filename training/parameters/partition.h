@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "model/layout.h"
+#include "parameters/layout.h"
 
 namespace trainer {
 

@@ -41,8 +41,10 @@ ShardedStore::ShardedStore(Executor& executor, Communicator& communicator,
       whole_gradients_(owned_.size()) {
   if (!settings.accumulator_dtype) return;
   for (const OwnedWeights& shard : owned_) {
-    accumulators_.push_back(executor.arena().resident("gradient sums", *settings.accumulator_dtype,
-                                                      shard.weights.sizes()));
+    accumulators_.emplace_back();
+    if (!shard.unit->trained) continue;
+    accumulators_.back() = executor.arena().resident("gradient sums", *settings.accumulator_dtype,
+                                                     shard.weights.sizes());
   }
 }
 
@@ -55,13 +57,13 @@ Tensor ShardedStore::acquire_weights(size_t unit) {
   return gatherer_.acquire(unit).slice(0, 0, owned_[unit].unit->size);
 }
 
-GradientPlace ShardedStore::acquire_gradients(size_t unit) {
+Gradient ShardedStore::acquire_gradients(size_t unit) {
   const int64_t size = owned_[unit].unit->size;
   const int64_t padded_size = partition_.padded_size(*owned_[unit].unit);
   Buffer& whole = whole_gradients_[unit];
   whole = executor_.arena().allocate(reduce_dtype_, {padded_size});
   if (padded_size > size) fill(executor_, whole.slice(0, size, padded_size - size), 0);
-  return {.flat = whole.slice(0, 0, size), .accumulate = false};
+  return {.tensor = whole.slice(0, 0, size), .accumulate = false};
 }
 
 void ShardedStore::release_gradients(size_t unit) {

@@ -29,7 +29,7 @@ class ShardedStore final : public ParameterStore {
 
   Tensor acquire_weights(size_t unit) override;
   void release_weights(size_t unit) override { gatherer_.release(unit); }
-  GradientPlace acquire_gradients(size_t unit) override;
+  Gradient acquire_gradients(size_t unit) override;
   void release_gradients(size_t unit) override;
 
   [[nodiscard]] std::vector<OwnedWeights> owned() const override { return owned_; }

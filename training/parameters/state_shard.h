@@ -13,7 +13,8 @@ struct StateShard {
   size_t unit = 0;
   int64_t first = 0;
   Tensor weights;
-  Tensor master;  // given only beside 16-bit weights with fp32 state
+  // The rest are not given for a frozen unit.
+  Tensor master;  // only beside 16-bit weights with fp32 state
   Tensor exp_avg;
   Tensor exp_avg_sq;
 };

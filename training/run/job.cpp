@@ -93,18 +93,6 @@ void build_export_files(Job& job) {
   parse_config(config, "the exported config.json");
 }
 
-void check_fp8_sizes(const ModelConfig& model, const BatchShape& batch) {
-  for (const auto& [name, size] :
-       {std::pair{"--batch-size times --seq-len", batch.micro_batch_tokens()},
-        {"hidden_size", model.hidden},
-        {"intermediate_size", model.intermediate},
-        {"head_dim", model.head_dim}}) {
-    if (size % kFp8Multiple == 0) continue;
-    throw UsageError(
-        formatted("--fp8 needs {} to be a multiple of {}, but it is {}", name, kFp8Multiple, size));
-  }
-}
-
 StepSettings step_settings(const Job& job, const Placement& place) {
   const Options& options = job.options;
   const DType dtype = options.dtype.value_or(options.team.on_gpu ? kBF16 : kF32);
@@ -114,9 +102,9 @@ StepSettings step_settings(const Job& job, const Placement& place) {
   if (dtype == kF32 && options.reduce_dtype == kBF16) {
     throw UsageError("--reduce-dtype bf16 needs --dtype bf16");
   }
-  if (options.fp8) check_fp8_sizes(job.model.config, options.batch);
+  options.precision->check_sizes(job.model.config, options.batch.micro_batch_tokens());
   StepSettings settings;
-  settings.fp8 = options.fp8;
+  settings.precision = options.precision;
   settings.model = job.model.config;
   settings.batch = options.batch;
   settings.backend = options.team.on_gpu ? STEPFUSE_BACKEND_CUDA : STEPFUSE_BACKEND_CPU;

@@ -34,7 +34,7 @@ struct Options {
 
   std::optional<stepfuse_backend> backend;
   std::optional<DType> dtype;
-  bool fp8 = false;
+  const Precision* precision = &kDense;
   MemoryLimits memory;  // the budget is not yet limited to the device's free memory
 
   Schedule schedule;
@@ -111,11 +111,5 @@ struct Flag {
 };
 
 using Flags = std::vector<Flag>;
-
-// A mistake in the flags, for which the exit status is 2.
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
 
 }  // namespace trainer

@@ -25,10 +25,7 @@ Target open_target(const Options& options, const Placement& place) {
   if (!obstacle) {
     Target gpu{open_gpu(choose_gpu(options.team, place, {gpu_count(), allowed_gpus()})), ""};
     gpu.description = gpu.device->name();
-    if (options.fp8 && !gpu.device->multiplies_fp8()) {
-      fail("--fp8 needs a GPU of compute capability 8.9 or later, which the {} is not",
-           gpu.description);
-    }
+    options.precision->check_gpu(*gpu.device);
     return gpu;
   }
   if (!options.backend) {

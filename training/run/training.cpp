@@ -36,7 +36,7 @@ WritePlan write_plan(const Job& job) {
   const Options& options = job.options;
   const DType dtype = job.settings.dtype;
   const DType state = job.fitted.choices.state_dtype;
-  const Shape parameters{ModelLayout(job.model.config).parameter_count()};
+  const Shape parameters{ModelSpec(job.model.config).layout().parameter_count()};
   const size_t weights = byte_count(dtype, parameters);
   const int state_tensors = state == kF32 && dtype != kF32 ? 3 : 2;
   WritePlan plan{.checkpoint_bytes = weights + state_tensors * byte_count(state, parameters),

@@ -13,11 +13,6 @@ namespace {
 // The smaller chunks of tokens that this gives the loss still keep its GEMMs busy.
 constexpr double kReducedLossWorkspaceShare = 0.25;
 
-// Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
-constexpr double kMemoryShareForNorms = 0.03;
-// With FP8 it also saves quantising the weights a second time.
-constexpr double kFp8MemoryShareForNorms = 0.08;
-
 // Runs the real step against a recording arena.
 MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choices,
                        const Attention& attention, const InitialWeights& weights) {
@@ -35,7 +30,7 @@ MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choice
 // From the fastest to the smallest. Early blocks are recomputed first, since their activations are
 // held the longest. The loss gives way last: with little room it repeats the largest GEMM of all.
 std::vector<ActivationPolicy> activation_ladder(int64_t layers, std::optional<Recompute> forced) {
-  ActivationPolicy policy{.recompute = std::vector(layers, forced.value_or(Recompute::kNone))};
+  ActivationPolicy policy{.recompute = std::vector(layers, forced.value_or(Recompute::kNorms))};
   std::vector<ActivationPolicy> ladder{policy};
   if (!forced) {
     for (const Recompute level : {Recompute::kMlp, Recompute::kAll}) {
@@ -84,19 +79,22 @@ FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
   return smallest;
 }
 
-// The same step, with norms kept in as many blocks as that share and the budget allow.
+// The same step, recomputing nothing in as many of its last blocks as the precision's share of
+// memory and the budget allow.
 FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limits,
                          const Attention& attention, const InitialWeights& weights,
                          FittedStep step) {
-  if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNone)
+  if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNorms)
     return step;
   const size_t bytes = step.plan.total_bytes();
-  const double share = settings.fp8 ? kFp8MemoryShareForNorms : kMemoryShareForNorms;
+  const double share = settings.precision->memory_share_for_norms;
   const size_t most_bytes = std::min(
       limits.budget_bytes, bytes + static_cast<size_t>(share * static_cast<double>(bytes)));
-  MemoryChoices choices = step.choices;
+  const MemoryChoices dropping = step.choices;
   for (int64_t fitting = 0, too_many = settings.model.layers + 1; fitting + 1 < too_many;) {
-    const int64_t blocks = choices.activations.blocks_keeping_norms = (fitting + too_many) / 2;
+    const int64_t blocks = (fitting + too_many) / 2;
+    MemoryChoices choices = dropping;
+    std::fill_n(choices.activations.recompute.rbegin(), blocks, Recompute::kNothing);
     const MemoryPlan plan = record_plan(settings, choices, attention, weights);
     const bool fits = plan.total_bytes() <= most_bytes;
     (fits ? fitting : too_many) = blocks;
@@ -161,7 +159,7 @@ class Adviser {
     for (int64_t size = settings_.batch.*field / 2; size >= 1; size /= 2) {
       BatchShape smaller = settings_.batch;
       smaller.*field = size;
-      if (settings_.fp8 && smaller.micro_batch_tokens() % kFp8Multiple != 0) continue;
+      if (smaller.micro_batch_tokens() % settings_.precision->size_multiple != 0) continue;
       attempt(flag, std::to_string(size), [&] { settings_.batch.*field = size; });
     }
   }

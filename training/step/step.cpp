@@ -31,7 +31,7 @@ std::unique_ptr<ParameterStore> make_store(Executor& executor, Communicator& com
                        .dtype = settings.dtype,
                        .reduce_dtype = settings.reduce_dtype,
                        .accumulator_dtype = accumulator_dtype,
-                       .weight_order = Model::weight_order(settings.model, layout),
+                       .weight_order = Decoder::weight_order(settings.model, layout),
                        .keep_gathered = choices.keep_gathered,
                        .seed = settings.seed});
 }
@@ -45,13 +45,13 @@ TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
       shape_(settings.batch),
       attention_(attention),
       may_ignore_targets_(settings.documents || settings.ignored_token),
-      layout_(settings.model),
+      layout_(ModelSpec(settings.model).layout()),
       communicator_(executor, interconnect, settings.debug_delay == StreamRole::kCommunication),
       ranks_(settings.ranks),
       store_(make_store(executor, communicator_, layout_, settings, choices)),
       optimizer_(executor, settings.adamw, store_->owned(), choices.state_dtype, settings.seed),
-      model_(executor, settings.model, layout_, attention, *store_, choices.activations,
-             settings.fp8),
+      model_(executor, settings.model, *settings.precision, attention, layout_, *store_,
+             choices.activations),
       totals_(executor.arena().resident("tables and scalars", kF32,
                                         {unit_count(layout_) + kResultWords})),
       result_(totals_.select(0, unit_count(layout_)).data, kU8, {sizeof(StepResult)}) {
@@ -77,7 +77,7 @@ void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate,
     executor_.arena().run_pass(formatted("micro-batch, first {}, last {}", first, last), [&] {
       if (first) fill(executor_, result_, 0);
       store_->begin_micro_batch(step, micro_batch);
-      run_micro_batch(batch, micro_batch, batch.kept_targets, &Model::forward_backward);
+      run_micro_batch(batch, micro_batch, batch.kept_targets, &Decoder::forward_backward);
       store_->end_micro_batch();
       if (last) update(learning_rate, requests, on_summed);
     });
@@ -88,7 +88,7 @@ void TrainingStep::evaluate(const Batch& batch, int64_t micro_batch, const Reque
   executor_.arena().run_pass("validation", [&] {
     fill(executor_, result_, 0);
     store_->begin_forward_only();
-    run_micro_batch(batch, micro_batch, /*denominator=*/1, &Model::forward);
+    run_micro_batch(batch, micro_batch, /*denominator=*/1, &Decoder::forward);
     sum_over_ranks(unit_count(layout_), requests);
   });
 }
@@ -121,7 +121,7 @@ Buffer TrainingStep::upload(std::span<const int64_t> all, int64_t micro_batch, i
 }
 
 void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int64_t denominator,
-                                   void (Model::*pass)(const MicroBatch&)) {
+                                   void (Decoder::*pass)(const MicroBatch&)) {
   const int64_t tokens = shape_.micro_batch_tokens();
   const Buffer inputs = upload(batch.inputs, micro_batch, tokens);
   const Buffer targets = upload(batch.targets, micro_batch, tokens);
@@ -140,12 +140,7 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
     kept_targets = tokens - std::count(own.begin(), own.end(), kIgnoredTarget);
   }
   const Buffer loss = executor_.arena().allocate(kF32, {});
-  (model_.*pass)({.inputs = inputs,
-                  .targets = targets,
-                  .documents = documents,
-                  .kept_targets = kept_targets,
-                  .step_targets = denominator,
-                  .loss = loss});
+  (model_.*pass)({inputs, documents, {targets, kept_targets, denominator, loss}});
 
   auto args = default_args<stepfuse_scale_add_args>();
   args.x = loss;

@@ -9,7 +9,7 @@
 #include "data/batch.h"
 #include "distributed/communicator.h"
 #include "model/attention/attention.h"
-#include "model/model.h"
+#include "model/decoder.h"
 #include "optimizer/adamw.h"
 #include "parameters/initial_weights.h"
 #include "parameters/parameter_store.h"
@@ -34,7 +34,7 @@ struct StepSettings {
   std::optional<int64_t> ignored_token{};     // as a target, it adds nothing to the loss
   std::optional<StreamRole> debug_delay{};    // stalls that stream, to expose a missing event
   std::optional<DocumentBounds> documents{};  // given if they are packed
-  bool fp8 = false;                           // in the blocks' GEMMs
+  const Precision* precision = &kDense;
 
   [[nodiscard]] AttentionRequest attention_request() const {
     return {.shape = {batch.batch_size, batch.seq_len, model.heads, model.kv_heads, model.head_dim,
@@ -105,7 +105,7 @@ class TrainingStep : Immovable {
   [[nodiscard]] Tensor request_fields() const;
   Buffer upload(std::span<const int64_t> all, int64_t micro_batch, int64_t count);
   void run_micro_batch(const Batch& batch, int64_t micro_batch, int64_t denominator,
-                       void (Model::*pass)(const MicroBatch&));
+                       void (Decoder::*pass)(const MicroBatch&));
   void sum_over_ranks(int64_t first_total, const Requests* requests);
   void update(double learning_rate, const Requests* requests,
               const std::function<void(const Tensor&)>& on_summed);
@@ -119,7 +119,7 @@ class TrainingStep : Immovable {
   int ranks_;
   std::unique_ptr<ParameterStore> store_;
   AdamW optimizer_;
-  Model model_;
+  Decoder model_;
   // F32: each unit's sum of squared gradients, then the StepResult. One all-reduce covers the sums
   // and the fields before grad_norm.
   Tensor totals_;

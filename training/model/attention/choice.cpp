@@ -14,7 +14,7 @@ FusedKernels trusted_kernels(const AttentionRequest& request, Device& device,
                              const KernelMaker& make_kernels) {
   FusedKernels kernels = make_kernels(request);
   check_workspace(request, kernels.backward.workspace_bytes);
-  if (!needs_trial(request, device.major_capability())) return kernels;
+  if (!needs_trial(request, device.capability() / 10)) return kernels;
   AttentionRequest tiny = request;
   tiny.shape = trial_shape(request.shape);
   try {

@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "formats/json.h"
+#include "model/families/family.h"
 #include "model/families/rope_config.h"
 
 namespace trainer {
@@ -27,26 +28,19 @@ constexpr std::array<SizeField, 7> kSizeFields{{
     {"head_dim", &ModelConfig::head_dim, 512},
 }};
 
-// In the order of Family.
-const std::vector<std::string>& model_types() {
-  static const std::vector<std::string> names{"qwen3", "qwen2", "llama"};
-  return names;
-}
-constexpr std::array kArchitectures{"Qwen3ForCausalLM", "Qwen2ForCausalLM", "LlamaForCausalLM"};
-
-const std::string& model_type(Family family) {
-  return model_types().at(static_cast<size_t>(family));
+const Family* family_of(const Section& file) {
+  std::vector<std::string> model_types;
+  model_types.reserve(kFamilies.size());
+  for (const Family* family : kFamilies) model_types.emplace_back(family->model_type);
+  return kFamilies.at(file.choice("model_type", model_types));
 }
 
-void refuse_unimplemented_options(const Section& file, Family family) {
+// Options that no family implements.
+void refuse_unimplemented_options(const Section& file) {
   file.allow_only("hidden_act", "silu");
-  // Qwen2 has its biases whatever this says.
-  if (family != Family::kQwen2) file.allow_only("attention_bias", false);
   file.allow_only("mlp_bias", false);
   file.allow_only("attention_dropout", 0);
   file.allow_only("use_sliding_window", false);
-  // The Qwens' files name a window that the last option turns off.
-  if (family == Family::kLlama) file.allow_only("sliding_window", nullptr);
   file.allow_only("use_mrope", false);
   file.allow_only("is_causal", true);
   file.allow_only("hidden_dropout", 0);
@@ -57,15 +51,14 @@ void refuse_unimplemented_options(const Section& file, Family family) {
   }
 }
 
-// Gives the sizes that a file may leave out the values that transformers does.
-void fill_default_sizes(const Section& file, Family family, Json& json) {
-  constexpr int64_t kQwen3HeadDim = 128;
+void fill_default_sizes(const Section& file, const Family& family, Json& json) {
   const int64_t hidden = file.integer("hidden_size", 1, kMostHidden);
   const int64_t heads = file.integer("num_attention_heads", 1, kMostHeads);
-  if (!file.has("head_dim"))
-    json["head_dim"] = family == Family::kQwen3 ? kQwen3HeadDim : hidden / heads;
-  if (family == Family::kLlama && !file.has("num_key_value_heads"))
-    json["num_key_value_heads"] = heads;
+  Json defaults{{"num_attention_heads", heads}, {"head_dim", hidden / heads}};
+  family.check_config(file, defaults);
+  for (const auto& size : defaults.items()) {
+    if (!file.has(size.key().c_str())) json[size.key()] = size.value();
+  }
 }
 
 }  // namespace
@@ -74,10 +67,9 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   Json json = parse_json_object(text, origin);
   const Section file(json, origin + ": ");
   ModelConfig config;
-  config.family = static_cast<Family>(file.choice("model_type", model_types()));
-  refuse_unimplemented_options(file, config.family);
-
-  fill_default_sizes(file, config.family, json);
+  config.family = family_of(file);
+  refuse_unimplemented_options(file);
+  fill_default_sizes(file, *config.family, json);
   for (const SizeField& size : kSizeFields)
     config.*size.field = file.integer(size.key, 1, size.most);
   if (config.head_dim % 2 != 0) file.reject("head_dim", "even");
@@ -104,8 +96,8 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
 
 std::string config_text(const ModelConfig& config, DType dtype, std::string_view original) {
   Json json = parse_json_object(original, kConfigFileName);
-  json["architectures"] = Json::array({kArchitectures.at(static_cast<size_t>(config.family))});
-  json["model_type"] = model_type(config.family);
+  json["architectures"] = Json::array({config.family->architecture});
+  json["model_type"] = config.family->model_type;
   for (const SizeField& size : kSizeFields) json[size.key] = config.*size.field;
   json["tie_word_embeddings"] = config.tied_embeddings;
   json["rms_norm_eps"] = config.norm_eps;
@@ -118,7 +110,7 @@ std::map<std::string, std::string> config_values(const ModelConfig& config) {
   std::map<std::string, std::string> values{
       {"tie_word_embeddings", formatted("{}", config.tied_embeddings)},
       {"rms_norm_eps", formatted("{}", config.norm_eps)},
-      {"model_type", model_type(config.family)},
+      {"model_type", config.family->model_type},
       {"pad_token_id", config.padding_token < 0 ? "null" : std::to_string(config.padding_token)}};
   for (const SizeField& size : kSizeFields) values[size.key] = std::to_string(config.*size.field);
   values.merge(rope_values(config));

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "model/linear/precision.h"
+
+namespace trainer {
+
+class GatedMlp {
+ public:
+  static constexpr int64_t kLinears = 2;
+
+  GatedMlp(LinearFactory& linears, const MlpSpec& spec)
+      : gate_up_(linears.make({spec.gate_up}, Recompute::kMlp)),
+        down_(linears.make({spec.down}, Recompute::kNoBackward)) {}
+
+  Activation& forward(RmsNorm& x, Activation& residual) {
+    Activation& gate_up = gate_up_->forward(&x);
+    return down_->forward(SwiGlu{&gate_up}, &residual);
+  }
+
+  // Returns dx.
+  Buffer backward(const Tensor& dy) {
+    const Operand dgate_up = down_->backward_through_swiglu(dy, *gate_up_);
+    return gate_up_->backward(dgate_up);
+  }
+
+ private:
+  std::unique_ptr<Linear> gate_up_;
+  std::unique_ptr<Linear> down_;
+};
+
+}  // namespace trainer

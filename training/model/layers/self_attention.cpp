@@ -1,0 +1,73 @@
+#include "model/layers/self_attention.h"
+
+namespace trainer {
+
+SelfAttention::SelfAttention(LayerContext& context, LinearFactory& linears,
+                             const RotaryTables& tables, const Attention& attention,
+                             const AttentionSpec& spec)
+    : context_(context),
+      attention_(attention),
+      qkv_projection_(linears.make(spec.qkv, Recompute::kAll)),
+      rotary_(context, tables, spec),
+      out_projection_(linears.make(spec.out, Recompute::kAll)),
+      rotated_(context.recompute, Recompute::kNorms, [this] { return rotate(); }),
+      attended_(context.recompute),
+      statistics_(context.recompute) {}
+
+Activation& SelfAttention::forward(RmsNorm& x, const Documents& documents, Activation& residual) {
+  documents_ = documents;
+  qkv_ = &qkv_projection_->forward(&x);
+  attend(rotated_heads());
+  Activation& y = out_projection_->forward(&attended_, &residual);
+  attended_.set_aside();
+  return y;
+}
+
+Buffer SelfAttention::backward(const Tensor& dy) {
+  const Buffer dqkv = attend_backward(out_projection_->backward(dy));
+  const AttentionShape& shape = attention_.shape();
+  rotary_.backward(shape.unpack(qkv_->get()), documents_.positions, shape.unpack(dqkv));
+  qkv_->discard();
+  return qkv_projection_->backward(dqkv);
+}
+
+// Rows as wide as qkv's give q, k and v the same strides, though v is read where it already is.
+Buffer SelfAttention::rotate() {
+  const AttentionShape& shape = attention_.shape();
+  Buffer rotated = context_.arena().allocate_like(qkv_->get());
+  rotary_.forward(shape.unpack(qkv_->get()), documents_.positions, shape.unpack(rotated));
+  return rotated;
+}
+
+Heads SelfAttention::rotated_heads() {
+  Heads heads = attention_.shape().unpack(rotated_.get());
+  heads.v = attention_.shape().unpack(qkv_->get()).v;
+  return heads;
+}
+
+void SelfAttention::attend(const Heads& heads) {
+  const AttentionShape& shape = attention_.shape();
+  attended_.hold(context_.arena().allocate(
+      heads.q.dtype, {shape.batch * shape.seq, shape.heads * shape.head_dim}));
+  statistics_.hold(attention_.forward(context_.executor, heads, documents_.attention_index,
+                                      shape.split_heads(attended_.get())));
+  statistics_.set_aside();
+  rotated_.set_aside();
+  qkv_->set_aside();
+}
+
+// Returns the gradient of the rotated q and k, and of v.
+Buffer SelfAttention::attend_backward(Buffer dattended) {
+  const AttentionShape& shape = attention_.shape();
+  Buffer dqkv = context_.arena().allocate_like(qkv_->get());
+  const Heads heads = rotated_heads();
+  attention_.backward(context_.executor, heads, documents_.attention_index,
+                      shape.split_heads(attended_.get()), statistics_.get(), shape.split_heads(dattended),
+                      shape.unpack(dqkv));
+  rotated_.discard();
+  statistics_.discard();
+  attended_.discard();
+  return dqkv;
+}
+
+}  // namespace trainer

@@ -1,0 +1,36 @@
+// GEMMs in the weights' own dtype. An operand is the matrix itself, and its transpose is a view.
+#include <utility>
+
+#include "device/basic.h"
+#include "model/linear/precision.h"
+
+namespace trainer {
+namespace {
+
+class DenseLinear final : public Linear {
+ public:
+  using Linear::Linear;
+
+ private:
+  // The columnwise layout is needed for longer, so it is the one that owns the memory.
+  [[nodiscard]] Operand operand(Role /*role*/, Buffer matrix, Layouts /*layouts*/) const override {
+    const Tensor view = matrix;
+    return {borrowed(view), std::move(matrix).viewed_as(transposed(view)), /*scale=*/{}};
+  }
+
+  void multiply(Gemm gemm, const Operand& a, const Operand& b, const Tensor& addend,
+                const Tensor& out) const override {
+    matmul(executor(), left(gemm, a), transposed(right(gemm, b)), out, addend);
+  }
+};
+
+std::unique_ptr<Linear> make_linear(const Linear::Setup& setup, const Tensor& /*state*/) {
+  return std::make_unique<DenseLinear>(setup);
+}
+
+}  // namespace
+
+// Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
+const Precision kDense{.memory_share_for_norms = 0.03, .make_linear = make_linear};
+
+}  // namespace trainer

@@ -1,0 +1,44 @@
+// The number format of the blocks' GEMMs. Each is a subclass of Linear, with a file in this folder.
+#pragma once
+
+#include <memory>
+
+#include "model/config.h"
+#include "model/linear/linear.h"
+
+namespace trainer {
+
+struct Precision {
+  const char* flag = "";      // that asks for it
+  const char* name = "";      // empty where it is the weights' own dtype
+  int64_t size_multiple = 1;  // of a micro-batch's tokens, and of every layer's width
+  int least_capability = 0;   // of a GPU: 89 is compute capability 8.9
+  // How much the planner may add to a step's memory to keep what Recompute::kNorms drops.
+  double memory_share_for_norms = 0;
+  int64_t state_words = 0;  // F32 words that each layer holds on the device, and that start as 0
+  std::unique_ptr<Linear> (*make_linear)(const Linear::Setup& setup, const Tensor& state) = nullptr;
+
+  // These throw an error that names the flag.
+  void check_sizes(const ModelConfig& model, int64_t micro_batch_tokens) const;
+  void check_gpu(const Device& gpu) const;
+};
+
+extern const Precision kDense;
+extern const Precision kFp8;
+
+// Makes a model's linear layers, with their state in one table.
+class LinearFactory {
+ public:
+  LinearFactory(LayerContext& context, const Precision& precision, int64_t layers);
+
+  std::unique_ptr<Linear> make(const LinearSpec& spec, Recompute dropped_from);
+  void clear_state() const;
+
+ private:
+  LayerContext& context_;
+  const Precision& precision_;
+  Tensor state_;
+  int64_t made_ = 0;
+};
+
+}  // namespace trainer
