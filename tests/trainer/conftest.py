@@ -1,28 +1,24 @@
 import shutil
-from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from comparisons import Solve
 from documents import PackedProblem
 from jobs import Job
 from reference_model import Problem, altered_copy, random_model
-from trainer_cli import SMALL, Run, invoke, train
+from trainer_cli import SMALL, invoke, train
 
 
 @cache
-def why_no_gpu() -> str | None:
+def why_no_gpu():
     """Any other failure on a GPU is for the tests to report."""
     message = invoke(model="tiny", device="cuda", dtype="fp32", steps=0).stderr
     return message.strip() if "no usable GPU" in message else None
 
 
 @pytest.fixture(autouse=True)
-def working_folder(
-    tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
-) -> Path:
+def working_folder(tmp_path_factory, monkeypatch):
     """Where a run with no --output saves."""
     folder = tmp_path_factory.mktemp("cwd")
     monkeypatch.chdir(folder)
@@ -30,14 +26,14 @@ def working_folder(
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request: pytest.FixtureRequest, no_gpu: Callable[[str], None]) -> str:
+def device(request, no_gpu):
     if request.param == "cuda" and (reason := why_no_gpu()):
         no_gpu(reason)
     return str(request.param)
 
 
 @pytest.fixture
-def job(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Job]:
+def job(request, tmp_path):
     """It runs on the test's `device`, or on the CPU if the test has none."""
     device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
     started = Job(tmp_path, device)
@@ -46,56 +42,56 @@ def job(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Job]:
 
 
 @pytest.fixture
-def text(tmp_path: Path) -> Path:
+def text(tmp_path):
     path = tmp_path / "text"
     path.write_bytes(bytes(32 + index**2 % 89 for index in range(2**16)))
     return path
 
 
 @pytest.fixture
-def model_folder(tied: Problem, tmp_path: Path) -> Path:
+def model_folder(tied, tmp_path):
     """A copy of the tied model's, for a test to change."""
     return altered_copy(tied, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")
-def untied(tmp_path_factory: pytest.TempPathFactory) -> Problem:
+def untied(tmp_path_factory):
     return Problem(tmp_path_factory.mktemp("untied"), random_model(tied=False))
 
 
 @pytest.fixture(scope="session")
-def tied(tmp_path_factory: pytest.TempPathFactory) -> Problem:
+def tied(tmp_path_factory):
     return Problem(tmp_path_factory.mktemp("tied"), random_model(tied=True))
 
 
 @pytest.fixture(scope="session")
-def packed(tmp_path_factory: pytest.TempPathFactory) -> PackedProblem:
+def packed(tmp_path_factory):
     return PackedProblem(tmp_path_factory.mktemp("packed"), random_model(tied=True))
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory: pytest.TempPathFactory) -> Run:
+def finished(tmp_path_factory):
     return train(tmp_path_factory.mktemp("finished"), steps=6, save_every=2, **SMALL)
 
 
 @pytest.fixture
-def output(finished: Run, tmp_path: Path) -> Path:
+def output(finished, tmp_path):
     """A run of six steps, with checkpoints of steps 4 and 6."""
     return Path(shutil.copytree(finished.model_folder.parent, tmp_path / "run"))
 
 
 @pytest.fixture(params=["untied", "tied"])
-def problem(request: pytest.FixtureRequest) -> Problem:
+def problem(request):
     chosen: Problem = request.getfixturevalue(request.param)
     return chosen
 
 
 @pytest.fixture(scope="session")
-def solve(tmp_path_factory: pytest.TempPathFactory) -> Solve:
+def solve(tmp_path_factory):
     """Trains a problem with some of its flags changed. Tests that ask for one run share it."""
 
     @cache
-    def run(problem: Problem, **changes: object) -> Run:
+    def run(problem, **changes):
         return train(tmp_path_factory.mktemp("run"), **(problem.flags | changes))
 
     return run

@@ -1,7 +1,6 @@
 """bench/packing.py and bench/scaling.py, on the CPU."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -11,18 +10,18 @@ from trainer_cli import BINARY, REPOSITORY, execute
 PACKING = ["packing.py", "--seq-len", "128", "--document-tokens", "20"]
 
 
-def benchmark(script: str, *flags: str) -> subprocess.CompletedProcess[str]:
+def benchmark(script, *flags):
     command = [sys.executable, str(REPOSITORY / "bench" / script), "--trainer", str(BINARY)]
     command += ["--model", "tiny", "--device", "cpu", "--batch-size", "1", "--steps", "1"]
     return execute([*command, *flags])
 
 
-def table_rows(result: subprocess.CompletedProcess[str]) -> list[list[str]]:
+def table_rows(result):
     assert result.returncode == 0, result.stderr
     return [line[2:-2].split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")]
 
 
-def test_packing_measures_three_cases_and_compares_them() -> None:
+def test_packing_measures_three_cases_and_compares_them():
     result = benchmark(*PACKING)
     _, *rows = table_rows(result)
     assert [row[0] for row in rows] == ["Unbroken", "Packed", "Packed, 75% masked"]
@@ -33,14 +32,14 @@ def test_packing_measures_three_cases_and_compares_them() -> None:
     assert float(loss) == pytest.approx(100 * loss_ms[2] / loss_ms[1], rel=0.05, abs=0.1)
 
 
-def test_packing_passes_on_the_trainers_refusal() -> None:
+def test_packing_passes_on_the_trainers_refusal():
     result = benchmark(*PACKING, "--memory-budget", "1MiB")
     assert result.returncode == 1
     assert "does not fit" in result.stderr
     assert "Traceback" not in result.stderr
 
 
-def test_scaling_labels_projections_and_goes_past_out_of_memory() -> None:
+def test_scaling_labels_projections_and_goes_past_out_of_memory():
     flags = ["--project-ranks", "1,4", "--seq-len", "8192,8", "--memory-budget", "64MiB"]
     rows = table_rows(benchmark("scaling.py", *flags))
     assert rows[1][:4] == ["1", "8,192", "measured", "out of memory"]

@@ -7,15 +7,14 @@ import resource
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from comparisons import assert_identical, assert_same_bits
-from jobs import ENDLESS, Job, pause, wait_until
+from jobs import ENDLESS, pause, wait_until
 from reference.models import relative_error
-from reference_model import Problem, load_export, weights_of
+from reference_model import load_export, weights_of
 from saved_state import (
     checkpoint,
     checkpoint_names,
@@ -27,8 +26,6 @@ from saved_state import (
 from trainer_cli import (
     FIXTURES,
     SMALL,
-    Flags,
-    Run,
     command_line,
     placed,
     read_metrics,
@@ -42,7 +39,7 @@ from trainer_cli import (
 VERSION_1 = FIXTURES / "checkpoint-v1"
 
 
-def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, text: Path, device: str) -> None:
+def test_a_run_in_three_parts_is_the_straight_run(tmp_path, text, device):
     """An epoch has 33 sequences and a step takes 6, so one ends inside step 6."""
     os.truncate(text, 33 * 8 + 1)
     inputs = {"model": "tiny", "data": text, "save_every": 4, "keep_checkpoints": 3}
@@ -70,9 +67,7 @@ def test_a_run_in_three_parts_is_the_straight_run(tmp_path: Path, text: Path, de
 
 
 @pytest.mark.parametrize("state", ["fp32", "bf16"])
-def test_a_resume_keeps_its_dtypes_and_its_rounding(
-    tmp_path: Path, device: str, state: str
-) -> None:
+def test_a_resume_keeps_its_dtypes_and_its_rounding(tmp_path, device, state):
     flags = SMALL | {"device": device, "seq_len": 64, "deterministic": True, "save_every": 2}
     train(tmp_path, steps=4, dtype="bf16", optimizer_state=state, **flags)
     expected = read_state(checkpoint(tmp_path, 4))
@@ -84,9 +79,7 @@ def test_a_resume_keeps_its_dtypes_and_its_rounding(
     assert_same_bits(read_state(checkpoint(tmp_path, 4)), expected)
 
 
-def test_tied_embeddings_stay_one_parameter_on_several_ranks(
-    tied: Problem, tmp_path: Path, device: str
-) -> None:
+def test_tied_embeddings_stay_one_parameter_on_several_ranks(tied, tmp_path, device):
     flags = tied.flags | placed(device, 2) | {"batch_size": 2}
     succeed(output=tmp_path, metrics=tmp_path / "metrics.jsonl", stop_after=3, **flags)
     assert not any("lm_head" in name for name in read_state(checkpoint(tmp_path, 3)))
@@ -99,7 +92,7 @@ def test_tied_embeddings_stay_one_parameter_on_several_ranks(
         assert relative_error(weight, tied.reference.weights[name]) < 1e-4, name
 
 
-def test_format_version_1_is_still_read(tmp_path: Path) -> None:
+def test_format_version_1_is_still_read(tmp_path):
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     flags = {"model": tmp_path / "initial", "data": tmp_path / "text", "device": "cpu"}
     run = train(tmp_path, resume=True, batch_size=2, **flags)
@@ -108,13 +101,13 @@ def test_format_version_1_is_still_read(tmp_path: Path) -> None:
     assert run.losses == pytest.approx(expected[2:], rel=1e-5)
 
 
-def flip_a_bit(path: Path) -> None:
+def flip_a_bit(path):
     stored = bytearray(path.read_bytes())
     stored[-100] ^= 1
     path.write_bytes(stored)
 
 
-def change_the_position(path: Path) -> None:
+def change_the_position(path):
     path.write_text(path.read_text().replace('"next_sequence": 6', '"next_sequence": 7'))
 
 
@@ -128,9 +121,7 @@ def change_the_position(path: Path) -> None:
         ("manifest.json", change_the_position, "does not match manifest.crc32"),
     ],
 )
-def test_a_damaged_file_is_named_and_passed_over(
-    finished: Run, output: Path, name: str, damage: Callable[[Path], None], message: str
-) -> None:
+def test_a_damaged_file_is_named_and_passed_over(finished, output, name, damage, message):
     damage(checkpoint(output, 6) / name)
     run = train(output, resume=True, save_every=2, **SMALL)
     assert str(checkpoint(output, 6) / name) in summary_row(run.log, "damaged")
@@ -140,7 +131,7 @@ def test_a_damaged_file_is_named_and_passed_over(
     assert checkpoint_names(output) == ["step-00000004", "step-00000006", "step-00000006.damaged"]
 
 
-def test_all_ranks_pass_over_a_shard_that_one_finds_damaged(tmp_path: Path) -> None:
+def test_all_ranks_pass_over_a_shard_that_one_finds_damaged(tmp_path):
     flags = SMALL | {"ranks": 2, "steps": 2, "save_every": 1}
     straight = train(tmp_path, **flags)
     os.truncate(checkpoint(tmp_path, 2) / "rank-00001-of-00002.safetensors", 999)
@@ -149,7 +140,7 @@ def test_all_ranks_pass_over_a_shard_that_one_finds_damaged(tmp_path: Path) -> N
     assert_same_bits(run.weights, straight.weights)
 
 
-def test_a_manifest_is_checked_against_its_files(output: Path) -> None:
+def test_a_manifest_is_checked_against_its_files(output):
     model = read_manifest(checkpoint(output, 6))["model"]
     rewrite_manifest(checkpoint(output, 6), model=model | {"vocab_size": 2**24})
     rewrite_manifest(checkpoint(output, 4), shards=[])
@@ -160,13 +151,13 @@ def test_a_manifest_is_checked_against_its_files(output: Path) -> None:
     assert checkpoint_names(output) == ["step-00000004", "step-00000006"]
 
 
-def test_a_later_format_is_refused_rather_than_passed_over(output: Path) -> None:
+def test_a_later_format_is_refused_rather_than_passed_over(output):
     rewrite_manifest(checkpoint(output, 6), version=2)
     assert "has format version 2" in refusal(output=output, resume=True, **SMALL)
 
 
-def test_a_kill_during_a_save_costs_only_that_save(job: Job, tmp_path: Path) -> None:
-    def paused_in_a_save() -> bool:
+def test_a_kill_during_a_save_costs_only_that_save(job, tmp_path):
+    def paused_in_a_save():
         pause(process)
         if any(tmp_path.glob("checkpoints/*.partial/*.safetensors")):
             return True
@@ -188,7 +179,7 @@ def test_a_kill_during_a_save_costs_only_that_save(job: Job, tmp_path: Path) -> 
     assert [step["step"] for step in metrics] == list(range(1, len(whole) + 2))
 
 
-def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(job: Job) -> None:
+def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(job):
     ranks = job.start_ranks(2, output=job.folder, save_every=2, steps=ENDLESS)
     job.await_steps(3)
     resource.prlimit(ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
@@ -216,18 +207,16 @@ def test_a_failed_write_on_one_rank_stops_all_and_spares_the_last_checkpoint(job
         ({"overwrite": True}, "excludes"),
     ],
 )
-def test_resuming_as_another_run_is_refused_by_name(
-    finished: Run, change: Flags, message: str
-) -> None:
+def test_resuming_as_another_run_is_refused_by_name(finished, change, message):
     assert message in refusal(output=finished.model_folder.parent, resume=True, **SMALL | change)
 
 
-def test_ranks_with_different_settings_say_which(job: Job) -> None:
+def test_ranks_with_different_settings_say_which(job):
     ranks = [job.start_rank(rank, of=2, seed=rank) for rank in range(2)]
     job.assert_all_fail(ranks, "--seed is 0 on rank 0, but 1 on rank 1")
 
 
-def test_a_run_can_be_made_longer(output: Path) -> None:
+def test_a_run_can_be_made_longer(output):
     with (output / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "lo')
     run = train(output, resume=True, steps=9, save_every=2, keep_checkpoints=3, **SMALL)
@@ -237,9 +226,7 @@ def test_a_run_can_be_made_longer(output: Path) -> None:
     assert checkpoint_names(output) == ["step-00000006", "step-00000008", "step-00000009"]
 
 
-def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
-    job: Job, finished: Run, output: Path
-) -> None:
+def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(job, finished, output):
     before = contents_of(output / "model")
     with job.held_in_training(output=output, resume=True, steps=7, keep_checkpoints=0) as process:
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
@@ -250,7 +237,7 @@ def test_a_failed_export_spares_the_model_and_a_resume_repeats_it(
     assert_same_bits(train(output, resume=True, **SMALL).weights, finished.weights)
 
 
-def test_checkpoints_are_replaced_only_on_request(output: Path) -> None:
+def test_checkpoints_are_replaced_only_on_request(output):
     shutil.rmtree(output / "model")
     assert "already holds a run; pass --resume" in refusal(output=output, **SMALL)
     succeed(output=output, overwrite=True, steps=1, **SMALL)
@@ -260,19 +247,19 @@ def test_checkpoints_are_replaced_only_on_request(output: Path) -> None:
     assert "there is no checkpoint" in refusal(output=output, resume=True, **SMALL)
 
 
-def test_a_resume_saves_as_often_and_keeps_as_many_checkpoints_as_before(tmp_path: Path) -> None:
+def test_a_resume_saves_as_often_and_keeps_as_many_checkpoints_as_before(tmp_path):
     succeed(output=tmp_path, steps=3, save_every=1, keep_checkpoints=10, **SMALL)
     succeed(output=tmp_path, steps=5, resume=True, **SMALL)
     assert checkpoint_names(tmp_path) == [checkpoint(tmp_path, step).name for step in range(1, 6)]
 
 
-def test_overwrite_deletes_nothing_for_a_run_that_cannot_start(output: Path) -> None:
+def test_overwrite_deletes_nothing_for_a_run_that_cannot_start(output):
     before = checkpoint_names(output)
     assert "metrics" in refusal(output=output, overwrite=True, metrics="absent/metrics", **SMALL)
     assert checkpoint_names(output) == before
 
 
-def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(output: Path) -> None:
+def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(output):
     before = checkpoint_names(output)
     shard = next(checkpoint(output, 6).glob("*.safetensors"))
     shard.unlink()
@@ -281,7 +268,7 @@ def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(output: Path) -> 
     assert checkpoint_names(output) == before
 
 
-def test_a_signal_saves_even_when_the_log_has_lost_its_reader(tmp_path: Path) -> None:
+def test_a_signal_saves_even_when_the_log_has_lost_its_reader(tmp_path):
     metrics = tmp_path / "metrics.jsonl"
     command = command_line(steps=ENDLESS, metrics=metrics, output=tmp_path, **SMALL)
     with subprocess.Popen(command, stdout=subprocess.PIPE) as run:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +20,7 @@ from trainer_cli import (
 TINY = {"model": "tiny", "device": "cpu", "seq_len": 32, "batch_size": 4, "steps": 2}
 
 
-def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path: Path, device: str) -> None:
+def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path, device):
     text = b"".join(path.read_bytes() for path in sorted(REPOSITORY.glob("include/**/*.h")))
     (tmp_path / "text").write_bytes(text)
     run = train(model="tiny", data=tmp_path / "text", device=device, steps=60)
@@ -38,32 +37,32 @@ def test_tiny_learns_more_of_real_text_than_its_letter_counts(tmp_path: Path, de
         assert step["device_bytes"] > step["peak_bytes"]
 
 
-def test_random_tokens_are_announced_and_follow_the_seed() -> None:
+def test_random_tokens_are_announced_and_follow_the_seed():
     first, again, other = (train(seed=seed, **TINY) for seed in (1, 1, 2))
     assert "random tokens" in summary_row(first.log, "data")
     assert first.losses == again.losses != other.losses
 
 
-def test_a_dry_run_predicts_the_peak_and_writes_nothing(tmp_path: Path) -> None:
+def test_a_dry_run_predicts_the_peak_and_writes_nothing(tmp_path):
     planned = planned_bytes(output=tmp_path / "run", metrics=tmp_path / "metrics", **TINY)
     assert not list(tmp_path.iterdir())
     assert train(tmp_path / "run", **TINY).metrics[0]["peak_bytes"] == planned
 
 
-def test_a_dry_run_plans_for_a_gpu_that_need_not_be_there() -> None:
+def test_a_dry_run_plans_for_a_gpu_that_need_not_be_there():
     flags = {"model": "qwen3-8b", "device": "cuda", "seq_len": 4096, "optimizer_state": "bf16"}
     state_and_gradients = 8 * 8_190_735_360
     assert state_and_gradients < planned_bytes(memory_budget="200GiB", **flags) < 63 * 2**30
 
 
-def test_a_dry_run_plans_one_of_several_ranks_and_predicts_the_drivers_count() -> None:
+def test_a_dry_run_plans_one_of_several_ranks_and_predicts_the_drivers_count():
     flags = {"model": "qwen3-0.6b", "device": "cuda", "seq_len": 128, "memory_budget": "78GiB"}
     alone, of_four = planned_bytes(**flags), planned_bytes(ranks=4, **flags)
     assert alone / 4 < of_four < alone / 2
     assert f"({alone + 542 * 2**20} bytes)" in summary_row(succeed(dry_run=True, **flags), "driver")
 
 
-def test_a_projection_is_labelled(tmp_path: Path) -> None:
+def test_a_projection_is_labelled(tmp_path):
     log = succeed(project_ranks=4, metrics=tmp_path / "metrics", **TINY)
     assert "a projection" in summary_row(log, "ranks")
     assert "tokens/s (projected)" in log
@@ -72,7 +71,7 @@ def test_a_projection_is_labelled(tmp_path: Path) -> None:
     assert step["tokens_per_s"] == pytest.approx(4 * 128 * 1000 / step["step_ms"])
 
 
-def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss() -> None:
+def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss():
     flags = TINY | {"seq_len": 128, "optimizer_state": "fp32"}
     budget = (
         planned_bytes(recompute="none", **flags) + planned_bytes(recompute="mlp", **flags)
@@ -84,7 +83,7 @@ def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss() -> None:
 
 
 @pytest.mark.parametrize("budget", ["40MiB", "12MiB", "8MiB"])
-def test_the_advice_of_a_run_that_does_not_fit_works(budget: str) -> None:
+def test_the_advice_of_a_run_that_does_not_fit_works(budget):
     flags = TINY | {"seq_len": 256, "batch_size": 16, "steps": 1, "memory_budget": budget}
     flags |= {"recompute": "none", "optimizer_state": "fp32"}
     advice = refusal(**flags).partition("It would fit with")[2]
@@ -117,12 +116,12 @@ def test_the_advice_of_a_run_that_does_not_fit_works(budget: str) -> None:
         ("--model tiny --project-ranks 2 --output unused", "takes no --output"),
     ],
 )
-def test_bad_flags_are_named(words: str, message: str) -> None:
+def test_bad_flags_are_named(words, message):
     assert message in refusal(*words.split())
 
 
 @pytest.mark.parametrize("flag", ["--lr", "--steps"])
-def test_an_empty_number_is_not_zero(flag: str) -> None:
+def test_an_empty_number_is_not_zero(flag):
     result = invoke(flag, "", model="tiny", dry_run=True)
     assert result.returncode == 2
     assert f"{flag}: '' is not a number" in result.stderr
@@ -136,14 +135,12 @@ def test_an_empty_number_is_not_zero(flag: str) -> None:
         ("3", 100, "3 steps, all of them warm-up, to 3e-05"),
     ],
 )
-def test_the_summary_gives_the_schedule_that_will_run(
-    steps: str, warmup_steps: int, schedule: str
-) -> None:
+def test_the_summary_gives_the_schedule_that_will_run(steps, warmup_steps, schedule):
     log = succeed(**TINY | {"steps": steps}, warmup_steps=warmup_steps, dry_run=True)
     assert summary_row(log, "schedule") == schedule
 
 
-def test_bad_paths_are_named(tmp_path: Path) -> None:
+def test_bad_paths_are_named(tmp_path):
     short = tmp_path / "short.txt"
     short.write_text("too short")
     assert "absent: No such file" in refusal(data=tmp_path / "absent", **TINY)
@@ -154,13 +151,13 @@ def test_bad_paths_are_named(tmp_path: Path) -> None:
     assert "cannot write" in refusal(metrics=tmp_path, **TINY)
 
 
-def test_the_cpu_never_stands_in_for_a_gpu_silently(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_the_cpu_never_stands_in_for_a_gpu_silently(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "no usable GPU" in refusal(**TINY | {"device": "cuda"})
     assert "no usable GPU" in summary_row(succeed(**TINY | {"device": "auto"}), "device")
 
 
-def test_the_manual_has_every_flag() -> None:
+def test_the_manual_has_every_flag():
     manual = (REPOSITORY / "docs/training.md").read_text()
     flags = set(re.findall(r"--[a-z][a-z0-9-]+", invoke("--help").stdout))
     assert "--model" in flags

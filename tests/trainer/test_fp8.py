@@ -1,7 +1,6 @@
 """--fp8, whose rounding the CPU back end shares with a GPU."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,17 +8,17 @@ import torch
 from comparisons import assert_identical
 from documents import random_documents, write_documents
 from reference_model import random_model
-from trainer_cli import FIXTURES, Flags, placed, refusal, train, train_in_two_parts
+from trainer_cli import FIXTURES, placed, refusal, train, train_in_two_parts
 
 
 @pytest.fixture
-def flags(device: str) -> Flags:
+def flags(device):
     text = FIXTURES / "checkpoint-v1/text"
     common = {"model": "tiny", "dtype": "bf16", "seq_len": 16, "batch_size": 2, "steps": 4}
     return common | {"data": text, "device": device, "deterministic": True}
 
 
-def test_it_follows_bf16_and_exports_bf16(flags: Flags) -> None:
+def test_it_follows_bf16_and_exports_bf16(flags):
     plain, fp8 = train(**flags), train(fp8=True, **flags)
     assert "FP8" in fp8.log
     assert "FP8" not in plain.log
@@ -30,13 +29,13 @@ def test_it_follows_bf16_and_exports_bf16(flags: Flags) -> None:
 
 
 @pytest.mark.parametrize("recompute", ["mlp", "all"])
-def test_recompute_and_resume_change_no_bit(flags: Flags, recompute: str) -> None:
+def test_recompute_and_resume_change_no_bit(flags, recompute):
     straight = train(fp8=True, **flags)
     options = {"recompute": recompute, "poison_memory": True}
     assert_identical(train_in_two_parts(2, fp8=True, **flags, **options), straight)
 
 
-def test_ranks_quantise_as_micro_batches_do(tmp_path: Path, flags: Flags, device: str) -> None:
+def test_ranks_quantise_as_micro_batches_do(tmp_path, flags, device):
     tokens = write_documents(
         tmp_path / "tokens", random_documents([5, 9, 17, 3, 12] * 8, vocab=256)
     )
@@ -48,7 +47,7 @@ def test_ranks_quantise_as_micro_batches_do(tmp_path: Path, flags: Flags, device
 
 
 @pytest.mark.parametrize("outlier", [0, 1e6])
-def test_zeros_and_an_outlier_give_no_nan(tmp_path: Path, flags: Flags, outlier: float) -> None:
+def test_zeros_and_an_outlier_give_no_nan(tmp_path, flags, outlier):
     model = random_model(tied=False)
     with torch.no_grad():
         # This also zeroes the inputs and gradients of the first block's products.
@@ -63,5 +62,5 @@ def test_zeros_and_an_outlier_give_no_nan(tmp_path: Path, flags: Flags, outlier:
     assert all(weight.isfinite().all() for weight in run.weights.values())
 
 
-def test_other_sizes_are_refused() -> None:
+def test_other_sizes_are_refused():
     assert "multiple of 16" in refusal(model="tiny", fp8=True, seq_len=7, batch_size=1)

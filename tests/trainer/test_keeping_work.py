@@ -6,23 +6,22 @@ import resource
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from documents import random_documents, write_documents
-from jobs import ENDLESS, Job, Process, pause, wait_until
+from jobs import ENDLESS, pause, wait_until
 from saved_state import checkpoint, checkpoint_names, contents_of, read_manifest, read_state
 from trainer_cli import SMALL, Flags, command_line, invoke, refusal, succeed, summary_row, train
 
 
-def latest_step(output: Path) -> int:
+def latest_step(output):
     return int(read_manifest(output / "checkpoints" / checkpoint_names(output)[-1])["step"])
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_with_data_saves_to_a_fresh_folder_and_names_it(text: Path, ranks: int) -> None:
+def test_a_run_with_data_saves_to_a_fresh_folder_and_names_it(text, ranks):
     logs = [succeed(data=text, steps=2, ranks=ranks, **SMALL) for _ in range(2)]
     folders = [Path(summary_row(log, "output").partition(":")[0]) for log in logs]
     assert sorted(folders) == sorted(Path("runs").iterdir())
@@ -34,20 +33,20 @@ def test_a_run_with_data_saves_to_a_fresh_folder_and_names_it(text: Path, ranks:
 
 
 @pytest.mark.parametrize("flag", ["no_save", "dry_run"])
-def test_saving_can_be_declined(text: Path, working_folder: Path, flag: str) -> None:
+def test_saving_can_be_declined(text, working_folder, flag):
     succeed(data=text, steps=2, **SMALL, **{flag: True})
     assert summary_row(succeed(steps=2, **SMALL), "output") == "nothing is saved"
     assert not list(working_folder.iterdir())
 
 
-def test_by_default_a_checkpoint_is_saved_every_15_minutes_and_at_the_end(tmp_path: Path) -> None:
+def test_by_default_a_checkpoint_is_saved_every_15_minutes_and_at_the_end(tmp_path):
     log = succeed(output=tmp_path, steps=3, **SMALL)
     assert "a checkpoint every 15 minutes, at the end and on a stop" in summary_row(log, "output")
     assert read_manifest(checkpoint(tmp_path, 3))["flags"]["save-minutes"] == "15"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_clock_saves_a_run_that_is_then_killed(job: Job, device: str, ranks: int) -> None:
+def test_the_clock_saves_a_run_that_is_then_killed(job, device, ranks):
     job.start(output=job.output, ranks=ranks, steps=ENDLESS, save_minutes=0.005)
     wait_until(lambda: any(job.output.glob("checkpoints/step-????????")), "a checkpoint")
     job.kill()
@@ -70,9 +69,7 @@ HANGUP_AND_WARNINGS = ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"]
     ],
     indirect=["device"],
 )
-def test_a_signal_saves_and_stops_all_ranks_at_one_step(
-    job: Job, device: str, ranks: int, name: str, rank: int | None
-) -> None:
+def test_a_signal_saves_and_stops_all_ranks_at_one_step(job, device, ranks, name, rank):
     """With no rank named, the signal goes to the launcher."""
     launcher = job.start_training(output=job.output, ranks=ranks)
     if rank is None:
@@ -88,14 +85,14 @@ def test_a_signal_saves_and_stops_all_ranks_at_one_step(
     assert manifest["step"] == manifest["updates_made"] == step
 
 
-def test_under_nohup_a_hangup_stops_nothing(job: Job) -> None:
+def test_under_nohup_a_hangup_stops_nothing(job):
     process = job.start_training(launcher=["nohup"])
     process.send_signal(signal.SIGHUP)
     job.await_steps(5)
     assert process.poll() is None
 
 
-def test_a_stop_takes_only_the_step_in_hand(job: Job) -> None:
+def test_a_stop_takes_only_the_step_in_hand(job):
     """The process is paused, so the step in hand is known."""
     process = job.start_training(steps_taken=2, output=job.output, seq_len=128, batch_size=8)
     pause(process)
@@ -106,7 +103,7 @@ def test_a_stop_takes_only_the_step_in_hand(job: Job) -> None:
     assert in_hand - 1 <= latest_step(job.output) <= in_hand
 
 
-def test_a_stop_does_not_wait_for_a_long_validation(job: Job, tmp_path: Path, text: Path) -> None:
+def test_a_stop_does_not_wait_for_a_long_validation(job, tmp_path, text):
     held_out = tmp_path / "held-out"
     held_out.write_bytes(text.read_bytes() * 256)
     flags = {"data": text, "validation_data": held_out, "validate_every": 2}
@@ -117,17 +114,17 @@ def test_a_stop_does_not_wait_for_a_long_validation(job: Job, tmp_path: Path, te
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_metrics_write_saves_the_run(job: Job, device: str, ranks: int) -> None:
+def test_a_failed_metrics_write_saves_the_run(job, device, ranks):
     process = job.start(output=job.output, ranks=ranks, steps=99, metrics="/dev/full")
     assert "cannot write /dev/full: No space left" in job.outcome(process, 1)
     assert 1 <= latest_step(job.output) <= 3
 
 
-def shorten(path: Path) -> None:
+def shorten(path):
     os.truncate(path, 10)
 
 
-def rewrite(path: Path) -> None:
+def rewrite(path):
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 2)
         file.write(b"changed!")
@@ -142,9 +139,7 @@ def rewrite(path: Path) -> None:
         ("held-out", shorten, 1),
     ],
 )
-def test_data_that_changes_under_a_run_costs_no_step(
-    job: Job, text: Path, device: str, kind: str, change: Callable[[Path], None], ranks: int
-) -> None:
+def test_data_that_changes_under_a_run_costs_no_step(job, text, device, kind, change, ranks):
     victim = Path(shutil.copy(text, job.folder / "victim"))
     if kind == "documents":
         write_documents(victim, random_documents([9] * 999, vocab=256))
@@ -162,7 +157,7 @@ def test_data_that_changes_under_a_run_costs_no_step(
     succeed(output=job.output, resume=True, dry_run=True, **SMALL, **flags)
 
 
-def test_data_that_is_only_touched_or_renamed_over_stops_nothing(job: Job, text: Path) -> None:
+def test_data_that_is_only_touched_or_renamed_over_stops_nothing(job, text):
     process = job.start_training(data=text, no_save=True)
     os.utime(text, (1, 1))
     job.await_steps(5)
@@ -172,14 +167,14 @@ def test_data_that_is_only_touched_or_renamed_over_stops_nothing(job: Job, text:
     assert process.poll() is None
 
 
-def test_a_limit_on_file_size_is_found_before_the_first_step(job: Job) -> None:
+def test_a_limit_on_file_size_is_found_before_the_first_step(job):
     process = job.start(["prlimit", "--fsize=65536"], output=job.output)
     assert "no room for the run's files" in job.outcome(process, 1)
     assert job.losses() == []
     assert not job.output.exists()
 
 
-def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path: Path) -> None:
+def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path):
     """No disk holds a thousand million checkpoints of 10 MiB."""
     flags = {"steps": 10**9, "save_every": 1, "keep_checkpoints": 10**9}
     result = invoke(output=tmp_path / "run", **SMALL, **flags)
@@ -188,27 +183,27 @@ def test_a_disk_with_no_room_is_refused_before_the_first_step(tmp_path: Path) ->
     assert "step 1/" not in result.stdout
 
 
-def test_the_model_is_written_though_the_last_checkpoint_cannot_be(job: Job) -> None:
+def test_the_model_is_written_though_the_last_checkpoint_cannot_be(job):
     with job.held_in_training(output=job.output) as process:
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2**22, 2**22))
     assert "rank-00000-of-00001.safetensors: File too large" in job.outcome(process, 1)
     assert (job.output / "model/model.safetensors").exists()
 
 
-def start_in_own_folders(job: Job, **flags: object) -> list[Process]:
+def start_in_own_folders(job, **flags):
     (job.folder / "second").mkdir(exist_ok=True)
     outputs = [job.output, job.folder / "second/run"]
     return [job.start_rank(rank, of=2, output=outputs[rank], **flags) for rank in range(2)]
 
 
-def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(job: Job) -> None:
+def test_ranks_that_do_not_share_the_output_are_refused_at_the_start(job):
     (job.folder / "second/run").mkdir(parents=True)
     ranks = start_in_own_folders(job, timeout=6)
     job.assert_all_fail(ranks, "all ranks must share the --output folder")
     assert job.losses() == []
 
 
-def test_a_rank_may_see_the_output_late(job: Job, tmp_path: Path) -> None:
+def test_a_rank_may_see_the_output_late(job, tmp_path):
     ranks = start_in_own_folders(job)
     wait_until(lambda: any(tmp_path.glob("run/.stepfuse-probe-*")), "rank 0's file")
     (tmp_path / "second/run").symlink_to(job.output)
@@ -217,7 +212,7 @@ def test_a_rank_may_see_the_output_late(job: Job, tmp_path: Path) -> None:
     assert sorted(path.name for path in job.output.iterdir()) == ["checkpoints", "model"]
 
 
-def test_a_ranks_stale_view_gets_no_checkpoint_renamed(job: Job, output: Path) -> None:
+def test_a_ranks_stale_view_gets_no_checkpoint_renamed(job, output):
     stale = Path(shutil.copytree(output, job.folder / "second/run"))
     shutil.rmtree(checkpoint(stale, 6))
     before = contents_of(output)
@@ -228,9 +223,7 @@ def test_a_ranks_stale_view_gets_no_checkpoint_renamed(job: Job, output: Path) -
 
 
 @pytest.mark.parametrize(("ranks", "lr"), [(1, 1e5), (2, 1e5), (1, 30)])
-def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
-    job: Job, device: str, ranks: int, lr: float
-) -> None:
+def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(job, device, ranks, lr):
     """At the lower rate the loss stays finite."""
     flags = {"output": job.output, "ranks": ranks, "save_every": 1, "keep_checkpoints": 1}
     job.outcome(job.start(steps=4, **flags), 0)
@@ -243,7 +236,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
 
 
 @pytest.mark.parametrize(("steps", "lr"), [(300, 1e5), (3, 1e5), (30, 10), (10, 0.5), (1, 1e9)])
-def test_a_new_run_that_diverges_exports_nothing(tmp_path: Path, steps: int, lr: float) -> None:
+def test_a_new_run_that_diverges_exports_nothing(tmp_path, steps, lr):
     flags = {"steps": steps, "lr": lr, "save_every": 1, "weight_decay": 1e9 if steps == 1 else 0.1}
     assert "training has diverged" in refusal(output=tmp_path, **SMALL, **flags)
     assert not (tmp_path / "model").exists()
@@ -251,14 +244,14 @@ def test_a_new_run_that_diverges_exports_nothing(tmp_path: Path, steps: int, lr:
         assert read_state(folder)["weights/lm_head.weight"].abs().max() < 1
 
 
-def test_a_run_with_no_trained_token_exports_nothing(tmp_path: Path) -> None:
+def test_a_run_with_no_trained_token_exports_nothing(tmp_path):
     (tmp_path / "text").write_text("a" * 99)
     flags = {"data": tmp_path / "text", "ignore_token": ord("a"), "output": tmp_path}
     assert "no step had a token to train on" in refusal(**SMALL, **flags)
     assert not (tmp_path / "model").exists()
 
 
-def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path: Path) -> None:
+def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path):
     with (tmp_path / "log").open("w") as log:
         command = command_line(steps=2, metrics="/dev/stdout", **SMALL)
         subprocess.run(command, stdout=log, check=True)
@@ -267,7 +260,7 @@ def test_metrics_may_go_to_a_log_that_is_a_file(tmp_path: Path) -> None:
     assert text.count('{"step":') == 2
 
 
-def test_a_resume_takes_a_new_interval_in_place_of_the_clock(tmp_path: Path) -> None:
+def test_a_resume_takes_a_new_interval_in_place_of_the_clock(tmp_path):
     train(tmp_path, steps=1, **SMALL)
     log = succeed(output=tmp_path, resume=True, steps=4, save_every=2, **SMALL)
     assert "a checkpoint every 2 steps, at the end" in summary_row(log, "output")

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from jobs import Job, Process, mpirun, torchrun, wait_until
+from jobs import mpirun, torchrun, wait_until
 from trainer_cli import SMALL, read_metrics, succeed
 
 
 @cache
-def losses_of_one_rank(device: str, batch_size: int) -> list[float]:
+def losses_of_one_rank(device, batch_size):
     flags = SMALL | {"device": device, "batch_size": batch_size}
     succeed(dtype="fp32", steps=3, metrics="alone.jsonl", **flags)
     return [step["loss"] for step in read_metrics(Path("alone.jsonl"))]
 
 
-def assert_train_as_one_rank(job: Job, *processes: Process, ranks: int | None = None) -> str:
+def assert_train_as_one_rank(job, *processes, ranks=None):
     """Returns what they printed. Each process is a rank, unless `ranks` gives their number."""
     log = "".join(job.outcome(process, 0) for process in processes)
     assert not job.processes()
@@ -31,20 +31,20 @@ def assert_train_as_one_rank(job: Job, *processes: Process, ranks: int | None = 
     return log
 
 
-def test_ranks_flag(job: Job, device: str) -> None:
+def test_ranks_flag(job, device):
     log = assert_train_as_one_rank(job, job.start(ranks=2), ranks=2)
     assert log.count("trained 3 steps") == 1
 
 
-def test_torchrun(job: Job, device: str) -> None:
+def test_torchrun(job, device):
     assert_train_as_one_rank(job, job.start(torchrun(2)), ranks=2)
 
 
-def test_mpirun_needs_no_address(job: Job) -> None:
+def test_mpirun_needs_no_address(job):
     assert_train_as_one_rank(job, job.start(mpirun("-n", "3")), ranks=3)
 
 
-def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
+def test_an_mpi_library_that_cannot_be_used_is_named(job):
     (job.folder / "libmpi.so.40").write_text("not a library")
     variables = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
     variables["LD_LIBRARY_PATH"] = f"{job.folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
@@ -61,7 +61,7 @@ def test_an_mpi_library_that_cannot_be_used_is_named(job: Job) -> None:
         ("PMI_RANK", "PMI_SIZE"),
     ],
 )
-def test_srun_and_mpich_variables(job: Job, rank_name: str, count_name: str) -> None:
+def test_srun_and_mpich_variables(job, rank_name, count_name):
     shared = {count_name: "3", "MASTER_ADDR": "localhost", "MASTER_PORT": str(job.port - 1)}
     ranks = [job.start(variables=shared | {rank_name: rank}) for rank in "210"]
     assert_train_as_one_rank(job, *ranks)
@@ -80,9 +80,7 @@ IN_A_TERMINAL = [
 @pytest.mark.parametrize(
     ("variables", "ranks"), [(BATCH_SCRIPT, None), *((SRUN_SHELL, n) for n in (None, 1, 2, 4))]
 )
-def test_a_batch_script_or_an_srun_shell_is_not_a_rank(
-    job: Job, variables: dict[str, str], ranks: int | None
-) -> None:
+def test_a_batch_script_or_an_srun_shell_is_not_a_rank(job, variables, ranks):
     process = job.start(variables=variables, **({"ranks": ranks} if ranks else {}))
     assert_train_as_one_rank(job, process, ranks=ranks)
 
@@ -97,12 +95,12 @@ def test_a_batch_script_or_an_srun_shell_is_not_a_rank(
     ],
     ids=["pmi2", "pmix", "address", "salloc"],
 )
-def test_other_slurm_shells_are_not_ranks(job: Job, variables: dict[str, str]) -> None:
+def test_other_slurm_shells_are_not_ranks(job, variables):
     assert_train_as_one_rank(job, job.start(IN_A_TERMINAL, variables))
 
 
 @pytest.mark.parametrize("by_flag", [False, True])
-def test_srun_in_an_srun_shell_starts_ranks(job: Job, by_flag: bool) -> None:
+def test_srun_in_an_srun_shell_starts_ranks(job, by_flag):
     step = SRUN_SHELL | {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {} if by_flag else {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port - 1)}
     flags = {"rendezvous": f"127.0.0.1:{job.port}"} if by_flag else {}
@@ -110,7 +108,7 @@ def test_srun_in_an_srun_shell_starts_ranks(job: Job, by_flag: bool) -> None:
     assert_train_as_one_rank(job, *ranks)
 
 
-def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job: Job) -> None:
+def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job):
     as_the_task = [*IN_A_TERMINAL, "sh", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "sh"]
     assert "4 ranks need --rendezvous" in job.outcome(job.start(as_the_task, SRUN_SHELL), 1)
 
@@ -125,10 +123,8 @@ def test_the_task_that_srun_starts_in_a_terminal_is_a_rank(job: Job) -> None:
         ("PMI_RANK", "PMI_SIZE", "PMI_JOBID"),
     ],
 )
-def test_a_rank_of_another_job_is_turned_away(
-    job: Job, rank_name: str, count_name: str, id_name: str
-) -> None:
-    def start(rank: str, job_id: str) -> Process:
+def test_a_rank_of_another_job_is_turned_away(job, rank_name, count_name, id_name):
+    def start(rank, job_id):
         variables = {rank_name: rank, count_name: "2", id_name: job_id}
         return job.start(variables=variables, rendezvous=f"127.0.0.1:{job.port}")
 
@@ -140,32 +136,30 @@ def test_a_rank_of_another_job_is_turned_away(
 @pytest.mark.parametrize(
     ("shared", "slurm_jobs"), [({}, ["7", ""]), ({"STEPFUSE_JOB_ID": "ours"}, ["7", "8"])]
 )
-def test_a_job_may_reach_beyond_one_of_slurms(
-    job: Job, shared: dict[str, str], slurm_jobs: list[str]
-) -> None:
+def test_a_job_may_reach_beyond_one_of_slurms(job, shared, slurm_jobs):
     shared = shared | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"MASTER_PORT": str(job.port - 1)}
     own = [{"RANK": str(rank), "SLURM_JOB_ID": name} for rank, name in enumerate(slurm_jobs)]
     assert_train_as_one_rank(job, *[job.start(variables=shared | variables) for variables in own])
 
 
-def test_rank_zero_listens_only_at_the_address_named(job: Job) -> None:
+def test_rank_zero_listens_only_at_the_address_named(job):
     variables = {"RANK": "0", "WORLD_SIZE": "2"}
     job.start(variables=variables, rendezvous=f"127.0.0.2:{job.port}")
     wait_until(job.listening_hosts, "rank 0 to listen")
     assert job.listening_hosts() == {"127.0.0.2"}
 
 
-def test_ranks_on_one_machine_listen_only_on_loopback(job: Job, device: str) -> None:
+def test_ranks_on_one_machine_listen_only_on_loopback(job, device):
     job.start_training(ranks=2)
     assert [host for host in job.listening_hosts() if not ip_address(host).is_loopback] == []
 
 
-def test_stray_connections_are_ignored(job: Job) -> None:
+def test_stray_connections_are_ignored(job):
     first = job.start_rank(0, of=2)
     with ExitStack() as strays:
 
-        def connect(words: bytes = b"") -> bool:
+        def connect(words=b""):
             with suppress(ConnectionRefusedError):
                 stray = strays.enter_context(socket.create_connection(("127.0.0.1", job.port)))
                 stray.sendall(words)
@@ -180,7 +174,7 @@ def test_stray_connections_are_ignored(job: Job) -> None:
         assert_train_as_one_rank(job, job.start_rank(1, of=2), first)
 
 
-def test_a_rank_cannot_join_twice(job: Job) -> None:
+def test_a_rank_cannot_join_twice(job):
     job.start_rank(0, of=3)
     twins = [job.start_rank(1, of=3), job.start_rank(1, of=3)]
     wait_until(lambda: any(twin.poll() is not None for twin in twins), "a refusal")
@@ -191,12 +185,12 @@ def test_a_rank_cannot_join_twice(job: Job) -> None:
 @pytest.mark.parametrize(
     "address", ["localhost", "localhost:", ":80", "localhost:0", "[::1]:65536"]
 )
-def test_bad_address(job: Job, address: str) -> None:
+def test_bad_address(job, address):
     log = job.outcome(job.start(ranks=2, rendezvous=address), 1, 2)
     assert log.count("HOST:PORT") == 1
 
 
-def test_port_in_use(job: Job) -> None:
+def test_port_in_use(job):
     with socket.create_server(("127.0.0.1", job.port)):
         log = job.outcome(job.start_rank(0, of=2), 1)
     assert f"cannot listen at 127.0.0.1:{job.port}" in log
@@ -213,5 +207,5 @@ def test_port_in_use(job: Job) -> None:
         ({"WORLD_SIZE": "2", "RANK": "0", "MASTER_PORT": "65535"}, "MASTER_PORT=65535"),
     ],
 )
-def test_bad_variables(job: Job, variables: dict[str, str], complaint: str) -> None:
+def test_bad_variables(job, variables, complaint):
     assert complaint in job.outcome(job.start(variables=variables, ranks=2), 1)

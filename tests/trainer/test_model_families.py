@@ -1,14 +1,11 @@
 """Qwen2 and Llama checkpoints against transformers."""
 
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 
 from comparisons import (
-    Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_gradients_match,
     assert_identical,
@@ -17,7 +14,7 @@ from comparisons import (
 )
 from documents import PackedProblem
 from reference_model import Problem, altered_copy, edit_config, load_export, random_model
-from trainer_cli import Run, divided, placed, refusal, train, train_in_two_parts
+from trainer_cli import divided, placed, refusal, train, train_in_two_parts
 
 # The original length is short, so that every band of frequencies matters within a sequence.
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -34,15 +31,13 @@ SCALINGS = {
 THETA = 5e4
 ONE_STEP = {"device": "cpu", "steps": 1, "validate_every": 0}
 
-Family = Callable[..., Problem]
-
 
 @pytest.fixture(scope="session")
-def family(tmp_path_factory: pytest.TempPathFactory) -> Family:
+def family(tmp_path_factory):
     """As in most such checkpoints, config.json has no head_dim, which is hidden / heads."""
 
     @cache
-    def make(model_type: str, scaling: str = "default", tied: bool = False) -> Problem:
+    def make(model_type, scaling="default", tied=False):
         rope = SCALINGS[scaling] | {"rope_theta": THETA}
         shape = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 256}
         model = random_model(tied, model_type, rope_parameters=rope, **shape)
@@ -54,7 +49,7 @@ def family(tmp_path_factory: pytest.TempPathFactory) -> Family:
     return make
 
 
-def assert_export_is_the_model(problem: Problem, run: Run) -> None:
+def assert_export_is_the_model(problem, run):
     model = load_export(run)
     assert type(model) is type(problem.model)
     assert model.config.architectures == [type(model).__name__]
@@ -75,8 +70,8 @@ def assert_export_is_the_model(problem: Problem, run: Run) -> None:
     ids=str,
 )
 def test_training_matches_transformers_which_loads_the_export(
-    solve: Solve, family: Family, device: str, kind: tuple[str, str, bool], grad_accum: int
-) -> None:
+    solve, family, device, kind, grad_accum
+):
     problem = family(*kind)
     run = solve(problem, **divided(4, device, grad_accum=grad_accum), poison_memory=True)
     assert_matches(run, problem.reference)
@@ -84,9 +79,7 @@ def test_training_matches_transformers_which_loads_the_export(
 
 
 @pytest.mark.parametrize("kind", [("qwen2", "default", False), ("llama", "llama3", True)], ids=str)
-def test_two_ranks_and_a_resume_match_transformers(
-    family: Family, device: str, kind: tuple[str, str, bool]
-) -> None:
+def test_two_ranks_and_a_resume_match_transformers(family, device, kind):
     problem = family(*kind)
     changes = placed(device, 2) | {"batch_size": 1, "grad_accum": 2, "recompute": "all"}
     run = train_in_two_parts(3, **problem.flags | changes)
@@ -95,9 +88,7 @@ def test_two_ranks_and_a_resume_match_transformers(
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "llama"])
-def test_every_gradient_matches_on_packed_documents(
-    tmp_path: Path, solve: Solve, device: str, model_type: str
-) -> None:
+def test_every_gradient_matches_on_packed_documents(tmp_path, solve, device, model_type):
     """Adam hides a gradient's scale, so the trained weights alone would not show a wrong one."""
     rope = SCALINGS["llama3"] | {"rope_theta": THETA}
     problem = PackedProblem(tmp_path, random_model(False, model_type, rope_parameters=rope))
@@ -110,9 +101,7 @@ def test_every_gradient_matches_on_packed_documents(
 
 
 @pytest.mark.parametrize("scaling", [name for name in SCALINGS if name != "default"])
-def test_rope_scaling_is_read_as_older_transformers_wrote_it(
-    tmp_path: Path, family: Family, scaling: str
-) -> None:
+def test_rope_scaling_is_read_as_older_transformers_wrote_it(tmp_path, family, scaling):
     problem = family("llama", scaling)
     older = dict(SCALINGS[scaling])
     if scaling != "llama3":
@@ -129,7 +118,7 @@ def test_rope_scaling_is_read_as_older_transformers_wrote_it(
     assert_export_is_the_model(problem, run)
 
 
-def test_a_resume_with_other_scaling_is_refused(tmp_path: Path, family: Family) -> None:
+def test_a_resume_with_other_scaling_is_refused(tmp_path, family):
     flags = family("llama", "linear").flags | ONE_STEP | {"save_every": 1}
     train(tmp_path, **flags)
     other = {"model": family("llama", "yarn").flags["model"], "output": tmp_path}
@@ -156,16 +145,12 @@ def test_a_resume_with_other_scaling_is_refused(tmp_path: Path, family: Family) 
         ("llama", {"model_type": "qwen2"}, "_proj.bias is missing"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(
-    tmp_path: Path, family: Family, model_type: str, change: dict[str, object], name: str
-) -> None:
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, family, model_type, change, name):
     folder = altered_copy(family(model_type, "default", False), tmp_path / "model", **change)
     assert name in refusal(model=folder, device="cpu", dry_run=True).replace(str(tmp_path), "")
 
 
-def test_options_that_change_nothing_are_accepted(
-    tmp_path: Path, solve: Solve, family: Family
-) -> None:
+def test_options_that_change_nothing_are_accepted(tmp_path, solve, family):
     """Qwen2.5's own config.json names a window that it does not use."""
     problem = family("qwen2", "default", False)
     idle = {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 1}

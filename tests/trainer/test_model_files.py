@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from comparisons import Solve, assert_same_bits
-from reference_model import Problem, add_tensors, altered_copy, load_export, weights_of
+from comparisons import assert_same_bits
+from reference_model import add_tensors, altered_copy, load_export, weights_of
 from trainer_cli import refusal, succeed, train, train_in_two_parts
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -31,7 +30,7 @@ COMPANIONS = [
 ]
 
 
-def test_transformers_loads_the_export(solve: Solve, problem: Problem, device: str) -> None:
+def test_transformers_loads_the_export(solve, problem, device):
     run = solve(problem, device=device)
     model = load_export(run)
     assert weights_of(model).keys() == run.weights.keys() == weights_of(problem.model).keys()
@@ -39,7 +38,7 @@ def test_transformers_loads_the_export(solve: Solve, problem: Problem, device: s
     assert problem.loss(model, 0).item() == pytest.approx(resumed.losses[0], rel=1e-5)
 
 
-def test_a_preset_exports_the_model_that_it_trained(tmp_path: Path) -> None:
+def test_a_preset_exports_the_model_that_it_trained(tmp_path):
     text = bytes(range(33, 98))
     (tmp_path / "text").write_bytes(text)
     flags = {"model": "tiny", "device": "cpu", "data": tmp_path / "text", "seq_len": 64}
@@ -56,9 +55,7 @@ def test_a_preset_exports_the_model_that_it_trained(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_a_model_in_many_files_loads_exactly(
-    untied: Problem, tmp_path: Path, stored: torch.dtype
-) -> None:
+def test_a_model_in_many_files_loads_exactly(untied, tmp_path, stored):
     model = copy.deepcopy(untied.model).to(stored)
     model.save_pretrained(tmp_path / "model", max_shard_size="200KB")
     shards = sorted((tmp_path / "model").glob("*.safetensors"))
@@ -73,7 +70,7 @@ def test_a_model_in_many_files_loads_exactly(
     assert f"{shards[1]}: No such file" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_its_head_too(model_folder: Path, tied: Problem) -> None:
+def test_a_tied_model_may_store_its_head_too(model_folder, tied):
     table = weights_of(tied.model)[EMBEDDING]
     flags = tied.flags | {"model": model_folder, "device": "cpu", "steps": 1}
 
@@ -86,7 +83,7 @@ def test_a_tied_model_may_store_its_head_too(model_folder: Path, tied: Problem) 
     assert f"{HEAD} differs from {EMBEDDING}" in refusal(**flags)
 
 
-def test_a_tied_model_may_store_only_its_head(model_folder: Path, tied: Problem) -> None:
+def test_a_tied_model_may_store_only_its_head(model_folder, tied):
     save_model(tied.model, str(model_folder / "model.safetensors"))
     assert EMBEDDING not in load_file(model_folder / "model.safetensors")
     run = train(model=model_folder, device="cpu", seq_len=8, steps=0)
@@ -94,7 +91,7 @@ def test_a_tied_model_may_store_only_its_head(model_folder: Path, tied: Problem)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_metrics_never_overwrite_the_model(model_folder: Path, name: str) -> None:
+def test_metrics_never_overwrite_the_model(model_folder, name):
     flags = {"model": model_folder, "device": "cpu", "seq_len": 8, "steps": 0}
     assert f"would overwrite {model_folder / name}" in refusal(metrics=model_folder / name, **flags)
     succeed(**flags)
@@ -111,13 +108,11 @@ def test_metrics_never_overwrite_the_model(model_folder: Path, name: str) -> Non
         ({"attention_bias": True}, "attention_bias is true, which is not supported"),
     ],
 )
-def test_a_mismatched_config_is_refused(
-    tied: Problem, tmp_path: Path, change: dict[str, object], message: str
-) -> None:
+def test_a_mismatched_config_is_refused(tied, tmp_path, change, message):
     assert message in refusal(model=altered_copy(tied, tmp_path / "model", **change))
 
 
-def test_missing_and_damaged_files_are_named(model_folder: Path) -> None:
+def test_missing_and_damaged_files_are_named(model_folder):
     weights = model_folder / "model.safetensors"
     whole = weights.read_bytes()
     weights.write_bytes(whole[:-1000] + b"\r" + whole[-1000:])
@@ -134,9 +129,7 @@ def test_missing_and_damaged_files_are_named(model_folder: Path) -> None:
     ("name", "mebibytes", "limit"),
     [("config.json", 90, "1.00 MiB"), ("tokenizer.json", 129, "128.00 MiB")],
 )
-def test_a_huge_file_is_refused_with_its_limit(
-    model_folder: Path, name: str, mebibytes: int, limit: str
-) -> None:
+def test_a_huge_file_is_refused_with_its_limit(model_folder, name, mebibytes, limit):
     path = model_folder / name
     path.touch()
     os.truncate(path, mebibytes * 2**20)
@@ -145,7 +138,7 @@ def test_a_huge_file_is_refused_with_its_limit(
     assert limit in message
 
 
-def test_a_run_is_replaced_only_on_request(tmp_path: Path) -> None:
+def test_a_run_is_replaced_only_on_request(tmp_path):
     flags = {"model": "tiny", "device": "cpu", "steps": 0, "output": tmp_path}
     weights = tmp_path / "model/model.safetensors"
     succeed(**flags)
@@ -163,9 +156,7 @@ def test_a_run_is_replaced_only_on_request(tmp_path: Path) -> None:
     assert left == ["model", "model/config.json", "model/model.safetensors"]
 
 
-def test_a_gradient_that_is_not_finite_skips_its_update(
-    untied: Problem, tmp_path: Path, device: str
-) -> None:
+def test_a_gradient_that_is_not_finite_skips_its_update(untied, tmp_path, device):
     """Only the first of two batches looks up the row of NaN."""
     folder = altered_copy(untied, tmp_path / "model")
     table = weights_of(untied.model)[EMBEDDING].clone()
@@ -188,8 +179,8 @@ def test_a_gradient_that_is_not_finite_skips_its_update(
 
 @pytest.mark.parametrize("linked", [False, True], ids=["files", "links"])
 def test_the_export_carries_the_tokenizer_and_generation_config(
-    model_folder: Path, tied: Problem, tmp_path: Path, linked: bool
-) -> None:
+    model_folder, tied, tmp_path, linked
+):
     """In the hub's cache, each file is a relative link to a blob."""
     (model_folder / "additional_chat_templates").mkdir()
     for name in [*COMPANIONS, "README.md", "pytorch_model.bin"]:
@@ -210,13 +201,13 @@ def test_the_export_carries_the_tokenizer_and_generation_config(
 
 
 @pytest.mark.parametrize("flag", ["data", "validation_data"])
-def test_text_is_refused_for_a_model_with_a_tokenizer(model_folder: Path, flag: str) -> None:
+def test_text_is_refused_for_a_model_with_a_tokenizer(model_folder, flag):
     (model_folder / "tokenizer.json").write_text("{}")
     Path("chats.jsonl").write_text('{"text": "a few words"}\n')
     assert "stepfuse-prepare" in refusal(model=model_folder, seq_len=8, **{flag: "chats.jsonl"})
 
 
-def test_an_export_can_replace_its_own_source(tied: Problem, tmp_path: Path) -> None:
+def test_an_export_can_replace_its_own_source(tied, tmp_path):
     (altered_copy(tied, tmp_path / "base") / "tokenizer.json").write_text("{}")
     flags = tied.flags | {"device": "cpu", "steps": 1}
     first = train(tmp_path, **flags | {"model": tmp_path / "base"})
@@ -234,9 +225,7 @@ def test_an_export_can_replace_its_own_source(tied: Problem, tmp_path: Path) -> 
         pytest.param(lambda text: text.replace("{", '{"note": "café",', 1), id="extra-key"),
     ],
 )
-def test_a_config_is_read_as_people_save_it(
-    model_folder: Path, solve: Solve, tied: Problem, save: Callable[[str], str]
-) -> None:
+def test_a_config_is_read_as_people_save_it(model_folder, solve, tied, save):
     config = model_folder / "config.json"
     config.write_bytes(save(json.dumps(json.loads(config.read_text()), indent=2)).encode())
     flags = {"device": "cpu", "seq_len": 16, "steps": 1}
@@ -253,9 +242,7 @@ def test_a_config_is_read_as_people_save_it(
         ('{\n"a": 1,\n"b": ', "unexpected end of input"),
     ],
 )
-def test_a_broken_config_gets_its_file_line_and_cause(
-    tmp_path: Path, text: str, cause: str
-) -> None:
+def test_a_broken_config_gets_its_file_line_and_cause(tmp_path, text, cause):
     (tmp_path / "config.json").write_bytes(text.encode())
     message = refusal(model=tmp_path)
     assert str(tmp_path / "config.json") in message

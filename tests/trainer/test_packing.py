@@ -1,12 +1,10 @@
 """Documents that share a sequence must train as if each were alone."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
 
 from comparisons import (
-    Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_follows,
     assert_gpu_attention_is_fused,
@@ -24,28 +22,26 @@ from documents import (
     token_losses,
     write_documents,
 )
-from reference_model import SEQUENCES_PER_STEP, Problem, random_model
-from trainer_cli import Run, divided, placed, sequences_per_epoch, summary_row, train
+from reference_model import SEQUENCES_PER_STEP, random_model
+from trainer_cli import divided, placed, sequences_per_epoch, summary_row, train
 
 # They fill a sequence of 64. The second is in the middle both by order and by length.
 NEIGHBOURS = random_documents([36, 21, 10])
 (STRANGER,) = random_documents([21], seed=1)
 SEQ_LEN = 64
 
-Measure = Callable[[list[Document], int], Run]
-
 
 @pytest.fixture(params=["fp32", "bf16"])
-def dtype(request: pytest.FixtureRequest) -> str:
+def dtype(request):
     return str(request.param)
 
 
 @pytest.fixture
-def measure(untied: Problem, device: str, dtype: str) -> Measure:
+def measure(untied, device, dtype):
     """Takes steps of one sequence each, in the file's order, and updates nothing."""
     flags = {"device": device, "dtype": dtype, "seq_len": SEQ_LEN, "batch_size": 1, "lr": 0}
 
-    def run(documents: list[Document], steps: int) -> Run:
+    def run(documents, steps):
         data = write_documents(Path("tokens.bin"), documents)
         changes = {"data": data, "steps": steps, "poison_memory": True}
         return train(**untied.flags | flags | changes)
@@ -58,8 +54,8 @@ def measure(untied: Problem, device: str, dtype: str) -> Measure:
     [(1, 1, "auto"), (1, 1, "all"), (1, 2, "mlp"), (1, 4, "none"), (2, 1, "auto"), (2, 2, "all")],
 )
 def test_fp32_matches_transformers_on_each_document_alone(
-    solve: Solve, packed: PackedProblem, device: str, ranks: int, grad_accum: int, recompute: str
-) -> None:
+    solve, packed, device, ranks, grad_accum, recompute
+):
     flags = divided(SEQUENCES_PER_STEP, device, ranks, grad_accum)
     run = solve(packed, **flags, recompute=recompute, poison_memory=True)
     assert sequences_per_epoch(run.log) == SEQUENCES_PER_STEP
@@ -77,23 +73,15 @@ def test_fp32_matches_transformers_on_each_document_alone(
     ],
 )
 def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
-    tmp_path: Path,
-    solve: Solve,
-    device: str,
-    head_dim: int,
-    kv_heads: int,
-    seq_len: int,
-    batch_size: int,
-    lengths: Sequence[int],
-    deterministic: bool,
-) -> None:
+    tmp_path, solve, device, head_dim, kv_heads, seq_len, batch_size, lengths, deterministic
+):
     if deterministic and device == "cpu":
         pytest.skip("the flag changes only cuDNN's attention")
     model = random_model(tied=False, head_dim=head_dim, num_key_value_heads=kv_heads)
     problem = PackedProblem(tmp_path, model, lengths)
     problem.reference = problem.train_in_pytorch(model.dtype, steps=1)
 
-    def solve_and_check(problem: Problem, **changes: object) -> Run:
+    def solve_and_check(problem, **changes):
         run = solve(problem, **changes)
         assert sequences_per_epoch(run.log) == batch_size
         assert_gpu_attention_is_fused(run, device)
@@ -106,9 +94,7 @@ def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
     assert_as_close_as_pytorchs_bf16(gradients, problem)
 
 
-def test_bf16_follows_fp32_and_recompute_changes_no_bit(
-    solve: Solve, packed: PackedProblem, device: str
-) -> None:
+def test_bf16_follows_fp32_and_recompute_changes_no_bit(solve, packed, device):
     """From one micro-batch to the next, the documents' number and bounds change."""
     flags = {"device": device, "dtype": "bf16", "deterministic": True}
     flags |= {"batch_size": 2, "grad_accum": 2}
@@ -119,13 +105,13 @@ def test_bf16_follows_fp32_and_recompute_changes_no_bit(
 
 @pytest.mark.parametrize("watched", [0, 2], ids=["before", "after"])
 def test_changing_a_document_leaves_its_neighbours_token_losses_unchanged(
-    measure: Measure, untied: Problem, device: str, dtype: str, watched: int
-) -> None:
+    measure, untied, device, dtype, watched
+):
     """Each step trains on one of the neighbour's tokens, and the last trains on them all."""
     positions = range(1, len(NEIGHBOURS[watched].ids))
     choices = [*([position] for position in positions), positions]
 
-    def losses_beside(middle: Document) -> list[float]:
+    def losses_beside(middle):
         documents = [
             document.trained_at(*(choice if index == watched else []))
             for choice in choices
@@ -146,7 +132,7 @@ def test_changing_a_document_leaves_its_neighbours_token_losses_unchanged(
         assert sorted(losses) == pytest.approx(sorted(expected), rel=1e-5)
 
 
-def test_the_same_change_within_one_document_does_show(measure: Measure) -> None:
+def test_the_same_change_within_one_document_does_show(measure):
     """The control for the test above."""
     before, middle, after = NEIGHBOURS
     joined = [
@@ -158,9 +144,7 @@ def test_the_same_change_within_one_document_does_show(measure: Measure) -> None
 
 
 @pytest.mark.parametrize(("ranks", "grad_accum"), [(1, 2), (2, 1)], ids=["micro-batch", "rank"])
-def test_a_share_with_no_trained_token_adds_nothing(
-    tmp_path: Path, device: str, ranks: int, grad_accum: int
-) -> None:
+def test_a_share_with_no_trained_token_adds_nothing(tmp_path, device, ranks, grad_accum):
     """Shuffling puts the untrained sequence now first and now last."""
     problem = PackedProblem(tmp_path, random_model(tied=True), lengths=[100, 90])
     problem.documents[0] = problem.documents[0].trained_at()
@@ -170,7 +154,7 @@ def test_a_share_with_no_trained_token_adds_nothing(
     assert_matches(run, problem.reference)
 
 
-def test_a_step_with_no_trained_token_has_no_gradient(measure: Measure) -> None:
+def test_a_step_with_no_trained_token_has_no_gradient(measure):
     """The only bit that is set in the second document is its first token's, which is ignored."""
     first, second, third = random_documents([65, 65, 65])
     run = measure([first, second.trained_at(0), third], 3)
@@ -179,7 +163,7 @@ def test_a_step_with_no_trained_token_has_no_gradient(measure: Measure) -> None:
     assert not any(step["skipped"] for step in run.metrics)
 
 
-def test_long_texts_are_cut_and_lose_no_target(tmp_path: Path, untied: Problem) -> None:
+def test_long_texts_are_cut_and_lose_no_target(tmp_path, untied):
     seq_len = 32
     documents = random_documents([33, 34, 65, 5, 110], trained_share=1)
     pieces = [

@@ -4,7 +4,6 @@ import pytest
 
 from comparisons import (
     BF16_ROUNDING,
-    Solve,
     assert_as_close_as_pytorchs_bf16,
     assert_follows,
     assert_gpu_attention_is_fused,
@@ -13,11 +12,11 @@ from comparisons import (
     assert_matches,
     first_gradients,
 )
-from reference_model import LEARNING_RATES, MAX_GRAD_NORM, Problem
-from trainer_cli import Flags, summary_row, train
+from reference_model import LEARNING_RATES, MAX_GRAD_NORM
+from trainer_cli import summary_row, train
 
 
-def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) -> None:
+def test_fp32_matches_transformers(solve, problem, device):
     run = solve(problem, device=device)
     assert [step["lr"] for step in run.metrics] == pytest.approx(LEARNING_RATES)
     assert max(run.grad_norms) > MAX_GRAD_NORM
@@ -25,12 +24,12 @@ def test_fp32_matches_transformers(solve: Solve, problem: Problem, device: str) 
 
 
 @pytest.mark.parametrize("problem", ["untied", "tied", "packed"], indirect=True)
-def test_every_fp32_gradient_matches(solve: Solve, problem: Problem, device: str) -> None:
+def test_every_fp32_gradient_matches(solve, problem, device):
     gradients = first_gradients(solve, problem, device=device)
     assert_gradients_match(gradients, problem.reference.first_gradients)
 
 
-def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: str) -> None:
+def test_accumulation_matches_one_batch(solve, problem, device):
     run = solve(problem, device=device, batch_size=1, grad_accum=4, poison_memory=True)
     assert_matches(run, problem.reference)
 
@@ -43,9 +42,7 @@ def test_accumulation_matches_one_batch(solve: Solve, problem: Problem, device: 
         pytest.param({"batch_size": 1, "grad_accum": 4, "grad_accum_dtype": "bf16"}, id="bf16-sum"),
     ],
 )
-def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
-    solve: Solve, tied: Problem, device: str, flags: Flags
-) -> None:
+def test_every_bf16_gradient_is_about_as_close_as_pytorchs(solve, tied, device, flags):
     gradients = first_gradients(
         solve, tied, device=device, dtype="bf16", poison_memory=True, **flags
     )
@@ -53,7 +50,7 @@ def test_every_bf16_gradient_is_about_as_close_as_pytorchs(
 
 
 @pytest.mark.parametrize("state", ["fp32", "bf16"])
-def test_bf16_follows_fp32(solve: Solve, untied: Problem, device: str, state: str) -> None:
+def test_bf16_follows_fp32(solve, untied, device, state):
     run = solve(untied, device=device, dtype="bf16", optimizer_state=state)
     expected = untied.reference
     assert f"optimizer state {state}" in summary_row(run.log, "precision")
@@ -63,7 +60,7 @@ def test_bf16_follows_fp32(solve: Solve, untied: Problem, device: str, state: st
     assert expected.losses[-1] < expected.losses[0] * (1 - 10 * BF16_ROUNDING)
 
 
-def test_bf16_takes_a_length_that_fills_no_tile(solve: Solve, untied: Problem, device: str) -> None:
+def test_bf16_takes_a_length_that_fills_no_tile(solve, untied, device):
     flags = {"seq_len": 77, "batch_size": 3, "steps": 2, "poison_memory": True}
     exact = solve(untied, device="cpu", **flags)
     run = solve(untied, device=device, dtype="bf16", **flags)
@@ -73,9 +70,7 @@ def test_bf16_takes_a_length_that_fills_no_tile(solve: Solve, untied: Problem, d
 @pytest.mark.parametrize(
     ("dtype", "recompute"), [("fp32", "none"), ("fp32", "mlp"), ("fp32", "all"), ("bf16", "all")]
 )
-def test_recompute_and_poisoned_memory_change_no_bit(
-    solve: Solve, tied: Problem, device: str, dtype: str, recompute: str
-) -> None:
+def test_recompute_and_poisoned_memory_change_no_bit(solve, tied, device, dtype, recompute):
     flags = {"device": device, "dtype": dtype, "deterministic": True}
     run = solve(tied, **flags, recompute=recompute, poison_memory=True)
     assert_identical(run, solve(tied, **flags))

@@ -11,10 +11,9 @@ import pytest
 from transformers import GenerationConfig
 
 from documents import Document, random_documents, write_documents
-from jobs import Job
-from reference_model import Problem, add_tensors, altered_copy, random_model, weights_of
+from reference_model import add_tensors, altered_copy, random_model, weights_of
 from saved_state import checkpoint, read_manifest, rewrite_manifest
-from trainer_cli import SMALL, Flags, refusal, succeed, summary_row
+from trainer_cli import SMALL, refusal, succeed, summary_row
 
 END_OF_TEXT, END_OF_TURN, TOOL = 0, 2, 3
 TOKENIZER = {
@@ -26,7 +25,7 @@ TOKENIZER = {
 }
 
 
-def chats(count: int, length: int = 47, end: int = END_OF_TURN) -> list[Document]:
+def chats(count, length=47, end=END_OF_TURN):
     trained = [place >= length - 9 for place in range(length)]
     return [
         Document([*document.ids[:-1], end], trained)
@@ -34,13 +33,13 @@ def chats(count: int, length: int = 47, end: int = END_OF_TURN) -> list[Document
     ]
 
 
-def with_tokenizer(problem: Problem, folder: Path, tokenizer: object = TOKENIZER) -> Path:
+def with_tokenizer(problem, folder, tokenizer=TOKENIZER):
     altered_copy(problem, folder, eos_token_id=END_OF_TEXT)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
 
 
-def prepared_for(model: Path, path: Path, with_vocabulary: bool = True) -> Path:
+def prepared_for(model, path, with_vocabulary=True):
     """Chats, under a header that names the model's tokenizer as docs/token-files.md says."""
     stored = (model / "tokenizer.json").read_bytes()
     tokenizer = json.loads(stored)
@@ -54,7 +53,7 @@ def prepared_for(model: Path, path: Path, with_vocabulary: bool = True) -> Path:
     return path
 
 
-def with_one_weight_changed(problem: Problem, folder: Path) -> Path:
+def with_one_weight_changed(problem, folder):
     name = "model.layers.1.mlp.up_proj.weight"
     weight = weights_of(problem.model)[name].clone()
     weight[77, 7] += 1
@@ -62,14 +61,14 @@ def with_one_weight_changed(problem: Problem, folder: Path) -> Path:
     return folder
 
 
-def test_a_folder_wins_over_the_preset_of_its_name(tied: Problem) -> None:
+def test_a_folder_wins_over_the_preset_of_its_name(tied):
     altered_copy(tied, Path("qwen3-0.6b"))
     log = succeed(model="qwen3-0.6b", device="cpu", dry_run=True)
     assert summary_row(log, "model").endswith("vocabulary 264 (tied), pretrained weights")
     assert "warm-up to 2e-05" in summary_row(log, "schedule")
 
 
-def test_a_preset_never_stands_in_for_a_folder(tied: Problem) -> None:
+def test_a_preset_never_stands_in_for_a_folder(tied):
     Path("qwen3-4b").mkdir()
     assert "a folder here, which has no config.json" in refusal(model="qwen3-4b", dry_run=True)
     altered_copy(tied, Path("Qwen3-0.6B"))
@@ -77,21 +76,21 @@ def test_a_preset_never_stands_in_for_a_folder(tied: Problem) -> None:
     assert "hf download" in refusal(model="Qwen/Qwen3-0.6B")
 
 
-def test_a_presets_own_run_may_have_its_name() -> None:
+def test_a_presets_own_run_may_have_its_name():
     for output in ("tiny", "tiny/first"):
         succeed(output=output, steps=1, **SMALL)
         succeed(output=output, steps=2, resume=True, **SMALL)
     assert "is both a preset" in refusal(output="next", **SMALL)
 
 
-def test_chats_are_not_trained_into_a_presets_random_weights(tied: Problem) -> None:
+def test_chats_are_not_trained_into_a_presets_random_weights(tied):
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"))
     Path("chats.jsonl").write_text('{"text": "a few words"}\n')
     for file in (data, "chats.jsonl"):
         assert "is a preset with random weights" in refusal(model="qwen3-0.6b", data=file)
 
 
-def test_a_folder_is_not_trained_on_noise_and_saved(tied: Problem) -> None:
+def test_a_folder_is_not_trained_on_noise_and_saved(tied):
     flags = SMALL | {"model": tied.flags["model"]}
     assert "--data is missing" in refusal(output="run", **flags)
     assert not Path("run").exists()
@@ -99,7 +98,7 @@ def test_a_folder_is_not_trained_on_noise_and_saved(tied: Problem) -> None:
     succeed(steps=1, **flags)
 
 
-def test_a_folder_with_an_adapter_is_not_trained_without_it(tied: Problem) -> None:
+def test_a_folder_with_an_adapter_is_not_trained_without_it(tied):
     (altered_copy(tied, Path("base")) / "adapter_config.json").write_text("{}")
     assert "PEFT adapter" in refusal(model="base")
 
@@ -115,13 +114,7 @@ def test_a_folder_with_an_adapter_is_not_trained_without_it(tied: Problem) -> No
         (4000, {}, (270, 285), (3, 3)),
     ],
 )
-def test_the_length_follows_the_data(
-    tied: Problem,
-    count: int,
-    flags: Flags,
-    steps: tuple[int, int],
-    epochs: tuple[int, int],
-) -> None:
+def test_the_length_follows_the_data(tied, count, flags, steps, epochs):
     data = write_documents(Path("chats.tokens"), chats(count))
     log = succeed(model=tied.flags["model"], data=data, device="cpu", dry_run=True, **flags)
     pattern = r"(\d+) steps: (\d+) of warm-up .*; ([\d.]+) epochs?"
@@ -131,7 +124,7 @@ def test_the_length_follows_the_data(
     assert epochs[0] <= float(passes) <= epochs[1]
 
 
-def test_a_resume_keeps_the_length_that_followed_the_data(tied: Problem) -> None:
+def test_a_resume_keeps_the_length_that_followed_the_data(tied):
     data = write_documents(Path("chats.tokens"), chats(40))
     flags = {"model": tied.flags["model"], "data": data, "device": "cpu", "output": "run"}
     first = succeed(stop_after=1, **flags)
@@ -140,7 +133,7 @@ def test_a_resume_keeps_the_length_that_followed_the_data(tied: Problem) -> None
         assert summary_row(second, row) == summary_row(first, row)
 
 
-def test_a_resume_is_refused_where_any_byte_of_the_data_differs() -> None:
+def test_a_resume_is_refused_where_any_byte_of_the_data_differs():
     """The byte lies between two of the samples that the manifest's fingerprint takes."""
     text = bytearray(b"abcdefgh" * 2**21)
     Path("text").write_bytes(text)
@@ -152,7 +145,7 @@ def test_a_resume_is_refused_where_any_byte_of_the_data_differs() -> None:
     succeed(data=Path("text").rename("moved"), resume=True, **flags)
 
 
-def test_a_resume_is_refused_with_other_weights_but_not_with_other_files(tied: Problem) -> None:
+def test_a_resume_is_refused_with_other_weights_but_not_with_other_files(tied):
     flags = tied.flags | {"device": "cpu", "output": "run", "steps": 2}
     succeed(stop_after=1, **flags)
     other = with_one_weight_changed(tied, Path("other"))
@@ -161,7 +154,7 @@ def test_a_resume_is_refused_with_other_weights_but_not_with_other_files(tied: P
     succeed(resume=True, **flags | {"model": "sharded"})
 
 
-def test_a_resume_may_name_the_runs_own_export(tied: Problem) -> None:
+def test_a_resume_may_name_the_runs_own_export(tied):
     flags = tied.flags | {"device": "cpu", "output": "run"}
     succeed(**flags | {"steps": 1})
     assert "its model is run/model" in refusal(model="run")
@@ -169,14 +162,14 @@ def test_a_resume_may_name_the_runs_own_export(tied: Problem) -> None:
     succeed(resume=True, **flags | {"steps": 3})
 
 
-def test_ranks_that_differ_only_in_what_they_take_from_a_checkpoint_are_refused(job: Job) -> None:
+def test_ranks_that_differ_only_in_what_they_take_from_a_checkpoint_are_refused(job):
     succeed(output="run", steps=1, lr=0.005, **SMALL)
     flags = [{}, {"lr": 0.001}]
     ranks = [job.start_rank(r, of=2, output="run", resume=True, **flags[r]) for r in range(2)]
     job.assert_all_fail(ranks, r"--lr is 0\.005 on rank 0, but 0\.001 on rank 1")
 
 
-def test_a_resume_is_refused_with_another_tokenizer(tied: Problem) -> None:
+def test_a_resume_is_refused_with_another_tokenizer(tied):
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"))
     flags = {"data": data, "device": "cpu", "output": "run", "seq_len": 64, "steps": 2}
     succeed(model="base", stop_after=1, **flags)
@@ -184,7 +177,7 @@ def test_a_resume_is_refused_with_another_tokenizer(tied: Problem) -> None:
     assert "--resume: the model's tokenizer is" in refusal(model="other", resume=True, **flags)
 
 
-def test_ranks_with_different_weights_are_refused(job: Job, tied: Problem, tmp_path: Path) -> None:
+def test_ranks_with_different_weights_are_refused(job, tied, tmp_path):
     models = [tied.flags["model"], with_one_weight_changed(tied, tmp_path / "other")]
     ranks = [job.start_rank(rank, of=2, model=models[rank]) for rank in range(2)]
     job.assert_all_fail(ranks, "differ: --model is weights with checksum")
@@ -192,9 +185,7 @@ def test_ranks_with_different_weights_are_refused(job: Job, tied: Problem, tmp_p
 
 @pytest.mark.parametrize("flag", ["data", "validation_data"])
 @pytest.mark.parametrize("with_vocabulary", [True, False])
-def test_data_from_another_tokenizer_is_refused(
-    tied: Problem, flag: str, with_vocabulary: bool
-) -> None:
+def test_data_from_another_tokenizer_is_refused(tied, flag, with_vocabulary):
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"), with_vocabulary)
     with_tokenizer(tied, Path("other"), TOKENIZER | {"model": {"vocab": {"é": 5, "b": 4}}})
     flags = {flag: data, "device": "cpu", "dry_run": True}
@@ -202,13 +193,13 @@ def test_data_from_another_tokenizer_is_refused(
     assert f"{data} was prepared with another tokenizer" in refusal(model="other", **flags)
 
 
-def test_a_tokenizer_that_was_saved_again_is_the_same(tied: Problem) -> None:
+def test_a_tokenizer_that_was_saved_again_is_the_same(tied):
     data = prepared_for(with_tokenizer(tied, Path("base")), Path("chats.tokens"))
     Path("base/tokenizer.json").write_text(json.dumps(TOKENIZER, indent=2, sort_keys=True))
     succeed(model="base", data=data, device="cpu", dry_run=True)
 
 
-def test_a_model_that_was_fetched_without_its_tokenizer_is_refused(tied: Problem) -> None:
+def test_a_model_that_was_fetched_without_its_tokenizer_is_refused(tied):
     random_model(tied=True, vocab_size=2048, eos_token_id=1).save_pretrained("base")
     Path("chats.jsonl").write_text('{"text": "a few words"}\n')
     assert "needs its tokenizer" in refusal(model="base", data="chats.jsonl", seq_len=8)
@@ -217,7 +208,7 @@ def test_a_model_that_was_fetched_without_its_tokenizer_is_refused(tied: Problem
 
 
 @pytest.mark.parametrize("split", ["training", "validation"])
-def test_a_chat_is_never_cut(split: str) -> None:
+def test_a_chat_is_never_cut(split):
     text = random_documents([200], trained_share=1, vocab=256)
     short, long = chats(3, length=20) + text, chats(2, length=40) + chats(1, length=50)
     data = write_documents(
@@ -230,7 +221,7 @@ def test_a_chat_is_never_cut(split: str) -> None:
     assert "1 cut" in succeed(**flags | {"seq_len": 49})
 
 
-def test_a_run_that_began_by_cutting_chats_can_still_be_resumed() -> None:
+def test_a_run_that_began_by_cutting_chats_can_still_be_resumed():
     flags = SMALL | {"output": "run", "steps": 2, "seq_len": 64}
     succeed(data=write_documents(Path("tokens"), chats(3)), stop_after=1, **flags)
     folder = checkpoint(Path("run"), 1)
@@ -242,9 +233,7 @@ def test_a_run_that_began_by_cutting_chats_can_still_be_resumed() -> None:
 @pytest.mark.parametrize(
     "generation", [None, {"eos_token_id": END_OF_TEXT}, {"repetition_penalty": 2}]
 )
-def test_the_export_stops_at_the_token_that_ends_a_turn(
-    tied: Problem, generation: dict[str, int] | None
-) -> None:
+def test_the_export_stops_at_the_token_that_ends_a_turn(tied, generation):
     """One truncated reply happens to end with another special token."""
     config = with_tokenizer(tied, Path("base")) / "generation_config.json"
     config.unlink()

@@ -2,20 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from jobs import Job
-from reference_model import Problem, altered_copy
+from reference_model import altered_copy
 from saved_state import checkpoint, checkpoint_names, contents_of
-from trainer_cli import FIXTURES, SMALL, Flags, Run, refusal, succeed, train
+from trainer_cli import FIXTURES, SMALL, refusal, succeed, train
 
 
-def write_files(folder: Path, files: dict[str, bytes]) -> None:
+def write_files(folder, files):
     for name, contents in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(contents)
@@ -33,7 +31,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
     ids=["chats", "another-log", "a-recipe", "binary", "metrics-with-a-note"],
 )
 @pytest.mark.parametrize("mode", ["overwrite", "resume"])
-def test_only_a_metrics_file_is_replaced(output: Path, contents: bytes | None, mode: str) -> None:
+def test_only_a_metrics_file_is_replaced(output, contents, mode):
     path = output / "mine.jsonl"
     path.write_bytes(contents or (output / "metrics.jsonl").read_bytes() + b"This run was best.\n")
     before = contents_of(output)
@@ -51,9 +49,7 @@ def test_only_a_metrics_file_is_replaced(output: Path, contents: bytes | None, m
         pytest.param(lambda text: text.replace(" ", ""), id="compact"),
     ],
 )
-def test_metrics_that_were_saved_again_keep_their_history(
-    finished: Run, output: Path, save: Callable[[str], str]
-) -> None:
+def test_metrics_that_were_saved_again_keep_their_history(finished, output, save):
     path = output / "metrics.jsonl"
     path.write_bytes(save(path.read_text()).encode())
     run = train(output, resume=True, steps=7, **SMALL)
@@ -62,19 +58,19 @@ def test_metrics_that_were_saved_again_keep_their_history(
 
 
 @pytest.mark.parametrize("name", ["model", "checkpoints", "model/config.json"])
-def test_metrics_cannot_take_the_place_of_the_runs_own_files(name: str) -> None:
+def test_metrics_cannot_take_the_place_of_the_runs_own_files(name):
     assert "--metrics lies where" in refusal(output="run", metrics=f"run/{name}", **SMALL)
 
 
 @pytest.mark.parametrize(("flag", "ranks"), [("metrics", 1), ("output", 2)])
-def test_two_runs_cannot_write_to_one_place(job: Job, flag: str, ranks: int) -> None:
+def test_two_runs_cannot_write_to_one_place(job, flag, ranks):
     place = {flag: getattr(job, flag)}
     job.start_training(ranks=ranks, **place)
     assert "another run is writing" in refusal(steps=1, **place, **SMALL)
 
 
 @pytest.mark.parametrize("mode", ["resume", "overwrite"])
-def test_a_users_files_stay_in_the_model_and_in_old_checkpoints(output: Path, mode: str) -> None:
+def test_a_users_files_stay_in_the_model_and_in_old_checkpoints(output, mode):
     mine = {"model/README.md": b"Mine", "model/.git/HEAD": b"main", "model.partial/notes": b"Draft"}
     mine |= {"checkpoints/step-best.partial/notes": b"Keep", "checkpoints/best.pt": b"Another's"}
     write_files(output, mine | {"checkpoints/step-00000004/scores.txt": b"0.9"})
@@ -86,7 +82,7 @@ def test_a_users_files_stay_in_the_model_and_in_old_checkpoints(output: Path, mo
     assert contents_of(output / "checkpoints/step-00000004.kept") == {"scores.txt": b"0.9"}
 
 
-def test_a_file_that_the_user_edited_is_kept_beside_the_new_one(output: Path) -> None:
+def test_a_file_that_the_user_edited_is_kept_beside_the_new_one(output):
     config = output / "model/config.json"
     original = config.read_text()
     for steps, kept in [(7, "config.json.kept"), (8, "config.json.2.kept")]:
@@ -95,9 +91,7 @@ def test_a_file_that_the_user_edited_is_kept_beside_the_new_one(output: Path) ->
         assert (config.read_text(), config.with_name(kept).read_text()) == (original, edited)
 
 
-def test_overwriting_leaves_no_tokenizer_of_the_old_model_in_use(
-    tied: Problem, tmp_path: Path
-) -> None:
+def test_overwriting_leaves_no_tokenizer_of_the_old_model_in_use(tied, tmp_path):
     write_files(altered_copy(tied, tmp_path / "base"), {"chat_template.jinja": b"Exported"})
     flags = SMALL | {"output": tmp_path / "run", "steps": 0}
     succeed(**flags | {"model": tmp_path / "base"})
@@ -107,7 +101,7 @@ def test_overwriting_leaves_no_tokenizer_of_the_old_model_in_use(
     assert files.keys() == {"config.json", "model.safetensors", "tokenizer.json.kept"}
 
 
-def test_a_model_folder_that_is_a_link_stays_one(output: Path, tmp_path: Path) -> None:
+def test_a_model_folder_that_is_a_link_stays_one(output, tmp_path):
     elsewhere = (output / "model").rename(tmp_path / "elsewhere")
     (output / "model").symlink_to(elsewhere)
     before = contents_of(elsewhere)
@@ -120,8 +114,8 @@ def test_a_model_folder_that_is_a_link_stays_one(output: Path, tmp_path: Path) -
 @pytest.mark.parametrize("flags", [{}, {"overwrite": True}], ids=["plain", "overwrite"])
 @pytest.mark.parametrize("other", ["pretrained", "package", "file", "checkpoint"])
 def test_what_no_run_of_ours_wrote_is_never_offered_for_overwriting(
-    tied: Problem, working_folder: Path, other: str, flags: Flags
-) -> None:
+    tied, working_folder, other, flags
+):
     if other == "pretrained":
         altered_copy(tied, Path("model"))
     else:
@@ -134,7 +128,7 @@ def test_what_no_run_of_ours_wrote_is_never_offered_for_overwriting(
     assert contents_of(working_folder) == before
 
 
-def test_weights_that_the_user_saved_over_an_export_are_not_replaced(output: Path) -> None:
+def test_weights_that_the_user_saved_over_an_export_are_not_replaced(output):
     path = output / "model/model.safetensors"
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
@@ -142,7 +136,7 @@ def test_weights_that_the_user_saved_over_an_export_are_not_replaced(output: Pat
     assert "was not written by" in refusal(output=output, resume=True, steps=7, **SMALL)
 
 
-def test_a_model_that_appears_during_the_run_is_not_replaced(job: Job, tied: Problem) -> None:
+def test_a_model_that_appears_during_the_run_is_not_replaced(job, tied):
     with job.held_in_training(output=job.output) as process:
         before = contents_of(altered_copy(tied, job.output / "model"))
     assert f"this run's model is in {job.output}/model.other" in job.outcome(process, 1)
@@ -150,7 +144,7 @@ def test_a_model_that_appears_during_the_run_is_not_replaced(job: Job, tied: Pro
     assert (job.output / "model.other/model.safetensors").exists()
 
 
-def test_overwrite_deletes_nothing_before_its_replacement_is_whole(job: Job, output: Path) -> None:
+def test_overwrite_deletes_nothing_before_its_replacement_is_whole(job, output):
     before = contents_of(output)
     job.start_training(steps_taken=3, output=output, overwrite=True)
     job.kill()
@@ -163,14 +157,14 @@ def test_overwrite_deletes_nothing_before_its_replacement_is_whole(job: Job, out
     assert "after step 4" in succeed(output=output, resume=True, seed=1, **SMALL)
 
 
-def test_an_earlier_damaged_checkpoint_is_not_replaced_by_a_later_one(output: Path) -> None:
+def test_an_earlier_damaged_checkpoint_is_not_replaced_by_a_later_one(output):
     for _ in range(2):
         (checkpoint(output, 6) / "manifest.json").write_text("{")
         succeed(output=output, resume=True, **SMALL)
     assert {"step-00000006.damaged", "step-00000006.2.damaged"} < set(checkpoint_names(output))
 
 
-def test_the_first_releases_export_is_known_as_ours(tmp_path: Path) -> None:
+def test_the_first_releases_export_is_known_as_ours(tmp_path):
     shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path, dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "export-0.1.0", tmp_path / "model")
     flags = {"model": tmp_path / "initial", "data": tmp_path / "text", "device": "cpu"}

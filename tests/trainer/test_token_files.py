@@ -3,7 +3,6 @@
 import json
 import struct
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from documents import (
     starts,
     write_documents,
 )
-from reference_model import Problem, write_token_file
+from reference_model import write_token_file
 from trainer_cli import FIXTURES, read_metrics, refusal, sequences_per_epoch, succeed, train
 
 # Its losses are transformers'. It must never be regenerated.
@@ -28,15 +27,13 @@ TINY = {"model": "tiny", "device": "cpu", "seq_len": 16, "batch_size": 2, "steps
 DOCUMENTS = random_documents([9, 5, 12, 4], vocab=256)
 STARTS = HEADER_BYTES + 4 * 30
 
-Damage = Callable[[bytes], bytes]
 
-
-def overwrite(offset: int, layout: str, value: int) -> Damage:
+def overwrite(offset, layout, value):
     field = struct.pack(layout, value)
     return lambda whole: whole[:offset] + field + whole[offset + len(field) :]
 
 
-def test_format_version_1_is_still_read() -> None:
+def test_format_version_1_is_still_read():
     inputs = {"model": FIXTURES / "checkpoint-v1/initial", "data": VERSION_1 / "tokens.bin"}
     run = train(**TINY | inputs | {"steps": 1, "lr": 0})
     expected = json.loads((VERSION_1 / "losses.json").read_text())
@@ -61,7 +58,7 @@ def test_format_version_1_is_still_read() -> None:
         pytest.param(overwrite(STARTS + 32, "<Q", 31), "start", id="wrong-end"),
     ],
 )
-def test_a_damaged_file_is_refused_by_its_cause(tmp_path: Path, damage: Damage, cause: str) -> None:
+def test_a_damaged_file_is_refused_by_its_cause(tmp_path, damage, cause):
     path = write_documents(tmp_path / "tokens.bin", DOCUMENTS[:3], DOCUMENTS[3:])
     path.write_bytes(damage(path.read_bytes()))
     message = refusal(data=path, dry_run=True, **TINY)
@@ -70,7 +67,7 @@ def test_a_damaged_file_is_refused_by_its_cause(tmp_path: Path, damage: Damage, 
 
 
 @pytest.mark.parametrize("first", [HEADER_BYTES, STARTS - 8], ids=["all", "the-last-two"])
-def test_zeroed_tokens_do_not_match_the_checksum(tmp_path: Path, first: int) -> None:
+def test_zeroed_tokens_do_not_match_the_checksum(tmp_path, first):
     path = write_documents(tmp_path / "tokens.bin", DOCUMENTS)
     whole = path.read_bytes()
     whole = overwrite(48, "<I", zlib.crc32(whole[HEADER_BYTES:]))(whole)
@@ -80,7 +77,7 @@ def test_zeroed_tokens_do_not_match_the_checksum(tmp_path: Path, first: int) -> 
     assert "do not match its checksum" in refusal(data=path, dry_run=True, **TINY)
 
 
-def test_zeroed_tokens_are_found_in_a_file_with_no_checksum(tmp_path: Path) -> None:
+def test_zeroed_tokens_are_found_in_a_file_with_no_checksum(tmp_path):
     path = write_documents(tmp_path / "tokens.bin", DOCUMENTS)
     whole = path.read_bytes()
     message = "zeros have taken the place of its tokens"
@@ -91,7 +88,7 @@ def test_zeroed_tokens_are_found_in_a_file_with_no_checksum(tmp_path: Path) -> N
         assert message in refusal(data=write_token_file(path, tokens), **TINY)
 
 
-def test_a_bad_llm_c_token_is_found_before_the_first_step(tmp_path: Path) -> None:
+def test_a_bad_llm_c_token_is_found_before_the_first_step(tmp_path):
     """It lies beyond the first of the blocks in which the file is read."""
     tokens = [1] * 2**19
     tokens[-100] = 70_000
@@ -100,14 +97,14 @@ def test_a_bad_llm_c_token_is_found_before_the_first_step(tmp_path: Path) -> Non
     assert f"{data} holds token 70000, beyond the model's vocabulary of 256" in message
 
 
-def test_a_file_with_nothing_to_train_on_is_refused(tmp_path: Path) -> None:
+def test_a_file_with_nothing_to_train_on_is_refused(tmp_path):
     path = write_documents(tmp_path / "tokens.bin", [], DOCUMENTS)
     assert "no training documents" in refusal(data=path, **TINY)
     path = write_documents(path, [document.trained_at(0) for document in DOCUMENTS], DOCUMENTS)
     assert "nothing to train on" in refusal(data=path, **TINY)
 
 
-def test_a_token_beyond_the_vocabulary_is_refused_before_training(tmp_path: Path) -> None:
+def test_a_token_beyond_the_vocabulary_is_refused_before_training(tmp_path):
     path = write_documents(tmp_path / "tokens.bin", [*DOCUMENTS, Document([1, 256], [True] * 2)])
     message = refusal(data=path, dry_run=True, **TINY)
     assert str(path) in message
@@ -115,9 +112,7 @@ def test_a_token_beyond_the_vocabulary_is_refused_before_training(tmp_path: Path
 
 
 @pytest.mark.parametrize("split", ["training", "validation"])
-def test_a_header_that_understates_its_largest_token_is_found_out(
-    tmp_path: Path, device: str, split: str
-) -> None:
+def test_a_header_that_understates_its_largest_token_is_found_out(tmp_path, device, split):
     foreign = [Document([1, 70_000, 2], [True] * 3)]
     splits = (foreign, DOCUMENTS) if split == "training" else (DOCUMENTS, foreign)
     path = write_documents(tmp_path / "tokens.bin", *splits)
@@ -126,7 +121,7 @@ def test_a_header_that_understates_its_largest_token_is_found_out(
     assert "token 70000, beyond the model's vocabulary of 256" in message
 
 
-def test_a_file_far_larger_than_memory_is_not_read_whole(tmp_path: Path, untied: Problem) -> None:
+def test_a_file_far_larger_than_memory_is_not_read_whole(tmp_path, untied):
     """A terabyte of holes, and then one validation document."""
     seq_len, count, length = 128, 2**18, 2**20 + 1
     (last,) = random_documents([50])
