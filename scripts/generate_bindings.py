@@ -59,7 +59,7 @@ def main() -> None:
     try:
         files = generated_files()
     except MarkingError as error:
-        sys.exit(f"{error}. docs/development.md has the grammar of the headers' comments")
+        sys.exit(f"{error}. docs/extending.md has the grammar of the headers' comments")
     for path, text in files.items():
         if path.exists() and path.read_text() == text:
             continue

@@ -1,6 +1,6 @@
 """Where an array function departs from what its operator's header implies.
 
-A new operator needs no entry. The rules are in docs/development.md.
+A new operator needs no entry. The rules are in docs/extending.md.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The grammar of a field's comment, which docs/development.md describes."""
+"""The grammar of a field's comment, which docs/extending.md describes."""
 
 import re
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """Where a raw PyTorch operator departs from what its header implies.
 
-A new operator needs no entry. The rules are in docs/pytorch.md.
+A new operator needs no entry. The rules are in docs/extending.md.
 """
 
 from dataclasses import dataclass, field

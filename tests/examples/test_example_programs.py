@@ -1,4 +1,4 @@
-"""Runs the examples and the README's snippets. Each example checks that its own loss falls."""
+"""Runs the examples and the docs' snippets. Each example checks that its own loss falls."""
 
 import json
 import os
@@ -20,10 +20,11 @@ from installation import (
 
 EXAMPLES = REPOSITORY / "examples"
 README = REPOSITORY / "README.md"
+C_PAGE = REPOSITORY / "docs/c.md"
 
 
-def snippets(language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", README.read_text(), re.M | re.S)
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
 
 
 def numbered(items):
@@ -70,19 +71,19 @@ def test_python_examples(folder, tmp_path):
         run(sys.executable, script, cwd=tmp_path, **VARIABLES)
 
 
-def test_readme_has_snippets():
-    assert snippets("c")
-    assert snippets("python")
+def test_the_pages_have_snippets():
+    assert snippets(C_PAGE, "c")
+    assert snippets(README, "python")
 
 
-@pytest.mark.parametrize("snippet", numbered(snippets("c")))
-def test_readme_c_snippet(snippet, prefix, tmp_path):
+@pytest.mark.parametrize("snippet", numbered(snippets(C_PAGE, "c")))
+def test_c_snippet(snippet, prefix, tmp_path):
     source = tmp_path / "snippet.c"
     source.write_text(snippet)
     run(build_with_pkg_config(source, prefix, tmp_path), cwd=tmp_path)
 
 
-@pytest.mark.parametrize("snippet", numbered(snippets("python")))
+@pytest.mark.parametrize("snippet", numbered(snippets(README, "python")))
 def test_readme_python_snippet(snippet, tmp_path):
     script = tmp_path / "snippet.py"
     script.write_text(snippet)
