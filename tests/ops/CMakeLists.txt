@@ -4,9 +4,9 @@ target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_
   OpenMP::OpenMP_CXX)
 file(GLOB_RECURSE references *_reference.cpp)
 set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-# This reference is defined step by step, so a product must not be fused with a sum.
-set_property(SOURCE quantize/conv_rot_reference.cpp APPEND
-  PROPERTY COMPILE_OPTIONS -ffp-contract=off)
+# Its reference is defined step by step, so a product must not be fused with a sum.
+set_source_files_properties(quantize/conv_rot_test.cpp
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
 
 # The library does not export the row planner, so its test builds it again.
 set(row_planner ${PROJECT_SOURCE_DIR}/lib/cuda/row_plan.cpp)

@@ -17,18 +17,6 @@ Conditions DrawConditions(uint64_t seed) {
   };
 }
 
-std::vector<Conditions> ShrinkingWorkspaces(uint64_t seed, int64_t logit_bytes) {
-  std::vector<Conditions> all;
-  for (const double share_of_logits : {1.0, 0.55, 0.3, 0.13, 0.03, 0.0}) {
-    ++seed;
-    all.push_back({.seed = seed,
-                   .workspace_share = share_of_logits == 1 ? 1.0 : 0.0,
-                   .spare_workspace_bytes = std::llround(share_of_logits * logit_bytes),
-                   .execution = seed % 4 == 0 ? Execution::kGraph : Execution::kDirect});
-  }
-  return all;
-}
-
 Tensor DrawStrides(Random& random, Dtype dtype, const Shape& shape, Layout layout,
                    Placement placement) {
   Tensor view = DenseView(nullptr, dtype, shape);

@@ -60,9 +60,6 @@ inline constexpr int64_t kTailRows = 8;
 // Any tensors, sharing, placement and workspace; sometimes from a graph.
 Conditions DrawConditions(uint64_t seed);
 
-// Room for less and less of `logit_bytes`, which takes a chunked loss through all its plans.
-std::vector<Conditions> ShrinkingWorkspaces(uint64_t seed, int64_t logit_bytes);
-
 // A view whose data is null.
 Tensor DrawStrides(Random& random, Dtype dtype, const Shape& shape, Layout layout,
                    Placement placement);

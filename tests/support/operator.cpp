@@ -47,6 +47,15 @@ double Call::OptionOf(const Field& field) const {
   return Get<double>(field.offset);
 }
 
+void Call::TakeSharedFields(const Call& other) {
+  for (const Field& to : op->fields) {
+    for (const Field& from : other.op->fields) {
+      if (std::strcmp(to.name, from.name) != 0) continue;
+      std::memcpy(&args[to.offset], &other.args[from.offset], to.Size());
+    }
+  }
+}
+
 std::string Describe(const Call& call) {
   std::ostringstream text;
   text << call.op->name;

@@ -64,6 +64,8 @@ struct Call {
   Tensors Outputs() const;
   // The value of a field that is not a tensor.
   double OptionOf(const Field& field) const;
+  // Copies each field that has the same name in `other`.
+  void TakeSharedFields(const Call& other);
 
   stepfuse_status Run(const stepfuse_launch& launch) const { return op->run(&launch, args.data()); }
 };
@@ -82,6 +84,12 @@ struct OperatorOf : Operator {
     Call call{this, Bytes(sizeof args)};
     call.Set(0, args);
     return call;
+  }
+  // The defaults, with each field that `other` has too: how one direction follows from the other.
+  Args From(const Call& other) const {
+    Call call = (*this)(Defaults());
+    call.TakeSharedFields(other);
+    return call.Get<Args>(0);
   }
 };
 

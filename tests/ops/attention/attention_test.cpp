@@ -1,5 +1,4 @@
-#include "ops/attention/attention_reference.h"
-#include "ops/attention/causal_mask.h"
+#include "ops/attention/row_reference.h"
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -8,19 +7,125 @@ namespace {
 using ForwardArgs = stepfuse_multi_token_attention_forward_args;
 using BackwardArgs = stepfuse_multi_token_attention_backward_args;
 
+Refs Softmax(const Values& x) {
+  const double lse = LogSumExp(x);
+  Refs y;
+  for (const double value : x) y.emplace_back(std::exp(value - lse));
+  return y;
+}
+
+// Calls visit(output index, input index, weight index) for each product in an output that the mask
+// leaves.
+template <typename Args, typename Visit>
+void ForEachProduct(const Args& args, const Tensor& input, const Tensor& output,
+                    const Visit& visit) {
+  const int64_t length = Width(input), size = Width(output), outs = output.shape[1];
+  const int64_t ins = args.weight.shape[1], height = args.weight.shape[2];
+  const int64_t width = args.weight.shape[3];
+  ForEachVisibleRow(output, true, [&](int64_t first, int64_t end) {
+    const int64_t line = first / size, sample = line / size / outs, out = line / size % outs;
+    const int64_t first_plane = sample * input.shape[1] + out / (outs / args.groups) * ins;
+    for (int64_t tap = 0; tap < ins * height * width; ++tap) {
+      const int64_t plane = first_plane + tap / width / height;
+      const int64_t row = line % size * args.stride_height - args.padding_height +
+                          tap / width % height * args.dilation_height;
+      if (row < 0 || row >= length) continue;
+      int64_t column = tap % width * args.dilation_width - args.padding_width;
+      for (int64_t i = first; i < end; ++i, column += args.stride_width) {
+        if (column < 0 || column >= length) continue;
+        visit(i, (plane * length + row) * length + column, out * ins * height * width + tap);
+      }
+    }
+  });
+}
+
+Refs Rounded(Dtype dtype, Refs values) {
+  for (Ref& value : values) value = Round(dtype, value);
+  return values;
+}
+
+void VerifyForward(OpTester& test, const ForwardArgs& args) {
+  const Values scores = test.Before(args.scores);
+  Refs probabilities(scores.size());
+  ForEachVisibleRow(args.scores, true, [&](int64_t first, int64_t end) {
+    const Values row(scores.begin() + first, scores.begin() + end);
+    const Refs result = args.sparse ? SparsemaxOf(row) : Softmax(row);
+    std::copy(result.begin(), result.end(), probabilities.begin() + first);
+  });
+  test.ExpectClose(args.probabilities, probabilities);
+
+  const int64_t outs = args.y.shape[1], plane = Width(args.y) * Width(args.y);
+  const Values weight = test.Before(args.weight);
+  const Values bias = test.BeforeOr(args.bias, outs, 0);
+  const auto convolved = [&](const Refs& x) {
+    Refs y(Count(args.y));
+    ForEachVisibleRow(args.y, true, [&](int64_t first, int64_t end) {
+      std::fill(y.begin() + first, y.begin() + end, bias[first / plane % outs]);
+    });
+    ForEachProduct(args, args.scores, args.y,
+                   [&](int64_t out, int64_t in, int64_t tap) { y[out] += weight[tap] * x[in]; });
+    return y;
+  };
+  // Where the rounded probabilities can be seen, each element of y has a bound.
+  if (IsGiven(args.probabilities)) {
+    return test.ExpectClose(args.y, convolved(AsRefs(test.After(args.probabilities))));
+  }
+  const Dtype dtype = args.y.dtype;
+  test.ExpectClose(args.y, convolved(probabilities),
+                   dtype == kF32 ? Refs{} : convolved(Rounded(dtype, probabilities)));
+}
+
+void VerifyBackward(OpTester& test, const BackwardArgs& args) {
+  const int64_t outs = args.dy.shape[1], plane = Width(args.dy) * Width(args.dy);
+  const Values dy = test.Before(args.dy);
+  const Values p = test.Before(args.probabilities);
+  const Values weight = test.Before(args.weight);
+  Refs dp(p.size());
+  Refs dweight = test.StartOfSum(args.dweight, Count(args.weight), args.accumulate);
+  Refs dbias = test.StartOfSum(args.dbias, outs, args.accumulate);
+  ForEachVisibleRow(args.dy, true, [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i) dbias[first / plane % outs] += dy[i];
+  });
+  ForEachProduct(args, args.probabilities, args.dy, [&](int64_t out, int64_t in, int64_t tap) {
+    dp[in] += dy[out] * weight[tap];
+    dweight[tap] += dy[out] * p[in];
+  });
+  test.ExpectClose(args.dweight, dweight);
+  test.ExpectClose(args.dbias, dbias);
+
+  // Both take a weighted mean from the gradient: by the probabilities, or evenly over the support.
+  const auto dscores_from = [&](const Refs& gradient) {
+    Refs dscores(p.size());
+    ForEachVisibleRow(args.probabilities, true, [&](int64_t first, int64_t end) {
+      const auto share = [&](int64_t i) { return args.sparse && p[i] > 0 ? 1 : p[i]; };
+      Ref sum;
+      double support = 0;
+      for (int64_t i = first; i < end; ++i) {
+        sum += share(i) * gradient[i];
+        support += share(i);
+      }
+      const Ref mean = args.sparse ? sum / support : sum;
+      for (int64_t i = first; i < end; ++i) dscores[i] = share(i) * (gradient[i] - mean);
+    });
+    return dscores;
+  };
+  const Dtype dtype = args.dy.dtype;
+  test.ExpectClose(args.dscores, dscores_from(dp),
+                   dtype == kF32 ? Refs{} : dscores_from(Rounded(dtype, dp)));
+}
+
 #define GEOMETRY_FIELDS                                                                    \
   OPTION(sparse, 0), OPTION(groups, 1), OPTION(stride_height, 1), OPTION(stride_width, 1), \
       OPTION(padding_height, 0), OPTION(padding_width, 0), OPTION(dilation_height, 1),     \
       OPTION(dilation_width, 1)
 
 const auto kForward =
-    OPERATOR(multi_token_attention_forward, VerifyAttentionForward, INPUT(scores), INPUT(weight),
+    OPERATOR(multi_token_attention_forward, VerifyForward, INPUT(scores), INPUT(weight),
              INPUT(bias), OUTPUT(y), OUTPUT(probabilities), GEOMETRY_FIELDS);
 
-const auto kBackward =
-    OPERATOR(multi_token_attention_backward, VerifyAttentionBackward, INPUT(dy),
-             INPUT(probabilities), INPUT(weight), OUTPUT(dscores), OUTPUT(dweight), OUTPUT(dbias),
-             GEOMETRY_FIELDS, OPTION(accumulate, 0));
+const auto kBackward = OPERATOR(
+    multi_token_attention_backward, VerifyBackward, INPUT(dy), INPUT(probabilities), INPUT(weight),
+    OUTPUT(dscores), OUTPUT(dweight), OUTPUT(dbias), GEOMETRY_FIELDS, OPTION(accumulate, 0));
 
 struct Axis {
   int64_t taps = 3;
@@ -42,8 +147,8 @@ struct Filter {
   Axis across{};
 };
 
-template <typename Args>
-Args WithGeometry(const Filter& filter, Args args) {
+ForwardArgs WithGeometry(const Filter& filter) {
+  ForwardArgs args = kForward.Defaults();
   args.groups = filter.groups;
   args.stride_height = filter.down.stride;
   args.stride_width = filter.across.stride;
@@ -58,7 +163,7 @@ ForwardArgs DrawForward(OpTester& test, Dtype dtype, int64_t batch, int64_t leng
                         const Filter& filter) {
   Random& random = test.random();
   const int64_t outs = filter.groups * filter.outs, size = filter.down.Outputs(length);
-  ForwardArgs args = WithGeometry(filter, kForward.Defaults());
+  ForwardArgs args = WithGeometry(filter);
   args.sparse = random.Chance(0.3);
   // Sparsemax keeps many entries only if they are close.
   args.scores = test.Normal(dtype, {batch, filter.groups * filter.ins, length, length}, 0,
@@ -72,13 +177,10 @@ ForwardArgs DrawForward(OpTester& test, Dtype dtype, int64_t batch, int64_t leng
   return args;
 }
 
-BackwardArgs DrawBackward(OpTester& test, const ForwardArgs& forward, const Filter& filter) {
+BackwardArgs DrawBackward(OpTester& test, const ForwardArgs& forward) {
   const Dtype dtype = forward.y.dtype;
-  BackwardArgs args = WithGeometry(filter, kBackward.Defaults());
+  BackwardArgs args = kBackward.From(kForward(forward));
   args.dy = test.Normal(dtype, ShapeOf(forward.y), 0.05, 0.25, Layout::kDense);
-  args.probabilities = forward.probabilities;
-  args.weight = forward.weight;
-  args.sparse = forward.sparse;
   args.accumulate = test.random().Chance();
   const auto gradient = [&](const Shape& shape) {
     const Dtype own = test.random().ParameterDtype(dtype);
@@ -98,7 +200,7 @@ void CheckBothDirections(OpTester& test, Dtype dtype, int64_t batch, int64_t len
   PutNanBehindMask(test, forward.scores);
   test.Check(kForward(forward));
   if (!IsGiven(forward.probabilities)) return;
-  const BackwardArgs backward = DrawBackward(test, forward, filter);
+  const BackwardArgs backward = DrawBackward(test, forward);
   PutNanBehindMask(test, backward.dy);
   test.Check(kBackward(backward));
 }
@@ -192,7 +294,7 @@ TEST_P(MultiTokenAttention, GivesAnySetOfGradients) {
     const Filter filter{2, 2, 3, axis, axis};
     const ForwardArgs forward = DrawForward(test, kBF16, 2, 24, filter);
     test.Check(kForward(forward));
-    BackwardArgs args = DrawBackward(test, forward, filter);
+    BackwardArgs args = DrawBackward(test, forward);
     if ((wanted & 1) == 0) args.dscores = kAbsent;
     if ((wanted & 2) == 0) args.dweight = kAbsent;
     if ((wanted & 4) == 0) args.dbias = kAbsent;
@@ -204,7 +306,7 @@ TEST_P(MultiTokenAttention, GivesAnySetOfGradients) {
 TEST_P(MultiTokenAttention, CorrelatesAndMasksWithOrWithoutProbabilities) {
   for (const bool keeps : {false, true}) {
     OpTester test = MakeTester();
-    ForwardArgs args = WithGeometry({}, kForward.Defaults());
+    ForwardArgs args = WithGeometry({});
     args.scores = test.Input(kF32, {1, 1, 3, 3}, {7});
     args.weight = test.Input(kF32, {1, 1, 3, 3}, {0, 0, 0, 0, 0, 0, 0, 6, 0});
     args.bias = test.Input(kF32, {1}, {10});
@@ -238,7 +340,7 @@ TEST_P(MultiTokenAttention, RefusesBadArguments) {
   EXPECT_UNSUPPORTED(test, kForward, args, scores, Transposed(args.scores));
   EXPECT_UNSUPPORTED(test, kForward, args, y, Slice(test.Output(kBF16, {2, 6, 8, 16}), 3, 0, 8));
 
-  const BackwardArgs backward = DrawBackward(test, args, filter);
+  const BackwardArgs backward = DrawBackward(test, args);
   EXPECT_INVALID(test, kBackward, backward, probabilities, kAbsent);
   EXPECT_INVALID(test, kBackward, backward, dy, args.scores);
   EXPECT_INVALID(test, kBackward, backward, dscores, backward.probabilities);
@@ -251,7 +353,7 @@ TEST_P(MultiTokenAttention, ReachesTheLastSamplesOfALargeTensor) {
   const Filter filter{1, 1, 1};
   const ForwardArgs forward = DrawForward(test, kBF16, kTailRows, 128, filter);
   test.Check(kForward(forward));
-  test.Check(kBackward(DrawBackward(test, forward, filter)));
+  test.Check(kBackward(DrawBackward(test, forward)));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "ops/attention/causal_mask.h"
+#include "ops/attention/row_reference.h"
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -11,31 +11,28 @@ void VerifyForward(OpTester& test, const ForwardArgs& args) {
   const int64_t width = Width(args.x);
   const Values x = test.Before(args.x);
   Refs y(x.size());
-  for (int64_t first = 0; first < std::ssize(x); first += width) {
-    const int64_t visible = VisibleWidth(args.x, first / width, args.causal);
+  ForEachVisibleRow(args.x, args.causal, [&](int64_t first, int64_t end) {
     Values z(width, -kInfinity);
-    for (int64_t j = 0; j < visible; ++j) z[j] = args.scale * x[first + j];
+    for (int64_t i = first; i < end; ++i) z[i - first] = args.scale * x[i];
     const Ref lse = AsLogarithm(LogSumExp(z));
     for (int64_t j = 0; j < width; ++j) {
       y[first + j] = args.log ? z[j] - lse : Ref(std::exp(z[j] - lse.value));
     }
-  }
+  });
   test.ExpectClose(args.y, y);
 }
 
 void VerifyBackward(OpTester& test, const BackwardArgs& args) {
-  const int64_t width = Width(args.y);
   const Values y = test.Before(args.y);
   const Values dy = test.Before(args.dy);
   Refs dx(y.size());
-  for (int64_t first = 0; first < std::ssize(y); first += width) {
-    const int64_t end = first + VisibleWidth(args.y, first / width, args.causal);
+  ForEachVisibleRow(args.y, args.causal, [&](int64_t first, int64_t end) {
     Ref sum;
     for (int64_t i = first; i < end; ++i) sum += args.log ? dy[i] : dy[i] * y[i];
     for (int64_t i = first; i < end; ++i) {
       dx[i] = args.scale * (args.log ? dy[i] - std::exp(y[i]) * sum : y[i] * (dy[i] - sum));
     }
-  }
+  });
   test.ExpectClose(args.dx, dx);
 }
 
@@ -53,13 +50,9 @@ ForwardArgs Forward(OpTester& test, const Tensor& x) {
 }
 
 BackwardArgs Backward(OpTester& test, const ForwardArgs& forward) {
-  BackwardArgs args = kBackward.Defaults();
-  args.y = forward.y;
+  BackwardArgs args = kBackward.From(kForward(forward));
   args.dy = test.Upstream(args.y);
   if (test.Gives(0.95)) args.dx = test.OutputOver({args.dy, args.y});
-  args.scale = forward.scale;
-  args.log = forward.log;
-  args.causal = forward.causal;
   return args;
 }
 
@@ -73,7 +66,7 @@ void ExerciseSoftmax(OpTester& test, Dtype dtype, const Shape& shape) {
   ForwardArgs args = Forward(test, test.Normal(dtype, shape, 1, random.OneOf({0.1, 3.0})));
   args.scale = random.OneOf({1.0, 1.0, 0.088, 1.7, -0.6});
   args.log = random.Chance();
-  args.causal = shape.size() > 1 && shape.end()[-2] <= shape.back() && random.Chance(0.3);
+  args.causal = DrawCausal(random, shape);
   CheckBothDirections(test, args);
 }
 

@@ -1,4 +1,4 @@
-#include "ops/attention/causal_mask.h"
+#include "ops/attention/row_reference.h"
 #include "support/suite.h"
 
 namespace stepfuse::test {
@@ -7,44 +7,15 @@ namespace {
 using ForwardArgs = stepfuse_sparsemax_forward_args;
 using BackwardArgs = stepfuse_sparsemax_backward_args;
 
-// By sorting. Values are measured from the largest, so that 1 is not lost beside a huge one, but
-// sizes are those of the plain formula.
-Refs SparsemaxOf(const Values& x) {
-  Values sorted = x;
-  if (std::any_of(x.begin(), x.end(), [](double value) { return std::isnan(value); })) {
-    sorted = {kNan};
-  }
-  std::sort(sorted.begin(), sorted.end(), std::greater<>());
-  const double largest = sorted[0];
-  Refs y(x.size(), std::isfinite(largest) ? 0 : kNan);
-  if (!std::isfinite(largest)) return y;
-
-  Ref sum = -1;
-  int64_t count = 0;
-  for (const double value : sorted) {
-    if (count > 0 && value - largest <= sum.value / count) break;
-    sum += Ref(value - largest, std::abs(value));
-    ++count;
-  }
-  for (size_t i = 0; i < x.size(); ++i) {
-    const Ref excess = Ref(x[i] - largest, std::abs(x[i])) - sum / count;
-    // An entry that is clearly below the threshold must be exactly 0.
-    if (excess.value > -kRelativeError * excess.size)
-      y[i] = {std::max(excess.value, 0.0), excess.size};
-  }
-  return y;
-}
-
 void VerifyForward(OpTester& test, const ForwardArgs& args) {
-  const int64_t width = Width(args.x);
   const Values x = test.Before(args.x);
   Refs y;
-  for (int64_t first = 0; first < std::ssize(x); first += width) {
-    Values row(width, -kInfinity);
-    std::copy_n(&x[first], VisibleWidth(args.x, first / width, args.causal), row.begin());
+  ForEachVisibleRow(args.x, args.causal, [&](int64_t first, int64_t end) {
+    Values row(Width(args.x), -kInfinity);
+    std::copy(x.begin() + first, x.begin() + end, row.begin());
     const Refs result = SparsemaxOf(row);
     y.insert(y.end(), result.begin(), result.end());
-  }
+  });
   test.ExpectClose(args.y, y);
 }
 
@@ -99,8 +70,7 @@ void ExerciseSparsemax(OpTester& test, Dtype dtype, const Shape& shape) {
   Random& random = test.random();
   const double deviation = random.OneOf({1.0 / shape.back(), 0.01, 0.3, 3.0});
   const Tensor x = test.Normal(dtype, shape, random.OneOf({-5, 0, 1}) * deviation, deviation);
-  const bool causal = shape.size() > 1 && shape.end()[-2] <= shape.back() && random.Chance(0.3);
-  CheckBothDirections(test, Forward(test, x, causal));
+  CheckBothDirections(test, Forward(test, x, DrawCausal(random, shape)));
 }
 
 TEST_ROW_OPERATOR(Sparsemax, ExerciseSparsemax);

@@ -43,11 +43,9 @@ ForwardArgs Forward(OpTester& test, const Tensor& logits, const LossOptions& opt
 }
 
 BackwardArgs Backward(OpTester& test, const ForwardArgs& forward) {
-  BackwardArgs args = WithLossOptions(forward, kBackward.Defaults());
-  args.logits = forward.logits;
-  args.lse = forward.lse;
+  BackwardArgs args = kBackward.From(kForward(forward));
   args.dtoken_loss = DrawTokenGradient(test, WithLossOptions(forward, LossOptions{}));
-  if (test.Gives(0.95)) args.dlogits = test.OutputOver({args.logits});
+  args.dlogits = test.Gives(0.95) ? test.OutputOver({args.logits}) : kAbsent;
   return args;
 }
 

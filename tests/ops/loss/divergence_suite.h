@@ -6,11 +6,6 @@
 
 namespace stepfuse::test {
 
-inline constexpr stepfuse_reduction kMean = STEPFUSE_REDUCTION_MEAN;
-inline constexpr stepfuse_reduction kSum = STEPFUSE_REDUCTION_SUM;
-inline constexpr stepfuse_reduction kNone = STEPFUSE_REDUCTION_NONE;
-inline constexpr stepfuse_reduction kBatchMean = STEPFUSE_REDUCTION_BATCHMEAN;
-
 template <typename Args>
 concept HasLogTarget = requires(Args args) {
   args.log_target;

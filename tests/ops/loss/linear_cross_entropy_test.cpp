@@ -1,6 +1,6 @@
-#include "ops/loss/linear_loss_reference.h"
+#include "ops/loss/linear_head_reference.h"
+#include "ops/loss/linear_loss_suite.h"
 #include "ops/loss/loss_reference.h"
-#include "support/suite.h"
 
 namespace stepfuse::test {
 namespace {
@@ -8,18 +8,73 @@ namespace {
 using ForwardArgs = stepfuse_linear_cross_entropy_forward_args;
 using BackwardArgs = stepfuse_linear_cross_entropy_backward_args;
 
+struct LinearReference {
+  LossReference loss;
+  Refs dx;
+  Refs dweight;
+  Refs dbias;
+};
+
+// With `rounded`, the logits, their gradients and as many chunk sums as are allowed are rounded.
+LinearReference Reference(const OpTester& test, const ForwardArgs& args,
+                          const LossUpstream& upstream, const HeadReference& head, bool rounded) {
+  const int64_t vocab = args.weight.shape[0], hidden = Width(args.weight);
+  const Values bias = test.BeforeOr(args.bias, vocab, 0);
+  Refs logits = head.Logits(rounded);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] += bias[i % vocab];
+  LinearReference result;
+  result.loss = CrossEntropyReference(test, WithLossOptions(args, LossOptions{}), upstream,
+                                      std::move(logits), vocab, args.max_kept_tokens);
+  if (!IsGiven(args.dx) && !IsGiven(args.dweight) && !IsGiven(args.dbias)) return result;
+
+  HeadGradients gradients =
+      head.Gradients(test, result.loss.dlogits, args.dweight, args.accumulate, rounded);
+  result.dx = std::move(gradients.dx);
+  result.dweight = std::move(gradients.dweight);
+  result.dbias = test.StartOfSum(args.dbias, vocab, args.accumulate);
+  for (int64_t j = 0; j < vocab; ++j) result.dbias[j] += gradients.dlogit_sums[j];
+  // An invalid token corrupts its own row of dx; how far it spreads into these is left open.
+  if (result.loss.invalid_count > 0) {
+    result.dweight.assign(vocab * hidden, kUnspecified);
+    result.dbias.assign(vocab, kUnspecified);
+  }
+  return result;
+}
+
+void Verify(OpTester& test, const ForwardArgs& args, const LossUpstream& upstream) {
+  const HeadReference head(test, args.x, args.weight);
+  const bool rounds_intermediate = args.x.dtype != kF32;
+  const LinearReference want = Reference(test, args, upstream, head, false);
+  const LinearReference rounded =
+      rounds_intermediate ? Reference(test, args, upstream, head, true) : LinearReference{};
+  ExpectLossOutputs(test, WithLossOutputs(args, LossOutputs{}), want.loss,
+                    rounds_intermediate ? &rounded.loss : nullptr,
+                    Ulp(args.x.dtype, 1) / 2 + kRelativeError);
+  test.ExpectClose(args.dx, want.dx, rounded.dx);
+  test.ExpectClose(args.dweight, want.dweight, rounded.dweight);
+  test.ExpectClose(args.dbias, want.dbias, rounded.dbias);
+}
+
+void VerifyForward(OpTester& test, const ForwardArgs& args) { Verify(test, args, {}); }
+void VerifyBackward(OpTester& test, const BackwardArgs& args);
+
 const auto kForward =
-    OPERATOR(linear_cross_entropy_forward, VerifyLinearForward, INPUT(x), INPUT(weight),
-             INPUT(bias), LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), LOSS_OUTPUT_FIELDS,
-             OPTION(dloss, 1), OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
+    OPERATOR(linear_cross_entropy_forward, VerifyForward, INPUT(x), INPUT(weight), INPUT(bias),
+             LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), LOSS_OUTPUT_FIELDS, OPTION(dloss, 1),
+             OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
 
-const auto kBackward = OPERATOR(
-    linear_cross_entropy_backward, VerifyLinearBackward, INPUT(x), INPUT(weight), INPUT(bias),
-    LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), INPUT(lse), OPTION(dloss, 1),
-    INPUT(dtoken_loss), OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
+const auto kBackward =
+    OPERATOR(linear_cross_entropy_backward, VerifyBackward, INPUT(x), INPUT(weight), INPUT(bias),
+             LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), INPUT(lse), OPTION(dloss, 1),
+             INPUT(dtoken_loss), OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
 
-// Flat logits show errors of accumulation that peaked ones hide.
-constexpr double kFlat = 0.05;
+// The backward pass is a forward one that is given the lse and asked for gradients alone.
+void VerifyBackward(OpTester& test, const BackwardArgs& args) {
+  ForwardArgs forward = kForward.From(kBackward(args));
+  forward.lse = kAbsent;
+  Verify(test, forward, {args.lse, args.dtoken_loss});
+}
+
 constexpr double kPeaked = 3;
 
 ForwardArgs Forward(OpTester& test, const Tensor& x, const Tensor& weight,
@@ -42,9 +97,7 @@ ForwardArgs DrawForward(OpTester& test, Dtype dtype, const Shape& shape, int64_t
                         double logit_deviation) {
   Random& random = test.random();
   const int64_t hidden = shape.back();
-  const Tensor x = test.Normal(dtype, shape, 0.3, 1);
-  const Tensor weight = test.Normal(random.ParameterDtype(dtype), {vocab, hidden}, 0,
-                                    logit_deviation / std::sqrt(hidden));
+  const auto [x, weight] = DrawModel(test, dtype, shape, vocab, logit_deviation);
   ForwardArgs args = Forward(test, x, weight, DrawLossOptions(test, dtype, Leading(shape), vocab));
   args.accumulate = random.Chance();
   if (test.Gives()) args.dx = test.OutputLike(x);
@@ -68,8 +121,7 @@ BackwardArgs CheckOnePass(OpTester& test, const ForwardArgs& forward) {
   for (const Tensor& gradient : {forward.dx, forward.dweight, forward.dbias}) {
     test.Write(gradient, test.Before(gradient));
   }
-  BackwardArgs args = WithHead(forward, WithLossOptions(forward, kBackward.Defaults()));
-  args.lse = forward.lse;
+  BackwardArgs args = kBackward.From(kForward(forward));
   args.dtoken_loss = DrawTokenGradient(test, WithLossOptions(forward, LossOptions{}));
   return args;
 }
@@ -79,43 +131,30 @@ void CheckBothForms(OpTester& test, const ForwardArgs& forward) {
   if (IsGiven(backward.lse)) test.Check(kBackward(backward));
 }
 
+constexpr LinearLossSuite<ForwardArgs> kSuite{DrawForward, CheckBothForms, kPeaked, 1};
+
 void ExerciseLinearLoss(OpTester& test, Dtype dtype, const Shape& shape) {
-  Random& random = test.random();
-  const int64_t vocab = Count(shape) > 20000 ? 7 : random.OneOf({7, 16, 40, 129});
-  CheckBothForms(test, DrawForward(test, dtype, shape, vocab, random.OneOf({kFlat, kPeaked})));
+  kSuite.Exercise(test, dtype, shape);
 }
 
 TEST_OPERATOR(LinearCrossEntropy, ExerciseLinearLoss, 256);
 
-// dweight is of type T, since that is what limits the number of chunks.
-void SweepWorkspace(Device& device, const Shape& shape, int64_t vocab, Dtype dtype) {
-  const int64_t logit_bytes = Count(Leading(shape)) * vocab * SizeOf(dtype);
-  for (const Conditions& conditions : ShrinkingWorkspaces(vocab + 16 * dtype, logit_bytes)) {
-    OpTester test(device, conditions);
-    ForwardArgs args =
-        DrawForward(test, dtype, shape, vocab, conditions.seed % 3 == 0 ? kPeaked : kFlat);
-    args.dweight = args.accumulate ? test.Normal(dtype, ShapeOf(args.weight), 0, 0.05)
-                                   : test.Output(dtype, ShapeOf(args.weight));
-    CheckBothForms(test, args);
-  }
-}
-
 // The smallest shapes that reach every plan, for the sanitizers.
 TEST_P(LinearCrossEntropy, TakesEachPlan) {
-  SweepWorkspace(device(), {640, 8}, 16, kBF16);
-  SweepWorkspace(device(), {10, 16}, 300, kBF16);
+  kSuite.SweepWorkspace(device(), {640, 8}, 16, kBF16);
+  kSuite.SweepWorkspace(device(), {10, 16}, 300, kBF16);
 }
 
 TEST_P(LinearCrossEntropy, TakesAnyWorkspaceWithALargeBatch) {
-  for (const Dtype dtype : kFloatDtypes) SweepWorkspace(device(), {3, 1000, 16}, 24, dtype);
+  for (const Dtype dtype : kFloatDtypes) kSuite.SweepWorkspace(device(), {3, 1000, 16}, 24, dtype);
 }
 
 TEST_P(LinearCrossEntropy, TakesAnyWorkspaceWithALargeVocabulary) {
-  for (const Dtype dtype : kFloatDtypes) SweepWorkspace(device(), {20, 16}, 3001, dtype);
+  for (const Dtype dtype : kFloatDtypes) kSuite.SweepWorkspace(device(), {20, 16}, 3001, dtype);
 }
 
 TEST_P(LinearCrossEntropy, TakesAnyWorkspaceWithBothLarge) {
-  for (const Dtype dtype : {kBF16, kF16}) SweepWorkspace(device(), {200, 8}, 1000, dtype);
+  for (const Dtype dtype : {kBF16, kF16}) kSuite.SweepWorkspace(device(), {200, 8}, 1000, dtype);
 }
 
 TEST_P(LinearCrossEntropy, TakesTheLargeVocabularyOfQwen3) {
@@ -150,17 +189,12 @@ TEST_P(LinearCrossEntropy, NeedsNoMoreWorkspaceForAFrozenHead) {
   EXPECT_LE(least_bytes(true), least_bytes(false));
 }
 
-// Its logits equal its input.
-Tensor IdentityHead(OpTester& test, Dtype dtype) {
-  return test.Input(dtype, {8, 8}, {1, 0, 0, 0, 0, 0, 0, 0, 0});
-}
-
-ForwardArgs WithIdentityHead(OpTester& test, Dtype dtype, const Values& x, const Values& targets,
-                             stepfuse_reduction reduction) {
+ForwardArgs WithIdentityHead(OpTester& test, Dtype dtype, const Values& logits,
+                             const Values& targets, stepfuse_reduction reduction) {
   const int64_t tokens = targets.size();
   const LossOptions options = PlainLoss(test, {tokens}, targets, reduction);
-  const Tensor weight = IdentityHead(test, dtype);
-  return WithGradients(test, Forward(test, test.Input(dtype, {tokens, 8}, x), weight, options));
+  const auto [x, weight] = WithLogits(test, dtype, tokens, logits);
+  return WithGradients(test, Forward(test, x, weight, options));
 }
 
 TEST_P(LinearCrossEntropy, TakesAnUpstreamGradientForEachToken) {
@@ -242,8 +276,7 @@ TEST_P(LinearCrossEntropy, AppliesALargeLossScaleBeforeFp16Underflows) {
   ASSERT_EQ(test.Try(kForward(forward)), STEPFUSE_OK) << stepfuse_last_error();
   test.ExpectValues(Slice(forward.dweight, 0, 1, 4095), {0.25});
 
-  BackwardArgs backward = WithHead(forward, WithLossOptions(forward, kBackward.Defaults()));
-  backward.lse = forward.lse;
+  BackwardArgs backward = kBackward.From(kForward(forward));
   backward.dweight = test.OutputLike(forward.weight);
   ASSERT_EQ(test.Try(kBackward(backward)), STEPFUSE_OK) << stepfuse_last_error();
   test.ExpectValues(Slice(backward.dweight, 0, 1, 4095), {0.25});

@@ -1,6 +1,7 @@
 #include "ops/loss/divergence_reference.h"
-#include "ops/loss/linear_jsd_reference.h"
-#include "support/suite.h"
+#include "ops/loss/linear_head_reference.h"
+#include "ops/loss/linear_loss_suite.h"
+#include "ops/loss/loss_reference.h"
 
 namespace stepfuse::test {
 namespace {
@@ -8,30 +9,95 @@ namespace {
 using ForwardArgs = stepfuse_linear_jsd_forward_args;
 using BackwardArgs = stepfuse_linear_jsd_backward_args;
 
-constexpr stepfuse_reduction kSum = STEPFUSE_REDUCTION_SUM;
-constexpr stepfuse_reduction kNone = STEPFUSE_REDUCTION_NONE;
-constexpr stepfuse_reduction kBatchMean = STEPFUSE_REDUCTION_BATCHMEAN;
+struct Distillation {
+  Refs token_loss;
+  Refs loss_terms;  // each token's part in the loss
+  HeadGradients gradients;
+};
+
+Refs LogSoftmax(const Ref* logits, int64_t vocab, double temperature) {
+  Values row(vocab);
+  for (int64_t j = 0; j < vocab; ++j) row[j] = logits[j].value / temperature;
+  const Ref lse = AsLogarithm(LogSumExp(row));
+  Refs result(vocab);
+  for (int64_t j = 0; j < vocab; ++j) result[j] = logits[j] / temperature - lse;
+  return result;
+}
+
+// With `rounded`, the logits, their gradients and as many chunk sums as are allowed are rounded.
+Distillation Reference(const OpTester& test, const ForwardArgs& args, const Tensor& dtoken_loss,
+                       const HeadReference& student, const HeadReference& teacher, bool rounded) {
+  const int64_t tokens = Count(Leading(ShapeOf(args.x))), vocab = args.weight.shape[0];
+  const Values mask = test.BeforeOr(args.row_mask, tokens, 1);
+  const Values upstream = test.BeforeOr(dtoken_loss, tokens, 1);
+  const bool is_mean = args.reduction == STEPFUSE_REDUCTION_BATCHMEAN;
+  const double share = is_mean ? InverseDivisor(test, args.row_mask, tokens) : 1;
+  const double scale = test.Before(args.dloss) * share / args.temperature;
+  const Refs logits = student.Logits(rounded), teacher_logits = teacher.Logits(rounded);
+
+  Distillation result{Refs(tokens), Refs(tokens), {}};
+  Refs dlogits(tokens * vocab);
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (mask[token] == 0) continue;
+    const Refs x = LogSoftmax(&logits[token * vocab], vocab, args.temperature);
+    const Refs target = LogSoftmax(&teacher_logits[token * vocab], vocab, args.temperature);
+    Ref* const gradient = &dlogits[token * vocab];
+    Ref sum_of_dx;
+    for (int64_t j = 0; j < vocab; ++j) {
+      const DivergenceRefs element = JsdReference(x[j], target[j], args.beta);
+      result.token_loss[token] += element.loss;
+      gradient[j] = element.dx;
+      sum_of_dx += element.dx;
+    }
+    result.loss_terms[token] = share * result.token_loss[token];
+    for (int64_t j = 0; j < vocab; ++j) {
+      gradient[j] = scale * upstream[token] * (gradient[j] - std::exp(x[j].value) * sum_of_dx);
+    }
+  }
+  if (IsGiven(args.dx) || IsGiven(args.dweight)) {
+    result.gradients = student.Gradients(test, dlogits, args.dweight, args.accumulate, rounded);
+  }
+  return result;
+}
+
+void Verify(OpTester& test, const ForwardArgs& args, const Tensor& dtoken_loss) {
+  const HeadReference student(test, args.x, args.weight);
+  const HeadReference teacher(test, args.teacher_x, args.teacher_weight);
+  const Distillation want = Reference(test, args, dtoken_loss, student, teacher, false);
+  Distillation rounded;
+  if (args.x.dtype == kF32) {
+    test.ExpectClose(args.token_loss, want.token_loss);
+  } else {
+    rounded = Reference(test, args, dtoken_loss, student, teacher, true);
+    test.ExpectCloseInNorm(args.token_loss, want.token_loss, rounded.token_loss,
+                           std::ssize(want.token_loss));
+  }
+  ExpectTotal(test, args.loss, want.loss_terms, rounded.loss_terms);
+  test.ExpectClose(args.dx, want.gradients.dx, rounded.gradients.dx);
+  test.ExpectClose(args.dweight, want.gradients.dweight, rounded.gradients.dweight);
+}
+
+void VerifyForward(OpTester& test, const ForwardArgs& args) { Verify(test, args, kAbsent); }
+void VerifyBackward(OpTester& test, const BackwardArgs& args);
 
 const auto kForward =
-    OPERATOR(linear_jsd_forward, VerifyLinearJsdForward, INPUT(x), INPUT(weight), INPUT(teacher_x),
+    OPERATOR(linear_jsd_forward, VerifyForward, INPUT(x), INPUT(weight), INPUT(teacher_x),
              INPUT(teacher_weight), INPUT(row_mask), OPTION(beta, 0.5), OPTION(temperature, 1),
              OPTION(reduction, kBatchMean), OUTPUT(loss), OUTPUT(token_loss), OPTION(dloss, 1),
              OUTPUT(dx), OUTPUT(dweight), OPTION(accumulate, 0));
 
 const auto kBackward =
-    OPERATOR(linear_jsd_backward, VerifyLinearJsdBackward, INPUT(x), INPUT(weight),
-             INPUT(teacher_x), INPUT(teacher_weight), INPUT(row_mask), OPTION(beta, 0.5),
-             OPTION(temperature, 1), OPTION(reduction, kBatchMean), OPTION(dloss, 1),
-             INPUT(dtoken_loss), OUTPUT(dx), OUTPUT(dweight), OPTION(accumulate, 0));
+    OPERATOR(linear_jsd_backward, VerifyBackward, INPUT(x), INPUT(weight), INPUT(teacher_x),
+             INPUT(teacher_weight), INPUT(row_mask), OPTION(beta, 0.5), OPTION(temperature, 1),
+             OPTION(reduction, kBatchMean), OPTION(dloss, 1), INPUT(dtoken_loss), OUTPUT(dx),
+             OUTPUT(dweight), OPTION(accumulate, 0));
 
-// Flat logits show errors of accumulation that peaked ones hide.
-constexpr double kFlat = 0.05;
+// The backward pass is a forward one that is asked for gradients alone.
+void VerifyBackward(OpTester& test, const BackwardArgs& args) {
+  Verify(test, kForward.From(kBackward(args)), args.dtoken_loss);
+}
+
 constexpr double kPeaked = 2;
-
-struct Model {
-  Tensor x;
-  Tensor weight;
-};
 
 Shape TokensOf(const Tensor& x) { return Leading(ShapeOf(x)); }
 
@@ -55,13 +121,9 @@ ForwardArgs Forward(OpTester& test, const Model& student, const Model& teacher, 
 ForwardArgs DrawForward(OpTester& test, Dtype dtype, const Shape& shape, int64_t vocab,
                         double logit_deviation) {
   Random& random = test.random();
-  const auto draw_model = [&](int64_t hidden) {
-    return Model{test.Normal(dtype, WithWidth(shape, hidden), 0.3, 1),
-                 test.Normal(random.ParameterDtype(dtype), {vocab, hidden}, 0,
-                             logit_deviation / std::sqrt(hidden))};
-  };
-  const Model student = draw_model(shape.back());
-  const Model teacher = draw_model(random.OneOf<int64_t>({shape.back(), 5, 16}));
+  const Model student = DrawModel(test, dtype, shape, vocab, logit_deviation);
+  const Shape teacher_shape = WithWidth(shape, random.OneOf<int64_t>({shape.back(), 5, 16}));
+  const Model teacher = DrawModel(test, dtype, teacher_shape, vocab, logit_deviation);
   const double beta = random.OneOf({0.0, 1.0, 0.5, 0.1});
   ForwardArgs args = Forward(test, student, teacher, beta, random.OneOf({kBatchMean, kSum, kNone}));
   args.row_mask = DrawRowMask(test, Leading(shape));
@@ -80,7 +142,7 @@ void CheckBothForms(OpTester& test, const ForwardArgs& forward) {
   test.Check(kForward(forward));
   for (const Tensor& gradient : {forward.dx, forward.dweight})
     test.Write(gradient, test.Before(gradient));
-  BackwardArgs args = WithDistillation(forward, kBackward.Defaults());
+  BackwardArgs args = kBackward.From(kForward(forward));
   if (args.reduction == kNone && test.Gives()) {
     args.dtoken_loss =
         test.Normal(test.random().FloatDtype(), TokensOf(args.x), 0.5, 1, Layout::kSpaced);
@@ -88,41 +150,28 @@ void CheckBothForms(OpTester& test, const ForwardArgs& forward) {
   test.Check(kBackward(args));
 }
 
+constexpr LinearLossSuite<ForwardArgs> kSuite{DrawForward, CheckBothForms, kPeaked, 2};
+
 void ExerciseLinearJsd(OpTester& test, Dtype dtype, const Shape& shape) {
-  Random& random = test.random();
-  const int64_t vocab = Count(shape) > 20000 ? 7 : random.OneOf({7, 16, 40, 129});
-  CheckBothForms(test, DrawForward(test, dtype, shape, vocab, random.OneOf({kFlat, kPeaked})));
+  kSuite.Exercise(test, dtype, shape);
 }
 
 // The width of the row kernel's rows is the vocabulary, so it has its own tests, on every back end.
 DECLARE_FIXTURE(LinearJsd, true);
 INSTANTIATE_ON(LinearJsd, Contract, ContractParams(false, ExerciseLinearJsd, 256));
 
-// dweight is of type T, since that is what limits the number of chunks.
-void SweepWorkspace(Device& device, const Shape& shape, int64_t vocab, Dtype dtype) {
-  const int64_t logit_bytes = 2 * Count(Leading(shape)) * vocab * SizeOf(dtype);
-  for (const Conditions& conditions : ShrinkingWorkspaces(vocab + 16 * dtype, logit_bytes)) {
-    OpTester test(device, conditions);
-    ForwardArgs args =
-        DrawForward(test, dtype, shape, vocab, conditions.seed % 3 == 0 ? kPeaked : kFlat);
-    args.dweight = args.accumulate ? test.Normal(dtype, ShapeOf(args.weight), 0, 0.05)
-                                   : test.Output(dtype, ShapeOf(args.weight));
-    CheckBothForms(test, args);
-  }
-}
-
 // The smallest shapes that reach every plan, for the sanitizers.
 TEST_P(LinearJsd, TakesEachPlan) {
-  SweepWorkspace(device(), {1280, 8}, 16, kBF16);
-  SweepWorkspace(device(), {10, 16}, 900, kBF16);
+  kSuite.SweepWorkspace(device(), {1280, 8}, 16, kBF16);
+  kSuite.SweepWorkspace(device(), {10, 16}, 900, kBF16);
 }
 
 TEST_P(LinearJsd, TakesAnyWorkspaceWithALargeBatch) {
-  for (const Dtype dtype : kFloatDtypes) SweepWorkspace(device(), {3, 500, 16}, 24, dtype);
+  for (const Dtype dtype : kFloatDtypes) kSuite.SweepWorkspace(device(), {3, 500, 16}, 24, dtype);
 }
 
 TEST_P(LinearJsd, TakesAnyWorkspaceWithALargeVocabulary) {
-  for (const Dtype dtype : kFloatDtypes) SweepWorkspace(device(), {12, 16}, 3001, dtype);
+  for (const Dtype dtype : kFloatDtypes) kSuite.SweepWorkspace(device(), {12, 16}, 3001, dtype);
 }
 
 // Part of a warp, a warp, a block and a cluster, aligned and not.
@@ -178,12 +227,6 @@ TEST_P(LinearJsd, NeedsLittleWorkspaceAtTheSizesOfQwen3) {
   }
 }
 
-// Its logits are its input, which repeats `logits`.
-Model WithLogits(OpTester& test, Dtype dtype, int64_t tokens, const Values& logits) {
-  return {test.Input(dtype, {tokens, 8}, logits),
-          test.Input(dtype, {8, 8}, {1, 0, 0, 0, 0, 0, 0, 0, 0})};
-}
-
 // Every token's logit is 0 for the first class and `others` for the rest.
 Model WithFixedLogits(OpTester& test, Dtype dtype, int64_t tokens, int64_t vocab, double others) {
   Values weight(vocab * 8, others / 8);
@@ -209,7 +252,7 @@ TEST_P(LinearJsd, TakesAnUpstreamGradientForEachToken) {
     test.Check(kForward(forward));
     test.ExpectValues(forward.token_loss, {0, std::log(8), std::log(8)}, 1e-5);
 
-    BackwardArgs args = WithDistillation(forward, kBackward.Defaults());
+    BackwardArgs args = kBackward.From(kForward(forward));
     args.dtoken_loss = test.Input(kF32, {3}, {5, 2, 6});
     test.Check(kBackward(args));
     Values dx(8, 0);
@@ -322,7 +365,7 @@ TEST_P(LinearJsd, RefusesBadArguments) {
   EXPECT_INVALID(test, kForward, args, reduction, kNone);
   EXPECT_UNSUPPORTED(test, kForward, args, teacher_x, FirstRowRepeated(args.teacher_x));
   EXPECT_UNSUPPORTED(test, kForward, args, teacher_weight, Transposed(args.teacher_weight));
-  const BackwardArgs backward = WithDistillation(args, kBackward.Defaults());
+  const BackwardArgs backward = kBackward.From(kForward(args));
   EXPECT_INVALID(test, kBackward, backward, dtoken_loss, test.Normal(kF32, {3}));
 
   ForwardArgs no_gradient = args;

@@ -13,10 +13,6 @@ struct Silu {
     args.gate_multiplier = test.random().OneOf({1.0, 0.7, -1.3});
     args.down_multiplier = test.random().OneOf({1.0, 0.35});
   }
-  static void Share(const Forward& from, Backward& to) {
-    to.gate_multiplier = from.gate_multiplier;
-    to.down_multiplier = from.down_multiplier;
-  }
   static std::array<Ref, 2> Activate(const Backward& args, double gate) {
     const auto [value, slope] =
         ValueAndSlope(STEPFUSE_ACTIVATION_SILU, args.gate_multiplier * gate);
@@ -32,7 +28,6 @@ struct Gelu {
     args.approximate =
         test.random().Chance() ? STEPFUSE_APPROXIMATION_TANH : STEPFUSE_APPROXIMATION_NONE;
   }
-  static void Share(const Forward& from, Backward& to) { to.approximate = from.approximate; }
   static std::array<Ref, 2> Activate(const Backward& args, double a) {
     const bool exact = args.approximate == STEPFUSE_APPROXIMATION_NONE;
     return ValueAndSlope(exact ? STEPFUSE_ACTIVATION_GELU : STEPFUSE_ACTIVATION_GELU_TANH, a);
@@ -62,23 +57,8 @@ void VerifyBackward(OpTester& test, const typename Op::Backward& args) {
   test.ExpectClose(Half(args.dgate_up, 1, args.dup), dup);
 }
 
-// The forward pass is the backward one asked for y alone.
 template <class Op>
-typename Op::Backward AsBackward(const typename Op::Forward& forward) {
-  typename Op::Backward args{};
-  args.struct_size = sizeof args;
-  args.gate = forward.gate;
-  args.up = forward.up;
-  args.gate_up = forward.gate_up;
-  args.y = forward.y;
-  Op::Share(forward, args);
-  return args;
-}
-
-template <class Op>
-void VerifyForward(OpTester& test, const typename Op::Forward& args) {
-  VerifyBackward<Op>(test, AsBackward<Op>(args));
-}
+void VerifyForward(OpTester& test, const typename Op::Forward& args);
 
 const auto kForward =
     OPERATOR(swiglu_forward, VerifyForward<Silu>, INPUT(gate), INPUT(up), INPUT(gate_up), OUTPUT(y),
@@ -103,6 +83,12 @@ const auto& ForwardOf(Gelu /*op*/) { return kGegluForward; }
 const auto& BackwardOf(Silu /*op*/) { return kBackward; }
 const auto& BackwardOf(Gelu /*op*/) { return kGegluBackward; }
 
+// The forward pass is the backward one asked for y alone.
+template <class Op>
+void VerifyForward(OpTester& test, const typename Op::Forward& args) {
+  VerifyBackward<Op>(test, BackwardOf(Op{}).From(ForwardOf(Op{})(args)));
+}
+
 template <class Op>
 typename Op::Forward DrawForward(OpTester& test, Dtype dtype, const Shape& shape, bool packed) {
   auto args = ForwardOf(Op{}).Defaults();
@@ -120,7 +106,7 @@ typename Op::Forward DrawForward(OpTester& test, Dtype dtype, const Shape& shape
 
 template <class Op>
 typename Op::Backward DrawBackward(OpTester& test, const typename Op::Forward& forward) {
-  auto args = AsBackward<Op>(forward);
+  auto args = BackwardOf(Op{}).From(ForwardOf(Op{})(forward));
   args.dy = test.Upstream(forward.y);
   // Only one output can take dy's place.
   const int heir = test.random().Between(0, 2);

@@ -71,14 +71,7 @@ ForwardArgs DrawForward(OpTester& test, const Tensor& q, const Tensor& k) {
 }
 
 BackwardArgs DrawBackward(OpTester& test, const ForwardArgs& forward) {
-  BackwardArgs args = WithRotation(forward, kBackward.Defaults());
-  args.q = forward.q;
-  args.k = forward.k;
-  args.q_weight = forward.q_weight;
-  args.k_weight = forward.k_weight;
-  args.eps = forward.eps;
-  args.weight_offset = forward.weight_offset;
-  args.rounding = forward.rounding;
+  BackwardArgs args = kBackward.From(kForward(forward));
   args.accumulate = test.random().Chance();
   const auto draw = [&](const Tensor& x, const Tensor& weight, Tensor& dout, Tensor& dx,
                         Tensor& dweight) {
