@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::backend::Queue;
-use crate::view::View;
+use crate::view::{view_methods, View};
 use crate::{Backend, Context, Cpu, Cuda, DType, Element, Result};
 
 /// A view for operators to read: a `&'a [T]` with a shape and strides.
@@ -48,51 +48,16 @@ impl<'a> Tensor<'a, Cuda> {
 }
 
 impl<B: Backend> Tensor<'_, B> {
-    pub(crate) fn of(view: View) -> Self {
-        Self {
-            view,
-            borrow: PhantomData,
-        }
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.view.dtype
-    }
-
-    /// The size of each dimension.
-    pub fn shape(&self) -> &[usize] {
-        self.view.layout.shape()
-    }
-
-    /// The stride of each dimension, in elements.
-    pub fn strides(&self) -> &[usize] {
-        self.view.layout.strides()
-    }
+    view_methods!();
 
     /// The address of the first element.
     pub fn as_ptr(&self) -> *const c_void {
         self.view.data
     }
 
-    /// The elements of a dense view, in another shape.
-    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-        self.view.reshape(shape).map(Self::of)
-    }
-
     /// The memory of a dense view, with any shape and strides that stay within it.
     pub fn restride(self, shape: &[usize], strides: &[usize]) -> Result<Self> {
         self.view.restride(shape, strides).map(Self::of)
-    }
-
-    /// The part that has `range` along `dim`.
-    pub fn narrow(self, dim: usize, range: Range<usize>) -> Result<Self> {
-        self.view.narrow(dim, range).map(Self::of)
-    }
-
-    /// The same elements with two dimensions exchanged.
-    pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
-        self.view.transpose(first, second).map(Self::of)
     }
 }
 

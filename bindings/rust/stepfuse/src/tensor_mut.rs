@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::backend::Queue;
-use crate::view::View;
+use crate::view::{view_methods, View};
 use crate::{Backend, Context, Cpu, Cuda, DType, Element, Error, Result, Tensor};
 
 /// A view for operators to write: a `&'a mut [T]` with a shape and strides.
@@ -55,27 +55,7 @@ impl<'a> TensorMut<'a, Cuda> {
 }
 
 impl<B: Backend> TensorMut<'_, B> {
-    fn of(view: View) -> Self {
-        Self {
-            view,
-            borrow: PhantomData,
-        }
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.view.dtype
-    }
-
-    /// The size of each dimension.
-    pub fn shape(&self) -> &[usize] {
-        self.view.layout.shape()
-    }
-
-    /// The stride of each dimension, in elements.
-    pub fn strides(&self) -> &[usize] {
-        self.view.layout.strides()
-    }
+    view_methods!();
 
     /// The address of the first element.
     pub fn as_mut_ptr(&mut self) -> *mut c_void {
@@ -92,11 +72,6 @@ impl<B: Backend> TensorMut<'_, B> {
         TensorMut::of(self.view)
     }
 
-    /// The elements of a dense view, in another shape.
-    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-        self.view.reshape(shape).map(Self::of)
-    }
-
     /// The memory of a dense view, with a shape and strides that stay within it. Each stride must
     /// step over all that the narrower ones span, so that no elements overlap.
     pub fn restride(self, shape: &[usize], strides: &[usize]) -> Result<Self> {
@@ -107,16 +82,6 @@ impl<B: Backend> TensorMut<'_, B> {
             )));
         }
         Ok(Self::of(view))
-    }
-
-    /// The part that has `range` along `dim`.
-    pub fn narrow(self, dim: usize, range: Range<usize>) -> Result<Self> {
-        self.view.narrow(dim, range).map(Self::of)
-    }
-
-    /// The same elements with two dimensions exchanged.
-    pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
-        self.view.transpose(first, second).map(Self::of)
     }
 
     /// The parts before `index` and from it on, along `dim`. They share no element even where their

@@ -107,3 +107,46 @@ fn dense_layout(shape: &[usize], len: usize) -> Result<Layout> {
 fn padded<const N: usize>(values: &[usize]) -> [i64; N] {
     std::array::from_fn(|dim| values.get(dim).map_or(0, |&value| value as i64))
 }
+
+/// The methods that `Tensor` and `TensorMut` both have.
+macro_rules! view_methods {
+    () => {
+        pub(crate) fn of(view: View) -> Self {
+            Self {
+                view,
+                borrow: PhantomData,
+            }
+        }
+
+        /// The type of the elements.
+        pub fn dtype(&self) -> DType {
+            self.view.dtype
+        }
+
+        /// The size of each dimension.
+        pub fn shape(&self) -> &[usize] {
+            self.view.layout.shape()
+        }
+
+        /// The stride of each dimension, in elements.
+        pub fn strides(&self) -> &[usize] {
+            self.view.layout.strides()
+        }
+
+        /// The elements of a dense view, in another shape.
+        pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+            self.view.reshape(shape).map(Self::of)
+        }
+
+        /// The part that has `range` along `dim`.
+        pub fn narrow(self, dim: usize, range: Range<usize>) -> Result<Self> {
+            self.view.narrow(dim, range).map(Self::of)
+        }
+
+        /// The same elements with two dimensions exchanged.
+        pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
+            self.view.transpose(first, second).map(Self::of)
+        }
+    };
+}
+pub(crate) use view_methods;
