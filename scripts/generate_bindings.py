@@ -8,6 +8,8 @@ from pathlib import Path
 from abi import (
     FAMILY_HEADERS,
     HEADER,
+    NOTICE,
+    ROOT,
     array_functions,
     python,
     reference,
@@ -19,13 +21,12 @@ from abi.fields import MarkingError
 from abi.operators import read_families
 from abi.parser import parse
 
-ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "bindings/python/stepfuse"
 
 
 def tidied(path: Path, source: str) -> str:
     """Python source with its imports sorted and pruned, and formatted as the linter wants it."""
-    source = f"# Generated from the headers by `make bindings`; do not edit.\n{source}"
+    source = f"# {NOTICE}\n{source}"
     for step in ["check", "--fix-only", "--select", "I,F401"], ["format"]:
         command = [sys.executable, "-m", "ruff", *step, "--quiet", f"--stdin-filename={path}"]
         source = subprocess.check_output(command, input=source, text=True)

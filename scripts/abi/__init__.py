@@ -1,8 +1,9 @@
-"""The C ABI as data: a model of the public headers, and the record that keeps it stable."""
+"""The C ABI as data: a model of the headers, the record that keeps it stable, and the bindings."""
 
 from pathlib import Path
 
-_ROOT = Path(__file__).resolve().parents[2]
-HEADER = _ROOT / "include/c_api/stepfuse.h"
-FAMILY_HEADERS = _ROOT / "include/c_api/stepfuse"
-RECORD = _ROOT / "tests/abi/record.txt"
+ROOT = Path(__file__).resolve().parents[2]
+HEADER = ROOT / "include/c_api/stepfuse.h"
+FAMILY_HEADERS = ROOT / "include/c_api/stepfuse"
+RECORD = ROOT / "tests/abi/record.txt"
+NOTICE = "Generated from the headers by `make bindings`; do not edit."

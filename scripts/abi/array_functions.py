@@ -8,7 +8,7 @@ from abi import python_code as code
 from abi.array_table import DEPARTURES, Departure
 from abi.fields import ANY_DTYPE, SCALAR, Field
 from abi.model import Api
-from abi.operators import Family, Operator, short_names
+from abi.operators import Family, Operator, forms, short_names
 
 _PREAMBLE = '''\
 """The operators as functions of NumPy and CuPy arrays."""
@@ -64,13 +64,12 @@ class Parameter:
 
 
 def read_functions(api: Api, families: list[Family]) -> list["Function"]:
-    functions = []
-    for family in families:
-        for operator in family.operators:
-            further = [(n, operator) for n, d in DEPARTURES.items() if d.operator == operator.name]
-            for name, form in *operator.forms(), *further:
-                functions.append(Function(api, family, name, form))
-    return functions
+    return [
+        Function(api, family, name, form)
+        for family in families
+        for operator in family.operators
+        for name, form in forms(operator, DEPARTURES)
+    ]
 
 
 def render(functions: list["Function"]) -> str:
@@ -115,8 +114,7 @@ class Function:
     def source(self) -> str:
         parameters = [*self.positional, *(["*"] if self.keywords else []), *self.keywords]
         head = f"def {self.name}({', '.join(map(str, parameters))}) -> {self._result_type()}:"
-        body = "\n".join([self._docstring(), *self._body()])
-        return f"{head}\n{textwrap.indent(body, '    ')}\n"
+        return code.block(head, [self._docstring(), *self._body()])
 
     def returned(self) -> str:
         """The results, for people to read."""

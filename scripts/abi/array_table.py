@@ -5,14 +5,13 @@ A new operator needs no entry. The rules are in docs/extending.md.
 
 from dataclasses import dataclass, field
 
+from abi.operators import Form
+
 
 @dataclass(frozen=True)
-class Departure:
+class Departure(Form):
     """Each string lists fields of the operator."""
 
-    operator: str = ""  # for a further function on the same operator
-    without: str = ""
-    required: str = ""
     positional: str = ""  # all of the positional parameters
     leading: str = ""  # the first keyword-only ones
     out: str = ""  # the output whose parameter is `out`

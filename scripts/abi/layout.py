@@ -3,18 +3,11 @@
 import ctypes
 from typing import Any
 
-from abi.model import Api, Array, Named, Pointer, Type
+from abi.model import INTEGERS, Api, Array, Named, Pointer, Type
 
-_BUILT_IN: dict[str, Any] = {
-    "char": ctypes.c_char,
-    "float": ctypes.c_float,
-    "double": ctypes.c_double,
-    "size_t": ctypes.c_size_t,
-    **{
-        f"{sign}int{bits}_t": getattr(ctypes, f"c_{sign}int{bits}")
-        for sign in ("", "u")
-        for bits in (8, 16, 32, 64)
-    },
+CTYPES_NAMES = {
+    **{name: f"c_{name}" for name in ("char", "float", "double", "size_t")},
+    **{name: f"c_{name.removesuffix('_t')}" for name in INTEGERS},
 }
 
 
@@ -30,6 +23,6 @@ def mirror(api: Api, c_type: Type) -> Any:
         case Named(name) if name in api.structs:
             fields = [(key, mirror(api, value)) for key, value in api.structs[name].fields.items()]
             return type(name, (ctypes.Structure,), {"_fields_": fields})
-        case Named(name) if name in _BUILT_IN:
-            return _BUILT_IN[name]
+        case Named(name) if name in CTYPES_NAMES:
+            return getattr(ctypes, CTYPES_NAMES[name])
     raise ValueError(f"{c_type} has no fixed width")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -74,6 +74,21 @@ class Family:
     operators: list[Operator]
     # For each enum, the comment on each of its constants.
     enums: dict[str, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Form:
+    """Which operator a binding's function calls, and with which of its fields."""
+
+    operator: str = ""  # for a further function on the same operator
+    without: str = ""
+    required: str = ""
+
+
+def forms(operator: Operator, table: Mapping[str, Form]) -> list[tuple[str, Operator]]:
+    """By name: the operator's own forms, then those that a binding's table adds."""
+    further = [name for name, form in table.items() if form.operator == operator.name]
+    return [*operator.forms(), *((name, operator) for name in further)]
 
 
 def read_families(api: Api, folder: Path) -> list[Family]:

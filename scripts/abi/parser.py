@@ -11,13 +11,10 @@ from pathlib import Path
 
 from pycparser import c_ast, c_parser
 
-from abi.model import Api, Array, Function, Named, Pointer, Struct, Type
+from abi.model import INTEGERS, Api, Array, Function, Named, Pointer, Struct, Type
 
 # pycparser cannot read the system's headers, and needs to know only that these are type names.
-_STANDARD_HEADERS = {
-    "stddef.h": ["size_t"],
-    "stdint.h": [f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)],
-}
+_STANDARD_HEADERS = {"stddef.h": ["size_t"], "stdint.h": INTEGERS}
 _STANDARD_TYPES = [name for names in _STANDARD_HEADERS.values() for name in names]
 
 

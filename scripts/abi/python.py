@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from abi import NOTICE
+from abi.layout import CTYPES_NAMES
 from abi.model import Api, Array, Named, Pointer, Type
 
 _PREAMBLE = '''\
-# Generated from the headers by `make bindings`; do not edit.
 """The C ABI as ctypes declarations, under the names of the headers, which are the reference."""
 
 # fmt: off
@@ -18,7 +19,7 @@ from typing import Any
 
 
 def render(api: Api) -> str:
-    return "\n".join([_PREAMBLE, *_declarations(api), ""])
+    return "\n".join([f"# {NOTICE}", _PREAMBLE, *_declarations(api), ""])
 
 
 def _declarations(api: Api) -> Iterator[str]:
@@ -71,8 +72,4 @@ def _ctype(of: Type) -> str:
             return f"ctypes.POINTER({_ctype(of.target)})"
         case Named(name="void"):
             return "None"
-        case Named(name="size_t" | "double" | "float" as name):
-            return f"ctypes.c_{name}"
-        case Named(name=name) if name.startswith("stepfuse_"):
-            return name
-    return f"ctypes.c_{of.name.removesuffix('_t')}"
+    return f"ctypes.{CTYPES_NAMES[of.name]}" if of.name in CTYPES_NAMES else of.name

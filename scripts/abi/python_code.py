@@ -1,5 +1,6 @@
 """What the array functions and the PyTorch operators both work out from the comments."""
 
+import textwrap
 from collections.abc import Callable, Iterable
 
 from abi.fields import Field, MarkingError
@@ -16,6 +17,10 @@ def keywords(fields: Iterable[Field]) -> list[str]:
 
 def call(function: str, *arguments: str) -> str:
     return f"{function}({', '.join(arguments)})"
+
+
+def block(head: str, lines: Iterable[str]) -> str:
+    return f"{head}\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
 def takes_dtype(output: Field) -> bool:

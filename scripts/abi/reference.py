@@ -4,12 +4,12 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from abi import comments
+from abi import NOTICE, comments
 from abi.array_functions import Function
 from abi.model import Api
 from abi.operators import Family
 
-_GENERATED = "<!-- Generated from the headers by `make bindings`; do not edit. -->"
+_GENERATED = f"<!-- {NOTICE} -->"
 _INTRODUCTION = """\
 # C API reference
 

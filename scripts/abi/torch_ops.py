@@ -1,11 +1,10 @@
 """Writes the raw PyTorch operators: each allocates its outputs and launches one C operator."""
 
-import textwrap
 from collections.abc import Iterable, Iterator
 
 from abi import python_code as code
 from abi.fields import FLAG, SCALAR, TENSOR, Field
-from abi.operators import Family, Operator
+from abi.operators import Family, Operator, forms
 from abi.rust_ops import type_name
 from abi.torch_table import DEPARTURES, NO_WORKSPACE, NOT_GENERATED, OPTIONS_ONLY, Departure
 
@@ -45,13 +44,11 @@ def render(families: list[Family]) -> str:
     for operator in operators.values():
         if operator.name in OPTIONS_ONLY:
             head = f"class {type_name(operator.name)}Options(NamedTuple):"
-            sources.append(_block(head, _parameters(operator.options)))
+            sources.append(code.block(head, _parameters(operator.options)))
         elif not operator.forward and operator.name not in NOT_GENERATED:
-            further = [(n, operator) for n, d in DEPARTURES.items() if d.operator == operator.name]
-            for name, form in *operator.forms(), *further:
-                sources += _Pair(
-                    name, form, backwards.get(name, backwards.get(form.name))
-                ).sources()
+            for name, form in forms(operator, DEPARTURES):
+                backward = backwards.get(name, backwards.get(form.name))
+                sources += _Pair(name, form, backward).sources()
     return "\n".join(sources)
 
 
@@ -106,7 +103,7 @@ class _Pair:
         result = f"tuple[{', '.join(types)}]" if len(types) > 1 else types[0]
         decorator = f"@custom_op(returns={' '.join(names)!r})"
         head = f"{decorator}\ndef {self._stem}_forward({', '.join(parameters)}) -> {result}:"
-        return _block(head, [*body, f"return {', '.join(names)}"])
+        return code.block(head, [*body, f"return {', '.join(names)}"])
 
     def _result(self, field: Field) -> str:
         forward, main = self._forward, self._forward.main_input.name
@@ -175,7 +172,9 @@ class _Pair:
         result = "Gradients" if len(gradients) > 1 else "Tensor | None"
         head = f"def {self._stem}_backward({', '.join(parameters)}) -> {result}:"
         returned = ", ".join(f"d{name}" for name in gradients)
-        return _block(f"{self._pairing(gradients, inputs)}\n{head}", [*body, f"return {returned}"])
+        return code.block(
+            f"{self._pairing(gradients, inputs)}\n{head}", [*body, f"return {returned}"]
+        )
 
     def _pairing(self, gradients: Iterable[str], inputs: list[Field]) -> str:
         arguments = [f"{self._stem}_forward", f"gradients={' '.join(gradients)!r}"]
@@ -215,7 +214,3 @@ def _parameters(fields: Iterable[Field]) -> Iterator[str]:
             yield f"{name}: int{' | None' * (field.default is None)}"
         else:
             yield f"{name}: {'float | None' if c_type == 'double' else 'str'}"
-
-
-def _block(head: str, lines: Iterable[str]) -> str:
-    return f"{head}\n" + textwrap.indent("\n".join(lines), "    ") + "\n"

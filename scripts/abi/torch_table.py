@@ -5,14 +5,13 @@ A new operator needs no entry. The rules are in docs/extending.md.
 
 from dataclasses import dataclass, field
 
+from abi.operators import Form
+
 
 @dataclass(frozen=True)
-class Departure:
+class Departure(Form):
     """Of a forward operator and its backward operator together. Strings list fields."""
 
-    operator: str = ""  # for a further form of the same operator
-    without: str = ""
-    required: str = ""
     # Expressions that allocate an output or replace an input, from stepfuse.torch._runtime.outputs.
     special: dict[str, str] = field(default_factory=dict)
     passes_on: str = ""  # the input whose gradient can be dy itself
