@@ -3,16 +3,15 @@
 Exits with 1 if the record does not pass.
 """
 
-import argparse
 import sys
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from tabulate import tabulate
 
 from contenders import EXACT, Contender, Engine, Fault
+from reporting import markdown_table, report, save_chart
 from verdicts import (
     LATE_STEPS,
     LOSS_MEASURES,
@@ -72,7 +71,7 @@ def table(record: Record) -> str:
     header = ["Run", "Held-out loss", "Worst step", "After warm-up", "Held out"]
     header += ["Matrices", "Norms", "Checks passed"]
     rows = [table_row(record, run) for run in record.outcomes]
-    return tabulate(rows, header, "github", stralign=None, disable_numparse=True)
+    return markdown_table(header, rows)
 
 
 def plot(axes: Axes, run: Contender, values: np.ndarray, label: str, **style: object) -> None:
@@ -109,31 +108,19 @@ def draw(record: Record, path: Path) -> None:
     columns = {}
     for run in judged_runs(record):
         columns.setdefault(run.precision, []).append(run)
+    if not columns:
+        return
     figure = Figure(figsize=(max(4 * len(columns), 9), 6.5), layout="constrained")
     grid = figure.subplots(2, len(columns), sharex=True, sharey="row", squeeze=False)
     for runs, (above, below) in zip(columns.values(), grid.T, strict=True):
         draw_precision(record, runs, above, below)
     grid[0, 0].set_ylabel("training loss, nats a byte")
     grid[1, 0].set_ylabel("gap to the black curve")
-    figure.suptitle(title(record), fontsize="medium")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120)
+    save_chart(figure, title(record), path)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("record", type=Path, help="a JSON file that the convergence tests wrote")
-    parser.add_argument("--chart", type=Path, help="a .png or .svg file to draw the curves to")
-    arguments = parser.parse_args()
-    try:
-        record = Record.load(arguments.record)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"cannot read {arguments.record} as a convergence record: {error!r}")
-
-    print(f"{title(record)}.\n\n{table(record)}")
-    if arguments.chart and judged_runs(record):
-        draw(record, arguments.chart)
-    found = failures(record)
+    found = failures(report(__doc__, "a convergence record", Record.load, title, table, draw))
     for failure in found:
         print(failure, file=sys.stderr)
     return 1 if found else 0

@@ -3,7 +3,6 @@
 As a program, it prints a record's table in Markdown and draws its loss curves.
 """
 
-import argparse
 import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tabulate import tabulate
 
 import runners
+from reporting import markdown_table, report, save_chart
 from source_corpus import Corpus
 from workload import Recipe, Shape, Workload
 
@@ -76,7 +75,7 @@ def table(record: dict) -> str:
         between_seeds = held_out_gap(bf16, run_of(record, other, "bf16"))
         losses = (f"{run['held_out_loss']:.4f}" for run in (bf16, fp8))
         rows.append([seed, *losses, f"{fp8_gap(record, seed):+.2%}", f"{between_seeds:+.2%}"])
-    return tabulate(rows, header, "github", stralign=None, disable_numparse=True)
+    return markdown_table(header, rows)
 
 
 def draw(record: dict, path: Path) -> None:
@@ -99,23 +98,12 @@ def draw(record: dict, path: Path) -> None:
     gaps.set(xlabel="step", ylabel="FP8 against bf16, %")
     losses.legend()
     gaps.legend()
-    figure.suptitle(title(record), fontsize="medium")
-    figure.savefig(path, dpi=120)
+    save_chart(figure, title(record), path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("record", type=Path, help="a JSON file that the FP8 convergence test wrote")
-    parser.add_argument("--chart", type=Path, help="a .png or .svg file to draw the curves to")
-    arguments = parser.parse_args()
-    try:
-        record = json.loads(arguments.record.read_text())
-        print(f"{title(record)}.\n\n{table(record)}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"cannot read {arguments.record} as an FP8 convergence record: {error!r}")
-    if arguments.chart:
-        draw(record, arguments.chart)
+def load(path: Path) -> dict:
+    return json.loads(path.read_text())
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, "an FP8 convergence record", load, title, table, draw)
