@@ -73,7 +73,7 @@ MetricsFile::MetricsFile(Path path, int64_t steps_done, size_t peak_bytes,
   lock_.emplace(path_);
   const MappedFile earlier(path_);
   const size_t kept = bytes_through_step(path_, earlier.bytes(), steps_done);
-  if (kept > 0 && earlier.bytes()[kept - 1] != '\n') line_start_ = "\n";
+  if (kept > 0 && earlier.bytes()[kept - 1] != '\n') line_start_ += '\n';
   file_.emplace(path_, kept);
   cut_at_ = kept;
 }
@@ -95,7 +95,7 @@ void MetricsFile::add(const StepReport& report, size_t device_bytes) {
   const std::string line = json.dump();
   if (!file_) return print_line(line);
   if (cut_at_) file_->resize(*std::exchange(cut_at_, std::nullopt));
-  file_->write(std::exchange(line_start_, "") + line + "\n");
+  file_->write(std::exchange(line_start_, {}) + line + "\n");
 }
 
 }  // namespace trainer
