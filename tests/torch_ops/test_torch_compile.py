@@ -13,6 +13,7 @@ import stepfuse.torch as sf
 from reference import CASES, PLAIN
 from reference.case import as_tuple
 from reference.inputs import Maker
+from stepfuse.torch._runtime.compile_cache import tag_compile_cache
 from torch_accuracy import assert_same, check, run
 from torch_cases import plain_cases
 from torch_recording import DispatchedCalls
@@ -20,13 +21,25 @@ from torch_recording import DispatchedCalls
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """With no cached backward graph from older code, and no pool of workers to start."""
+    """With no cached graph, which would skip the tracing, and no pool of workers to start."""
     torch.compiler.reset()
     with (
         functorch_config.patch(enable_autograd_cache=False),
         inductor_config.patch(compile_threads=1),
     ):
         yield
+
+
+def test_the_compile_cache_is_keyed_by_the_operators_code(tmp_path):
+    assert "stepfuse-" in torch.compiler.config.cache_key_tag
+    tags = []
+    for code in ("one", "another", "one"):
+        (tmp_path / "operator.py").write_text(code)
+        with torch.compiler.config.patch(cache_key_tag="the user's"):
+            tag_compile_cache(tmp_path)
+            tags.append(torch.compiler.config.cache_key_tag)
+    assert tags[0] == tags[2] != tags[1]
+    assert tags[0].startswith("the user's")
 
 
 def _without_derivatives(param, grad, exp_avg, exp_avg_sq, positions):

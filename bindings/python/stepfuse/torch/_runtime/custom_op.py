@@ -10,11 +10,13 @@ from torch.autograd.graph import increment_version
 from typing_extensions import TypeVarTuple, Unpack
 
 from stepfuse.errors import UnsupportedError
+from stepfuse.torch._runtime.compile_cache import tag_compile_cache
 from stepfuse.torch._runtime.private import is_plain_eager, needs_autograd
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
+tag_compile_cache()
 _LIBRARY = torch.library.Library("stepfuse", "DEF")  # type: ignore[no-untyped-call]
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
