@@ -195,7 +195,7 @@ for group; do
       ;;
     format) uv_install --group lint ;;
     abi) uv_install --group abi ;;
-    tables) install_or_borrow tables ;;
+    tables) install_or_borrow tables || say "warning: without tabulate, no table can be printed" ;;
     *) say "unknown group '$group'; the top of $0 lists them" && exit 2 ;;
   esac
 done

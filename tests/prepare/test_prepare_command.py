@@ -100,7 +100,7 @@ def test_a_failed_write_names_the_output_and_keeps_the_old_one(prepare, tmp_path
 
 @pytest.mark.parametrize(
     ("command", "arguments", "package"),
-    [(main, ARGUMENTS, name) for name in ("transformers", "pydantic", "xopen")]
+    [(main, ARGUMENTS, name) for name in ("transformers", "pydantic", "webencodings")]
     + [(plot.main, ["log", "-o", "a.png"], name) for name in ("matplotlib", "webencodings")],
 )
 def test_says_what_to_install(command, arguments, package, monkeypatch):

@@ -26,7 +26,6 @@ SAME_RECORDS = {
     "blank lines": "\n \n" + LINES.replace("\n", "\n\t\n\n"),
     "no last line end": LINES.rstrip(),
     "gzip": gzip.compress(("\ufeff" + LINES).encode()),
-    "xz": lzma.compress(LINES.encode()),
     "NaN": [record | {"source": float("nan")} for record in RECORDS],
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2),
@@ -80,7 +79,7 @@ def test_a_broken_record_is_named_and_nothing_is_written(prepare, line, cause):
         ('[\n{"text": "a"},\n', "data.jsonl:3: the file ends before the array's closing ]"),
         ('[{"text": "a"}\n{"text": "b"}]', "data.jsonl:2: expected , or ] after record 1"),
         ("text,label\n", "data.jsonl:1: invalid JSON"),
-        (gzip.compress(LINES.encode(), mtime=0)[:-12], "data.jsonl: damaged data"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "data.jsonl: damaged gzip data"),
         (LINES.encode("utf-16")[:-1], "data.jsonl: damaged UTF-16 text"),
         ("", "data.jsonl: nothing to train on"),
         ([chat("Q")], "dropped     1 record with no reply"),
@@ -104,9 +103,14 @@ def test_text_after_a_long_blank_start_is_kept(prepare):
     assert "z" in prepare.marked("\r\n" * 40_000 + "z", "--validation-fraction=0", name="a.txt")[0]
 
 
+def test_only_gzip_is_taken_for_compression(prepare):
+    assert prepare.marked("BZhang", "--validation-fraction=0", name="a.txt") == ["B«Zhang<end>»"]
+    assert "is not UTF-8 text" in prepare.refusal(lzma.compress(LINES.encode()))
+
+
 def test_a_table_is_not_taken_for_text_unless_asked(prepare):
     assert "convert it to JSON Lines" in prepare.refusal("a,b\n", name="data.csv")
-    assert "convert it" in prepare.refusal(lzma.compress(b"a,b\n"), name="data.csv.xz")
+    assert "convert it" in prepare.refusal(gzip.compress(b"a,b\n"), name="data.csv.gz")
     assert prepare.marked("z,b\n", "--format=text", name="data.csv") == ["z«,b\n<end>»"]
 
 

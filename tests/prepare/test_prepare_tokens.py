@@ -197,6 +197,13 @@ def test_a_models_broken_file_is_named(prepare, name, text, cause):
     assert f"model/{name}{cause}" in prepare.refusal([{"text": "T"}])
 
 
+@pytest.mark.parametrize("name", ["tekken.json", "tiktoken.model"])
+def test_refuses_a_folder_with_two_vocabularies(prepare, name):
+    (prepare.model / "tokenizer.json").rename(prepare.model / "vocab.json")
+    prepare.write("{}", f"model/{name}")
+    assert f"has {name} beside vocab.json" in prepare.refusal([{"text": "T"}])
+
+
 def test_refuses_a_folder_with_no_tokenizer(prepare):
     (prepare.model / "tokenizer.json").unlink()
     assert "has no tokenizer files" in prepare.refusal([{"text": "T"}])

@@ -1,16 +1,20 @@
-"""Reads a text file in chunks, whatever its compression, byte-order mark and line ends."""
+"""Reads a text file in chunks, gzipped or not, whatever its byte-order mark and line ends."""
 
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 
 from stepfuse._command_line import InputError
 
-PACKAGES = ("webencodings", "xopen")  # Optional, so they are imported on use.
 CHUNK_SIZE = 1 << 16
 
+# xopen would also guess other formats: it takes text that starts with "BZh" for bzip2, and stops
+# without an error at an xz stream that is padded or damaged.
+_GZIP_MAGIC = b"\x1f\x8b"
 # NUL, or a byte that the decoder could not read and has escaped.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
@@ -27,30 +31,24 @@ def check_is_text(text: str, path: Path, first_line: int = 1) -> None:
 
 def read_chunks(path: Path, on_bytes: Callable[[int], object] = lambda _: None) -> Iterator[str]:
     """No chunk is empty, and each line ends in \\n. `on_bytes` is told of the progress."""
-    from webencodings import iter_decode
-    from xopen import xopen
-
-    def blocks() -> Iterator[bytes]:
-        try:
-            with xopen(unnamed, "rb", threads=0) as stream:
-                while block := stream.read(CHUNK_SIZE):
-                    yield block
-        except Exception as error:  # Each decompressor has its own exception types.
-            raise InputError(f"{path}: damaged data after line {line}: {error}") from error
+    from webencodings import iter_decode  # An optional package, so it is imported on use.
 
     line, position = 1, 0
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    # Given a name, xopen would trust its suffix over the file's content.
-    with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as unnamed:
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+        blocks = iter(lambda: stream.read(CHUNK_SIZE), b"")
         try:
-            for text in chain(iter_decode(blocks(), "utf-8", "surrogateescape")[0], [""]):
+            for text in chain(iter_decode(blocks, "utf-8", "surrogateescape")[0], [""]):
                 if chunk := line_ends.decode(text, final=not text):
                     check_is_text(chunk, path, line)
                     line += chunk.count("\n")
                     yield chunk
                 if file.seekable():
-                    on_bytes(file.raw.tell() - position)
-                    position = file.raw.tell()
+                    on_bytes(file.tell() - position)
+                    position = file.tell()
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{path}: damaged gzip data after line {line}: {error}") from error
         except UnicodeError as error:
             raise InputError(f"{path}: damaged UTF-16 text after line {line}: {error}") from error
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepfuse._command_line import InputError, replacing, reporting_errors, require_packages
-from stepfuse._text_file import PACKAGES, read_chunks
+from stepfuse._text_file import read_chunks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -147,7 +147,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if kind not in _CREATOR_KEYS:
         parser.error(f"--output {options.output} must end in .png, .svg or .pdf")
     with reporting_errors(parser.prog):
-        require_packages("matplotlib", *PACKAGES, extra="plot")
+        require_packages("matplotlib", "webencodings", extra="plot")
         ours = f"a plot of {parser.prog}"
         with replacing(options.output, options.metrics, ours, _is_plot) as partial:
             figure = draw({str(path): read_run(path) for path in options.metrics})

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse._command_line import reporting_errors, require_packages
-from stepfuse._text_file import PACKAGES
 from stepfuse.prepare._forms import FORMS_IN_WORDS
 from stepfuse.prepare._split import DEFAULT_FRACTION, DEFAULT_MAX_RECORDS
 
@@ -108,7 +107,9 @@ def _parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse_options(arguments)
     with reporting_errors(_COMMAND):
-        require_packages("transformers", "jinja2", "pydantic", "tqdm", *PACKAGES, extra="prepare")
+        require_packages(
+            "transformers", "jinja2", "pydantic", "tqdm", "webencodings", extra="prepare"
+        )
         from stepfuse.prepare._convert import convert  # It imports those optional packages.
 
         convert(options)

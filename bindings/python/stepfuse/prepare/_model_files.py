@@ -17,6 +17,8 @@ MAX_VOCABULARY_BYTES = 64 << 20
 
 _IDENTIFYING_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _VOCABULARY_FILES = (*_IDENTIFYING_FILES, "merges.txt")
+# Without tokenizer.json, transformers takes one of these in place of the files above.
+_PREFERRED_FILES = ("tekken.json", "tiktoken.model")
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
@@ -32,6 +34,12 @@ def load_tokenizer(model: str) -> tuple[Any, TokenizerIdentity]:
     identifying = [folder / name for name in _IDENTIFYING_FILES if (folder / name).is_file()]
     if not identifying:
         raise InputError(f"--model {model} has no tokenizer files, such as tokenizer.json")
+    for name in _PREFERRED_FILES:
+        if identifying[0].name != "tokenizer.json" and (folder / name).exists():
+            raise InputError(
+                f"--model {model} has {name} beside {identifying[0].name}, and no tokenizer.json "
+                f"to settle which is its vocabulary; add that file, or remove {name}"
+            )
     vocabulary_checksum = 0
     for pattern in (*_SETTINGS_FILES, *_VOCABULARY_FILES):
         limit = MAX_VOCABULARY_BYTES if pattern in _VOCABULARY_FILES else MAX_SETTINGS_BYTES

@@ -64,7 +64,7 @@ Record = Text | Chat | None  # None is a record that is marked as not to be trai
 
 
 def _suffix(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def check_readable(path: Path, file_format: str) -> None:
