@@ -17,6 +17,18 @@ if(STEPFUSE_WARNINGS_AS_ERRORS)
                       "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
 
+# Compiles those of the target's sources that share a folder as one unit, since most of their time
+# would go on the same headers. Names that are local to a file must then be unique in its folder.
+function(stepfuse_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+    UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 find_program(STEPFUSE_CCACHE ccache DOC "Compiler cache; OFF to do without")
 foreach(language C CXX CUDA)
   if(STEPFUSE_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)

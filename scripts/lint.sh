@@ -32,15 +32,20 @@ cargo_check() {
     cargo_each "$1" --quiet --offline --locked "${@:2}"
 }
 
-# The host files that the build compiles, and the no_* stand-ins that another build would, whose
-# flags clang-tidy infers. GCC has judged the warnings, and lends its omp.h less one attribute.
+# The host files that the build compiles, alone or in a unit for their folder, and the no_* stand-ins
+# that another build would. GCC has judged the warnings, and lends its omp.h less one attribute.
 check_clang_tidy() {
-  local compiled
-  compiled=$(grep -oP '"file": "\K[^"]*' "$build/compile_commands.json" |
-    on_each_line realpath --canonicalize-missing --relative-to=.) || return
-  sources '*.c *.cpp' "$@" | on_each_line realpath --relative-to=. |
-    awk 'NR == FNR { compiled[$0]; next } $0 in compiled || /\/no_/' <(echo "$compiled") - |
+  local compiled wanted
+  compiled=$(grep -oP '"file": "\K[^"]*' "$build/compile_commands.json") || return
+  wanted=$(sources '*.c *.cpp' "$@" | on_each_line realpath)
+  [[ -n $wanted ]] || return 0
+  {
+    grep /Unity/ <<<"$compiled" | on_each_line grep --files-with-matches -Fe "$wanted" || true
+    on_each_line realpath --canonicalize-missing <<<"$compiled" | sort -u | grep -Fxe "$wanted" || true
+    grep /no_ <<<"$wanted" || true
+  } |
     on_each_line --max-procs "$(nproc)" --max-args 1 .venv/bin/clang-tidy -p "$build" --quiet \
+      --config-file .clang-tidy \
       --extra-arg={-w,-idirafter"$(gcc -print-file-name=include)",'-D__malloc__(x)='}
 }
 

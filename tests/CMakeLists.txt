@@ -5,7 +5,6 @@ add_subdirectory(ops)
 add_subdirectory(abi)
 if(STEPFUSE_BUILD_TRAINER)
   add_subdirectory(trainer)
-  target_precompile_headers(stepfuse-trainer-tests PRIVATE <gmock/gmock.h> <filesystem>)
 endif()
 
 # Parsing these is otherwise 40% of the time that a test file takes to compile. A file with

@@ -3,6 +3,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Files for an optional dependency, and their no_* stand-ins, are added below.
 list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|no)_[^/]*)$")
 add_library(stepfuse-trainer STATIC ${sources})
+stepfuse_compile_by_folder(stepfuse-trainer ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
 # Header-only fmt lets the binary run where the distribution has another version of it.
 target_link_libraries(stepfuse-trainer
@@ -35,5 +36,6 @@ endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(stepfuse-train ${cli_sources})
+stepfuse_compile_by_folder(stepfuse-train ${cli_sources})
 target_link_libraries(stepfuse-train PRIVATE stepfuse-trainer CLI11::CLI11 toml11::toml11)
 set_property(TARGET stepfuse-train APPEND PROPERTY BUILD_RPATH ${STEPFUSE_NVIDIA_FOLDERS})

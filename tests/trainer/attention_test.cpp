@@ -166,12 +166,12 @@ std::string choice_for(const AttentionShape& shape, Flaw flaw) {
   return chosen->description();
 }
 
-const AttentionShape kDense{4, 4096, 4, 2, 16};
+const AttentionShape kUnpacked{4, 4096, 4, 2, 16};
 const AttentionShape kPacked{4, 4100, 4, 2, 16, DocumentBounds{40, 3000}};
 
 TEST(AttentionTrial, PassesKernelsThatOnlyRound) {
   for (const AttentionShape& shape :
-       {kDense, kPacked, AttentionShape{1, 200, 1, 1, 128}, AttentionShape{1, 1, 2, 1, 8},
+       {kUnpacked, kPacked, AttentionShape{1, 200, 1, 1, 128}, AttentionShape{1, 1, 2, 1, 8},
         AttentionShape{3, 2, 2, 2, 8, DocumentBounds{2, 2}}}) {
     EXPECT_EQ(choice_for(shape, Flaw::kNone), "stand-in, checked against plain attention");
   }
@@ -179,7 +179,7 @@ TEST(AttentionTrial, PassesKernelsThatOnlyRound) {
 
 TEST(AttentionTrial, FallsBackFromFlawedKernelsAndSaysWhy) {
   for (const auto& [shape, flaw, reason] :
-       {std::tuple{kDense, Flaw::kSeesOneTokenAhead, "its output is"},
+       {std::tuple{kUnpacked, Flaw::kSeesOneTokenAhead, "its output is"},
         {kPacked, Flaw::kSeesOneTokenOfThePreviousDocument, "its output is"},
         {kPacked, Flaw::kTakesTheWrongKeyHead, "its output is"},
         {kPacked, Flaw::kTakesValuesForDense, "its output is"},
@@ -193,7 +193,7 @@ TEST(AttentionTrial, FallsBackFromFlawedKernelsAndSaysWhy) {
 }
 
 TEST(AttentionTrial, IsTinyButEndsAsTheRunDoes) {
-  EXPECT_EQ(trial_shape(kDense).seq, 256);
+  EXPECT_EQ(trial_shape(kUnpacked).seq, 256);
   EXPECT_EQ(trial_shape(kPacked).seq, 260);
   EXPECT_EQ(trial_shape(kPacked).batch, 2);
 }
@@ -201,7 +201,7 @@ TEST(AttentionTrial, IsTinyButEndsAsTheRunDoes) {
 TEST(AttentionTrial, IsLeftOutOnlyOnHopper) {
   for (const int capability : {8, 10, 11, 12, 13}) EXPECT_TRUE(needs_trial({}, capability));
   EXPECT_FALSE(needs_trial({}, kHopper));
-  EXPECT_TRUE(needs_trial({.shape = kDense, .always_check = true}, kHopper));
+  EXPECT_TRUE(needs_trial({.shape = kUnpacked, .always_check = true}, kHopper));
 }
 
 std::string refusal(const AttentionShape& shape, bool deterministic, const CudnnStack& stack) {
@@ -219,7 +219,7 @@ TEST(FusedSupport, DeterministicPackingOnHopperNeedsBothVersions) {
   EXPECT_THAT(refusal(kPacked, true, {9, 91900, 12700}), HasSubstr("need cuDNN 9.25"));
   EXPECT_EQ(refusal(kPacked, true, {9, 92500, 12700}), "none");
   EXPECT_EQ(refusal(kPacked, false, {9, 91400, 12300}), "none");
-  EXPECT_EQ(refusal(kDense, true, {9, 91400, 12300}), "none");
+  EXPECT_EQ(refusal(kUnpacked, true, {9, 91400, 12300}), "none");
   EXPECT_EQ(refusal(kPacked, true, {10, 91900, 12300}), "none");
 }
 
@@ -231,7 +231,7 @@ TEST(FusedSupport, NoUpgradeIsAdvisedWhereNoneWouldHelp) {
                         testing::Not(HasSubstr("need"))));
     }
   }
-  EXPECT_THAT(refusal(kDense, true, {12, 92500, 12700}),
+  EXPECT_THAT(refusal(kUnpacked, true, {12, 92500, 12700}),
               HasSubstr("not known to be deterministic"));
 }
 
@@ -240,7 +240,7 @@ TEST(FusedSupport, AmperesKernelsPackFromALaterVersion) {
     EXPECT_THAT(refusal(kPacked, false, {capability, 91800, 12300}),
                 HasSubstr("need cuDNN 9.18.1"));
     EXPECT_EQ(refusal(kPacked, false, {capability, 91801, 12300}), "none");
-    EXPECT_EQ(refusal(kDense, false, {capability, 91400, 12300}), "none");
+    EXPECT_EQ(refusal(kUnpacked, false, {capability, 91400, 12300}), "none");
   }
 }
 

@@ -171,6 +171,7 @@ Flags flag_table(Options& options) {
       "Dtype of AdamW's state; auto: fp32 if it fits");
   add("--grad-accum-dtype", dtype(memory.accumulator_dtype), "", kAgreed,
       "Dtype of gradients accumulated over micro-batches; auto: fp32 if it fits");
+  // "none" repeats no GEMM. Only "auto" spends memory on keeping the results of norms.
   add("--recompute",
       auto_or(memory.recompute,
               {{"none", Recompute::kNorms}, {"mlp", Recompute::kMlp}, {"all", Recompute::kAll}}),

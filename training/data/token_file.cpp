@@ -8,7 +8,7 @@ namespace trainer {
 namespace {
 
 // The header is 256 int32: magic, version, token count, and zeros.
-constexpr size_t kHeaderBytes = 1024;
+constexpr size_t kLlmcHeaderBytes = 1024;
 
 struct Format {
   uint64_t magic;
@@ -23,16 +23,16 @@ uint64_t header_word(std::string_view bytes, size_t index) {
 }
 
 void check_header(const Path& path, std::string_view bytes, const Format& format) {
-  if (bytes.size() < kHeaderBytes) {
+  if (bytes.size() < kLlmcHeaderBytes) {
     fail("{} is truncated: it has {} bytes, and a token file's header alone has {}", path.string(),
-         bytes.size(), kHeaderBytes);
+         bytes.size(), kLlmcHeaderBytes);
   }
   if (header_word(bytes, 1) != format.version) {
     fail("{} has version {}, but a token file with magic {} must have version {}", path.string(),
          header_word(bytes, 1), format.magic, format.version);
   }
   const uint64_t count = header_word(bytes, 2);
-  const uint64_t expected_bytes = kHeaderBytes + count * format.token_bytes;
+  const uint64_t expected_bytes = kLlmcHeaderBytes + count * format.token_bytes;
   if (bytes.size() != expected_bytes) {
     fail("{} is {}: its header counts {} tokens, which take {} bytes, but it has {}", path.string(),
          bytes.size() < expected_bytes ? "truncated" : "too long", count, expected_bytes,
@@ -46,12 +46,12 @@ TokenFile::TokenFile(const Path& path, std::string_view bytes) : tokens_(bytes) 
   for (const Format& format : kFormats) {
     if (header_word(tokens_, 0) != format.magic) continue;
     check_header(path, tokens_, format);
-    tokens_.remove_prefix(kHeaderBytes);
+    tokens_.remove_prefix(kLlmcHeaderBytes);
     token_bytes_ = format.token_bytes;
     return;
   }
   // Training on the bytes of a token file in some other format would look like success.
-  if (tokens_.substr(0, kHeaderBytes).find('\0') != std::string_view::npos) {
+  if (tokens_.substr(0, kLlmcHeaderBytes).find('\0') != std::string_view::npos) {
     fail("{} is neither text (it holds NUL bytes) nor an llm.c token file (its magic is {})",
          path.string(), header_word(tokens_, 0));
   }

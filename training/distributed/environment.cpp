@@ -88,8 +88,8 @@ std::optional<LauncherVariables> find_launcher(const TeamOptions& options) {
   const char* ranks = variable("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
   if (shell || outside_a_slurm_step() || !variable(ranks)) return std::nullopt;
   const bool one_node = variable("SLURM_STEP_NUM_NODES") == "1";
-  // Open MPI can join the tasks of srun --mpi=pmix.
-  const Mpi mpi = variable("PMIX_RANK") ? Mpi::kOpenMpi : Mpi::kNone;
+  // Any MPI that was built with PMIx can join the tasks of srun --mpi=pmix.
+  const Mpi mpi = variable("PMIX_RANK") ? Mpi::kEither : Mpi::kNone;
   return LauncherVariables{"SLURM_PROCID",  ranks, "SLURM_PROCID", one_node ? ranks : nullptr,
                            "SLURM_STEP_ID", mpi};
 }

@@ -33,7 +33,7 @@ struct JobId {
 };
 
 // The MPI whose library can join the launcher's job. Intel MPI and MVAPICH count as MPICH.
-enum class Mpi : uint8_t { kNone, kOpenMpi, kMpich };
+enum class Mpi : uint8_t { kNone, kOpenMpi, kMpich, kEither };
 
 // This process's place in a job.
 struct Assignment {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kAddressBytes = 320;
 constexpr int kThreadFunneled = 1;
+constexpr const char* kOpenMpiLibrary = "libmpi.so.40";
 constexpr int kMpichCommWorld = 0x44000000;
 constexpr int kMpichByte = 0x4c00010d;
 constexpr const char* kRemedy =
@@ -37,14 +38,15 @@ void broadcast(const SharedLibrary& mpi, Handle world, Handle byte_type, const P
 
 std::string mpi_broadcast(const Assignment& assignment, std::string address) {
   address.resize(kAddressBytes);
-  if (assignment.mpi == Mpi::kOpenMpi) {
-    const SharedLibrary mpi("libmpi.so.40", kRemedy);
+  const auto loads = [](const char* name) { return dlopen(name, RTLD_NOW) != nullptr; };
+  if (assignment.mpi == Mpi::kOpenMpi ||
+      (assignment.mpi == Mpi::kEither && loads(kOpenMpiLibrary))) {
+    const SharedLibrary mpi(kOpenMpiLibrary, kRemedy);
     broadcast(mpi, mpi.find<void>("ompi_mpi_comm_world"), mpi.find<void>("ompi_mpi_byte"),
               assignment.placement, address.data());
   } else {
     // Debian renames MPICH's library.
-    const bool renamed = dlopen("libmpi.so.12", RTLD_NOW) == nullptr &&
-                         dlopen("libmpich.so.12", RTLD_NOW) != nullptr;
+    const bool renamed = !loads("libmpi.so.12") && loads("libmpich.so.12");
     const SharedLibrary mpi(renamed ? "libmpich.so.12" : "libmpi.so.12", kRemedy);
     broadcast(mpi, kMpichCommWorld, kMpichByte, assignment.placement, address.data());
   }

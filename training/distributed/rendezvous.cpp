@@ -99,10 +99,13 @@ class Server : Immovable {
 
   Connections run(EventLoop& loop) {
     for (tcp::acceptor& acceptor : acceptors_) accept(acceptor);
-    for (size_t announced = 0; !missing_.empty(); loop.run_one_for(kRetryInterval), loop.poll()) {
+    for (size_t announced = 0; !missing_.empty();) {
       deadline_.check(missing_text());
-      if (std::exchange(announced, joined_.size()) == joined_.size()) continue;
-      for (auto& [rank, peer] : joined_) peer->send(MessageKind::kWaiting, missing_text());
+      if (std::exchange(announced, joined_.size()) != joined_.size()) {
+        for (auto& [rank, peer] : joined_) peer->send(MessageKind::kWaiting, missing_text());
+      }
+      loop.run_one_for(kRetryInterval);
+      loop.poll();
     }
     for (tcp::acceptor& acceptor : acceptors_) acceptor.close();
     for (const auto& connection : pending_) connection->close();

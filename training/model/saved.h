@@ -16,9 +16,12 @@ enum class Recompute : uint8_t {
   kNothing,
   kNorms,       // what needs no GEMM: the results of norms and RoPE, and quantised operands
   kMlp,         // gate_up
-  kAll,         // qkv and the attention's projection. The block's input and attention's result stay
-  kNoBackward,  // everything, since no backward pass follows
+  kAll,         // all the results of GEMMs. Only the block's input and attention's result stay
+  kNoBackward,  // those too, in a pass that makes no gradients
 };
+
+// As the level at which a value is dropped: a backward pass always finds it.
+inline constexpr Recompute kAlwaysKept = Recompute::kNoBackward;
 
 template <class T>
 class Saved : Immovable {
@@ -26,8 +29,7 @@ class Saved : Immovable {
   // `level` is read whenever the value is set aside, so it must outlive this.
   Saved(const Recompute& level, Recompute dropped_from, std::function<T()> build)
       : level_(level), dropped_from_(dropped_from), build_(std::move(build)) {}
-  // Of a value that is always kept for a backward pass.
-  explicit Saved(const Recompute& level) : Saved(level, Recompute::kNoBackward, nullptr) {}
+  explicit Saved(const Recompute& level) : Saved(level, kAlwaysKept, nullptr) {}
 
   [[nodiscard]] bool is_kept() const { return level_ < dropped_from_; }
 

@@ -79,7 +79,7 @@ struct Options {
 };
 
 // What a run does with a flag besides obeying it. Every role but kLocal implies kAgreed.
-enum Role : uint8_t {
+enum FlagRole : uint8_t {
   kLocal = 0,     // ranks may differ in it
   kAgreed = 1,    // all ranks must have the same value
   kRecorded = 2,  // saved in the manifest's `flags`, from which a resume takes it unless given

@@ -17,7 +17,6 @@ struct SizeField {
 };
 
 constexpr int64_t kMostHidden = 1 << 17;
-constexpr int64_t kMostHeads = 1024;
 constexpr std::array<SizeField, 7> kSizeFields{{
     {"vocab_size", &ModelConfig::vocab, 1 << 24},
     {"hidden_size", &ModelConfig::hidden, kMostHidden},
@@ -54,8 +53,8 @@ void refuse_unimplemented_options(const Section& file) {
 void fill_default_sizes(const Section& file, const Family& family, Json& json) {
   const int64_t hidden = file.integer("hidden_size", 1, kMostHidden);
   const int64_t heads = file.integer("num_attention_heads", 1, kMostHeads);
-  Json defaults{{"num_attention_heads", heads}, {"head_dim", hidden / heads}};
-  family.check_config(file, defaults);
+  Json defaults{{"head_dim", hidden / heads}};
+  defaults.update(family.read_config(file));
   for (const auto& size : defaults.items()) {
     if (!file.has(size.key().c_str())) json[size.key()] = size.value();
   }

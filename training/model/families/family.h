@@ -9,12 +9,14 @@
 
 namespace trainer {
 
+constexpr int64_t kMostHeads = 1024;
+
 struct Family {
   const char* model_type;
   const char* architecture;
-  // Refuses those of the family's own options that are not implemented, and gives the sizes that
-  // its config.json may leave out the values that transformers gives them.
-  void (*check_config)(const Section& file, Json& defaults);
+  // Refuses those of the family's own options that are not implemented. Returns the values that
+  // transformers gives to sizes that config.json leaves out; head_dim is otherwise hidden / heads.
+  Json (*read_config)(const Section& file);
   BlockSpec (*block)(const ModelConfig& config, int64_t layer);
 };
 

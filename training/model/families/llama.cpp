@@ -4,10 +4,10 @@
 namespace trainer {
 namespace {
 
-void check_config(const Section& file, Json& defaults) {
+Json read_llama_config(const Section& file) {
   file.allow_only("attention_bias", false);
   file.allow_only("sliding_window", nullptr);
-  defaults["num_key_value_heads"] = defaults["num_attention_heads"];
+  return {{"num_key_value_heads", file.integer("num_attention_heads", 1, kMostHeads)}};
 }
 
 }  // namespace
@@ -31,6 +31,6 @@ BlockSpec llama_block(const ModelConfig& config, int64_t layer) {
                   .down = {weight("mlp.down_proj.weight", hidden, config.intermediate)}}};
 }
 
-const Family kLlama{"llama", "LlamaForCausalLM", check_config, llama_block};
+const Family kLlama{"llama", "LlamaForCausalLM", read_llama_config, llama_block};
 
 }  // namespace trainer

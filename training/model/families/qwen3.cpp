@@ -4,13 +4,13 @@
 namespace trainer {
 namespace {
 
-void check_config(const Section& file, Json& defaults) {
+Json read_qwen3_config(const Section& file) {
   constexpr int64_t kHeadDim = 128;
   file.allow_only("attention_bias", false);
-  defaults["head_dim"] = kHeadDim;
+  return {{"head_dim", kHeadDim}};
 }
 
-BlockSpec block(const ModelConfig& config, int64_t layer) {
+BlockSpec qwen3_block(const ModelConfig& config, int64_t layer) {
   BlockSpec spec = llama_block(config, layer);
   spec.attention.q_norm = {norm_gain(in_layer(layer, "self_attn.q_norm.weight"), config.head_dim)};
   spec.attention.k_norm = {norm_gain(in_layer(layer, "self_attn.k_norm.weight"), config.head_dim)};
@@ -20,6 +20,6 @@ BlockSpec block(const ModelConfig& config, int64_t layer) {
 
 }  // namespace
 
-const Family kQwen3{"qwen3", "Qwen3ForCausalLM", check_config, block};
+const Family kQwen3{"qwen3", "Qwen3ForCausalLM", read_qwen3_config, qwen3_block};
 
 }  // namespace trainer

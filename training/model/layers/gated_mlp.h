@@ -12,7 +12,7 @@ class GatedMlp {
 
   GatedMlp(LinearFactory& linears, const MlpSpec& spec)
       : gate_up_(linears.make({spec.gate_up}, Recompute::kMlp)),
-        down_(linears.make({spec.down}, Recompute::kNoBackward)) {}
+        down_(linears.make({spec.down}, kAlwaysKept)) {}
 
   Activation& forward(RmsNorm& x, Activation& residual) {
     Activation& gate_up = gate_up_->forward(&x);

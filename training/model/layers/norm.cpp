@@ -9,7 +9,7 @@ RmsNorm::RmsNorm(LayerContext& context, const NormSpec& spec)
       gain_(context.groups, spec.gain),
       eps_(spec.eps),
       rstd_(context.recompute, Recompute::kNorms, [this] {
-        forward();
+        forward();  // which holds rstd, since the backward pass drops nothing
         return rstd_.take();
       }) {}
 

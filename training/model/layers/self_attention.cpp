@@ -62,8 +62,8 @@ Buffer SelfAttention::attend_backward(Buffer dattended) {
   Buffer dqkv = context_.arena().allocate_like(qkv_->get());
   const Heads heads = rotated_heads();
   attention_.backward(context_.executor, heads, documents_.attention_index,
-                      shape.split_heads(attended_.get()), statistics_.get(), shape.split_heads(dattended),
-                      shape.unpack(dqkv));
+                      shape.split_heads(attended_.get()), statistics_.get(),
+                      shape.split_heads(dattended), shape.unpack(dqkv));
   rotated_.discard();
   statistics_.discard();
   attended_.discard();

@@ -24,13 +24,13 @@ class DenseLinear final : public Linear {
   }
 };
 
-std::unique_ptr<Linear> make_linear(const Linear::Setup& setup, const Tensor& /*state*/) {
+std::unique_ptr<Linear> make_dense_linear(const Linear::Setup& setup, const Tensor& /*state*/) {
   return std::make_unique<DenseLinear>(setup);
 }
 
 }  // namespace
 
 // Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
-const Precision kDense{.memory_share_for_norms = 0.03, .make_linear = make_linear};
+const Precision kDense{.memory_share_for_norms = 0.03, .make_linear = make_dense_linear};
 
 }  // namespace trainer

@@ -115,7 +115,7 @@ class Fp8Linear final : public Linear {
   Tensor scales_;
 };
 
-std::unique_ptr<Linear> make_linear(const Linear::Setup& setup, const Tensor& state) {
+std::unique_ptr<Linear> make_fp8_linear(const Linear::Setup& setup, const Tensor& state) {
   return std::make_unique<Fp8Linear>(setup, state);
 }
 
@@ -128,6 +128,6 @@ const Precision kFp8{.flag = "--fp8",
                      .least_capability = 89,
                      .memory_share_for_norms = 0.08,
                      .state_words = kStateWords,
-                     .make_linear = make_linear};
+                     .make_linear = make_fp8_linear};
 
 }  // namespace trainer
