@@ -29,9 +29,9 @@ stepfuse_status stepfuse_abs_max(const stepfuse_launch* launch, const stepfuse_a
  * 16) from 2^-100 up at which amax fits the dtype, so dividing by it rounds nothing. If amax is not
  * finite, scale and q are NaN. Both back ends give the same bits.
  *
- * Without amax, the call measures x and so reads it twice, unless `guess` turns out to be the
- * scale. A guess changes only the time, so it may hold anything; 0 wastes least when nothing is
- * known. The last step's scale is usually right. */
+ * Without amax, the call reads x twice, to measure it and to quantise it. `guess` is a delayed
+ * scale, such as the last step's: if it turns out to be right, x is read only once. It changes no
+ * result, so it may hold anything, and 0 wastes the least time when nothing is known. */
 typedef struct stepfuse_fp8_quantize_args {
   uint64_t struct_size;
   stepfuse_tensor x;            /* [rows, width] float */
