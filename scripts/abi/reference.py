@@ -15,7 +15,8 @@ _INTRODUCTION = """\
 
 `#include <stepfuse.h>` declares everything here. [core.h](#coreh) has the rules that all operators
 share. Each operator is listed by the function that runs it, with the fields of its argument struct
-after `struct_size`. An option with no default is 0."""
+after `struct_size`. An option with no default is 0. [extending.md](extending.md#header-comments)
+explains the words in the tables, such as `like`, `needs` and `packs`."""
 
 
 def render(api: Api, families: list[Family]) -> str:

@@ -12,13 +12,19 @@ from reference import CASES
 from reference.case import as_tuple
 from reference.inputs import Maker
 
-OPERATORS = {"swiglu", "packed_swiglu", "geglu", "packed_geglu", "tiled_mlp"}
-OPERATORS |= {"rms_norm", "layer_norm", "modulate", "gated_residual"}
-OPERATORS |= {"softmax", "log_softmax", "sparsemax", "multi_token_attention"}
-
 
 def parameters(function):
     return inspect.signature(function).parameters
+
+
+def takes_dy(name):
+    backward = getattr(stepfuse, f"{name.removeprefix('log_')}_backward", None)
+    return backward is not None and "dy" in parameters(backward)
+
+
+OPERATORS = set(filter(takes_dy, (case.operator.__name__ for case in CASES.values())))
+# Their array functions differ more from PyTorch's, and have tests of their own.
+OPERATORS -= {"embedding", "flash_norm_linear", "group_norm"}
 
 
 def passes(case):

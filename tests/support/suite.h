@@ -5,7 +5,7 @@
 //   3. an Exercise, which draws options and optional tensors and checks each direction once;
 //   4. TEST_OPERATOR or TEST_ROW_OPERATOR, which puts that exercise through the shared tests of
 //      shapes, layouts, execution and the ABI (the *_contract.cpp files);
-//   5. TEST_P()s for whatever is special to the operator.
+//   5. at least one TEST_P(), for what is special to the operator, such as its refusals.
 //
 // A test that is too slow to run under a sanitizer has "Large" in its name.
 #pragma once

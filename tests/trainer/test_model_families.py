@@ -37,10 +37,10 @@ def family(tmp_path_factory):
     """As in most such checkpoints, config.json has no head_dim, which is hidden / heads."""
 
     @cache
-    def make(model_type, scaling="default", tied=False):
+    def make(model_type, scaling="default", tied=False, **options):
         rope = SCALINGS[scaling] | {"rope_theta": THETA}
         shape = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 256}
-        model = random_model(tied, model_type, rope_parameters=rope, **shape)
+        model = random_model(tied, model_type, rope_parameters=rope, **shape | options)
         folder = tmp_path_factory.mktemp(model_type)
         problem = Problem(folder, model)
         edit_config(folder / "model", "head_dim")
