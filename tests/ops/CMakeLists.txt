@@ -14,8 +14,13 @@ target_sources(stepfuse-tests PRIVATE ${row_planner})
 set_source_files_properties(row_plan_test.cpp ${row_planner}
   PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/lib)
 
-# One process for each back end: one for each test would spend its time making CUDA contexts.
-add_test(NAME ops.cpu COMMAND stepfuse-tests --gtest_brief=1 --gtest_filter=-*/cuda*)
+# The references use one thread, so two shards can run side by side.
+foreach(shard 0 1)
+  add_test(NAME ops.cpu.${shard} COMMAND stepfuse-tests --gtest_brief=1 --gtest_filter=-*/cuda*)
+  set_tests_properties(ops.cpu.${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+endforeach()
+# One process for each GPU back end: one for each test would spend its time making CUDA contexts.
 foreach(backend cuda cuda_portable)
   add_test(NAME ops.${backend} COMMAND stepfuse-tests --gtest_brief=1 --gtest_filter=*/${backend})
   set_tests_properties(ops.${backend} PROPERTIES
