@@ -167,7 +167,7 @@ def test_weights_stay_gathered_only_where_there_is_room():
 
 def test_kept_norms_use_the_weights_that_were_gathered_again(device):
     flags = placed(device, 2) | {"model": "tiny", "dtype": "fp32", "keep_gathered": "off"}
-    flags |= {"seq_len": 32, "batch_size": 4, "steps": 2}
+    flags |= {"seq_len": 16, "batch_size": 2, "grad_accum": 2, "steps": 2}
     keeping = train(**flags)
     # The last block's weights are not gathered again, so it would show nothing.
     assert re.search(r"norms too: [234]", summary_row(keeping.log, "recompute"))
