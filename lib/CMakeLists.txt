@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS api/*.cpp core/*.cpp cpu/*.cpp ops/*.cpp)
-add_library(stepfuse SHARED ${sources} gemm/openblas.cpp)
+add_library(stepfuse SHARED ${sources} gemm/openblas.cpp gemm/int8/cpu.cpp)
 add_library(stepfuse::stepfuse ALIAS stepfuse)
 
 target_include_directories(stepfuse
@@ -18,7 +18,13 @@ set_target_properties(stepfuse PROPERTIES
 
 if(STEPFUSE_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu ops/*.cu)
-  target_sources(stepfuse PRIVATE ${cuda_sources} gemm/cublaslt.cpp)
+  # Its instructions exist on one architecture alone, which a target must name for all its files.
+  add_library(stepfuse_hopper OBJECT gemm/int8/hopper.cu)
+  set_target_properties(stepfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(stepfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_include_directories(stepfuse_hopper PRIVATE $<TARGET_PROPERTY:stepfuse,INCLUDE_DIRECTORIES>)
+  target_sources(stepfuse PRIVATE
+    ${cuda_sources} gemm/cublaslt.cpp gemm/int8/portable.cu $<TARGET_OBJECTS:stepfuse_hopper>)
   # cuBLASLt is opened when a CUDA context is made, so the library loads without it.
   target_link_libraries(stepfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})

@@ -27,7 +27,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "lib/ops/mlp": _BELOW_OPS,
     "lib/ops/norm": _BELOW_OPS,
     "lib/ops/optimizer": _BELOW_OPS,
-    "lib/ops/quantize": [*_BELOW_OPS, "lib/ops/mlp"],  # FP8 quantisation is fused with SwiGLU
+    "lib/ops/quantize": [*_BELOW_OPS, "lib/ops/mlp", "lib/ops/norm"],  # which it is fused with
     "lib/ops/rope": [*_BELOW_OPS, "lib/ops/norm"],  # RoPE is fused with the per-head norm
     "lib/ops/tensor": _BELOW_OPS,
     **{folder: _TRAINING[:index] for index, folder in enumerate(_TRAINING)},

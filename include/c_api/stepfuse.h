@@ -10,6 +10,7 @@
 #include "stepfuse/embedding.h"
 #include "stepfuse/flash_norm.h"
 #include "stepfuse/fp8.h"
+#include "stepfuse/int8.h"
 #include "stepfuse/loss.h"
 #include "stepfuse/matmul.h"
 #include "stepfuse/mlp.h"

@@ -1,27 +1,14 @@
 #include "cuda/device.h"
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <bit>
 
+#include "cuda/driver.h"
 #include "cuda/row_plan.h"
-#include "cuda/shared_library.h"
 #include "cuda/status.h"
 
 namespace stepfuse::cuda {
 namespace {
-
-struct Driver {
-  SharedLibrary library{"libcuda.so.1", "install NVIDIA's driver"};
-  STEPFUSE_IMPORT(cuCtxGetCurrent);
-  STEPFUSE_IMPORT(cuCtxSetCurrent);
-};
-
-const Driver& driver() {
-  static const Driver instance;
-  return instance;
-}
 
 // Stands for all of the library's kernels when asking what the device makes of them.
 __global__ void probe_kernel() {}
@@ -67,15 +54,16 @@ Device::Device(int number, bool portable_kernels) : number_(number) {
   check(status, "loading the kernels");
 
   limits_.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, number);
-  limits_.multiplies_fp8 = 10 * attribute(cudaDevAttrComputeCapabilityMajor, number) +
-                               attribute(cudaDevAttrComputeCapabilityMinor, number) >=
-                           89;
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, number) +
+                         attribute(cudaDevAttrComputeCapabilityMinor, number);
+  limits_.multiplies_fp8 = capability >= 89;
   limits_.max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, number);
   // Code built for an older GPU has none of Hopper's instructions, whatever it now runs on.
   limits_.overlaps_launches = !portable_kernels && probe.ptxVersion >= 90;
   if (limits_.overlaps_launches && attribute(cudaDevAttrClusterLaunch, number)) {
     limits_.max_cluster_blocks = largest_cluster(limits_.max_shared_bytes);
   }
+  limits_.has_warpgroup_products = capability == 90 && limits_.max_cluster_blocks > 1;
 }
 
 CurrentDevice::CurrentDevice(int number) {

@@ -9,6 +9,7 @@ struct DeviceLimits {
   // Hopper's features, unless portable kernels were asked for.
   int max_cluster_blocks = 1;
   bool overlaps_launches = false;
+  bool has_warpgroup_products = false;  // wgmma, which later GPUs lack
   bool multiplies_fp8 = false;
 };
 

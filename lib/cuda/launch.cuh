@@ -33,6 +33,14 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+// Lets the next kernel's blocks take their places as soon as there is room, and not only when this
+// kernel ends. They still wait for its results.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 class LaunchConfig {
  public:
   LaunchConfig(const LaunchShape& shape, const CudaCall& call)

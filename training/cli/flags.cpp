@@ -90,12 +90,21 @@ FlagValue dtype(std::optional<DType>& field) {
   return auto_or(field, {{"fp32", kF32}, {"bf16", kBF16}});
 }
 
-// A switch, which takes no value and sets the field to `on`.
-template <class Value>
-FlagValue toggle(Value& field, Value on = true, Value off = false) {
-  FlagValue value = one_of(field, {{"false", off}, {"true", on}});
+// A switch, which takes no value.
+FlagValue toggle(bool& field) {
+  FlagValue value = one_of(field, {{"false", false}, {"true", true}});
   value.type.clear();
   return value;
+}
+
+// The switch of one precision. Turning it off leaves any other as it is.
+FlagValue choosing(const Precision*& field, const Precision* precision) {
+  const auto set = [&field, precision](const std::string& text) {
+    bool on = false;
+    toggle(on).set(text);
+    if (on || field == precision) field = on ? precision : &kDense;
+  };
+  return {"", set, [&field, precision] { return formatted("{}", field == precision); }};
 }
 
 }  // namespace
@@ -134,7 +143,7 @@ Flags flag_table(Options& options) {
       "Optimizer steps; with --data, the default depends on the data's size");
   add("--epochs", number(options.epochs, 1e-9, kMaxSteps), "", kAgreed,
       "Passes over the data, in place of --steps")
-      .excludes = "--steps";
+      .excludes = {"--steps"};
   add("--min-lr-ratio", number(options.schedule.final_ratio, 0, 1), "0.1", kRecorded,
       "The final learning rate, as a fraction of --lr");
   add("--weight-decay", number(options.adamw.weight_decay, 0, kMaxRate), "0.1", kRecorded,
@@ -165,8 +174,12 @@ Flags flag_table(Options& options) {
       "", kLocal, "Where to train; auto: the GPU if there is one");
   add("--dtype", dtype(options.dtype), "", kFixed,
       "Dtype of weights and activations; auto: bf16 on a GPU, fp32 on the CPU");
-  add("--fp8", toggle(options.precision, &kFp8, &kDense), "", kRecorded,
-      "Run the blocks' GEMMs in FP8");
+  std::vector<std::string> precision_flags;
+  for (const Precision* precision : kPrecisions) {
+    add(precision->flag, choosing(options.precision, precision), "", kRecorded, precision->help)
+        .excludes = precision_flags;
+    precision_flags.emplace_back(precision->flag);
+  }
   add("--optimizer-state", dtype(memory.state_dtype), "", kFixed,
       "Dtype of AdamW's state; auto: fp32 if it fits");
   add("--grad-accum-dtype", dtype(memory.accumulator_dtype), "", kAgreed,
@@ -200,7 +213,7 @@ Flags flag_table(Options& options) {
       kAgreed, "Keep gathered weights for the backward pass; auto: if they fit");
   add("--project-ranks", number(options.projected_ranks, 2, kMaxRanks), "", kLocal,
       "Time one rank of a job of this many, without communication")
-      .excludes = "--ranks";
+      .excludes = {"--ranks"};
   add("--debug-delay",
       auto_or(options.debug_delay,
               {{"compute", StreamRole::kCompute}, {"communication", StreamRole::kCommunication}}),
@@ -210,13 +223,13 @@ Flags flag_table(Options& options) {
   add("--output", nonempty(options.output, "DIR"), "", kLocal,
       "Write DIR/model and DIR/checkpoints (default with --data: a new folder in runs)");
   add("--no-save", toggle(options.no_save), "", kAgreed, "Write no model and no checkpoint")
-      .excludes = "--output";
+      .excludes = {"--output"};
   add("--overwrite", toggle(options.overwrite), "", kAgreed, "Replace a run that DIR holds").needs =
       "--output";
   Flag& resume = add("--resume", toggle(options.resume), "", kAgreed,
                      "Continue from DIR's latest intact checkpoint");
   resume.needs = "--output";
-  resume.excludes = "--overwrite";
+  resume.excludes = {"--overwrite"};
   add("--save-every", number(options.save_every, 0, kMaxSteps), "0", kRecorded,
       "Steps between checkpoints; 0 for no limit");
   add("--save-minutes", number(options.save_minutes, 0, kMaxSteps), "15", kRecorded,

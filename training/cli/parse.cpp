@@ -107,7 +107,7 @@ void declare(const Flag& flag, CLI::App& app) {
   CLI::Option* const option = app.add_option(flag.name, flag.help)->group(flag.heading);
   option->type_name(flag.value.type)->default_str(flag.default_text);
   if (flag.value.type.empty()) option->expected(0);
-  if (!flag.excludes.empty()) option->excludes(flag.excludes);
+  for (const std::string& other : flag.excludes) option->excludes(other);
   if (!flag.needs.empty()) option->needs(flag.needs);
 }
 

@@ -15,6 +15,11 @@ struct WorkDetail {
   double flops = 0;
 };
 
+// Of an m by k matrix and a k by n one.
+inline WorkDetail product_detail(int64_t m, int64_t n, int64_t k) {
+  return {.sizes = {m, n, k}, .flops = 2 * static_cast<double>(element_count({m, n, k}))};
+}
+
 template <class Args>
 WorkDetail detail_of(const Args& /*args*/) {
   return {};

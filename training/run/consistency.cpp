@@ -106,6 +106,10 @@ void restore_options(Job& job) {
   saved["dtype"] = dtype_name(manifest.dtype);
   saved["optimizer-state"] = dtype_name(manifest.state_dtype);
   if (options.epochs) saved.erase("steps");
+  // A precision that is asked for replaces the checkpoint's.
+  if (options.precision != &kDense) {
+    for (const Precision* precision : kPrecisions) saved.erase(std::string(precision->flag + 2));
+  }
   // A new --save-every turns timed checkpoints off, as it does in a new run.
   if (options.save_every > 0 && (!saved.contains("save-every") || saved.at("save-every") == "0")) {
     saved.erase("save-minutes");

@@ -101,8 +101,8 @@ struct Flag {
   int roles = kLocal;
   std::string help;
   std::string heading{};
-  std::string excludes{};  // an earlier flag
-  std::string needs{};     // an earlier flag
+  std::vector<std::string> excludes{};  // earlier flags
+  std::string needs{};                  // an earlier flag
 
   // Its name in an options file or a manifest.
   [[nodiscard]] std::string key() const { return name.substr(2); }

@@ -1,7 +1,5 @@
 #include "model/layers/norm.h"
 
-#include <utility>
-
 namespace trainer {
 
 RmsNorm::RmsNorm(LayerContext& context, const NormSpec& spec)
@@ -19,20 +17,13 @@ RmsNorm& RmsNorm::of(Activation& x) {
 }
 
 Buffer RmsNorm::forward(const Tensor& amax) {
-  const Tensor& x = x_->get();
-  Buffer y = context_.arena().allocate_like(x);
-  Buffer rstd = context_.arena().allocate(kF32, {x.shape[0]});
-  auto args = default_args<stepfuse_rms_norm_forward_args>();
-  args.x = x;
-  args.weight = gain_.value();
-  args.y = y;
-  args.rstd = rstd;
-  args.amax = amax;
-  args.eps = eps_;
-  args.rounding = kNormRounding;
-  context_.executor.run(args);
-  rstd_.hold(std::move(rstd)).set_aside();
-  return y;
+  return forward_with<stepfuse_rms_norm_forward_args>([&](auto args, const Tensor& x) {
+    Buffer y = context_.arena().allocate_like(x);
+    args.y = y;
+    args.amax = amax;
+    context_.executor.run(args);
+    return y;
+  });
 }
 
 void RmsNorm::backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx) {

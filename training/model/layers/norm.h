@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "model/context.h"
 #include "model/spec.h"
 
@@ -18,6 +20,22 @@ class RmsNorm : Immovable {
 
   // `amax`, if given, gets the largest magnitude in y.
   Buffer forward(const Tensor& amax = {});
+  // The same through any operator that normalises. run(args, x) sets its outputs and runs it.
+  template <class Args, class Run>
+  auto forward_with(const Run& run) {
+    const Tensor& x = x_->get();
+    Buffer rstd = context_.arena().allocate(kF32, {x.shape[0]});
+    auto args = default_args<Args>();
+    args.x = x;
+    args.weight = gain_.value();
+    args.rstd = rstd;
+    args.eps = eps_;
+    args.rounding = kNormRounding;
+    auto result = run(args, x);
+    rstd_.hold(std::move(rstd)).set_aside();
+    return result;
+  }
+
   // dx = the gradient through the norm + dresidual. dx may be dy, or dresidual, which is optional.
   // This is the last use of x.
   void backward(const Tensor& dy, const Tensor& dresidual, const Tensor& dx);

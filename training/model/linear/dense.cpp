@@ -15,12 +15,12 @@ class DenseLinear final : public Linear {
   // The columnwise layout is needed for longer, so it is the one that owns the memory.
   [[nodiscard]] Operand operand(Role /*role*/, Buffer matrix, Layouts /*layouts*/) const override {
     const Tensor view = matrix;
-    return {borrowed(view), std::move(matrix).viewed_as(transposed(view)), /*scale=*/{}};
+    return {{borrowed(view)}, {std::move(matrix).viewed_as(transposed(view))}};
   }
 
-  void multiply(Gemm gemm, const Operand& a, const Operand& b, const Tensor& addend,
+  void multiply(Gemm /*gemm*/, const OperandLayout& a, const OperandLayout& b, const Tensor& addend,
                 const Tensor& out) const override {
-    matmul(executor(), left(gemm, a), transposed(right(gemm, b)), out, addend);
+    matmul(executor(), a.values, transposed(b.values), out, addend);
   }
 };
 

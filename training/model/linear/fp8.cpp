@@ -16,8 +16,7 @@ TRAINER_OPERATOR(scaled_matmul);
 
 template <>
 WorkDetail detail_of(const stepfuse_scaled_matmul_args& args) {
-  const Shape sizes{args.a.shape[0], args.b.shape[0], args.a.shape[1]};
-  return {.sizes = sizes, .flops = 2 * static_cast<double>(element_count(sizes))};
+  return product_detail(args.a.shape[0], args.b.shape[0], args.a.shape[1]);
 }
 
 template <>
@@ -43,18 +42,20 @@ class Fp8Linear final : public Linear {
   [[nodiscard]] Operand allocate(Role role, const Shape& shape, Layouts layouts) const {
     // Gradients span more orders of magnitude, and need fewer digits.
     const DType format = role == Role::kGradient ? STEPFUSE_DTYPE_E5M2 : STEPFUSE_DTYPE_E4M3;
-    Arena& arena = executor().arena();
-    return {layouts == Layouts::kColumnwise ? Buffer() : arena.allocate(format, shape),
-            layouts == Layouts::kRowwise ? Buffer() : arena.allocate(format, {shape[1], shape[0]}),
-            scale(role)};
+    const auto layout = [&](bool wanted, const Shape& sizes) {
+      return OperandLayout{wanted ? executor().arena().allocate(format, sizes) : Buffer(),
+                           borrowed(scale(role))};
+    };
+    return {layout(layouts != Layouts::kColumnwise, shape),
+            layout(layouts != Layouts::kRowwise, {shape[1], shape[0]})};
   }
 
   // Runs any of the library's operators that write FP8.
   template <class Args>
   Operand quantize(Args args, Operand result) const {
-    args.q = result.rowwise;
-    args.q_transposed = result.columnwise;
-    args.scale = result.scale;
+    args.q = result.rowwise.values;
+    args.q_transposed = result.columnwise.values;
+    args.scale = result.rowwise.scale;
     executor().run(args);
     return result;
   }
@@ -66,11 +67,11 @@ class Fp8Linear final : public Linear {
     return quantize(args, allocate(role, matrix.sizes(), layouts));
   }
 
-  void multiply(Gemm gemm, const Operand& a, const Operand& b, const Tensor& addend,
+  void multiply(Gemm gemm, const OperandLayout& a, const OperandLayout& b, const Tensor& addend,
                 const Tensor& out) const override {
     auto args = default_args<stepfuse_scaled_matmul_args>();
-    args.a = left(gemm, a);
-    args.b = right(gemm, b);
+    args.a = a.values;
+    args.b = b.values;
     args.a_scale = a.scale;
     args.b_scale = b.scale;
     args.addend = addend;
@@ -106,9 +107,9 @@ class Fp8Linear final : public Linear {
     auto args = default_args<stepfuse_fp8_swiglu_backward_args>();
     args.dy = dy;
     args.gate_up = gate_up;
-    args.guess = dgate_up.scale;
-    args.y_scale = y.scale;
-    args.y_transposed = y.columnwise;
+    args.guess = dgate_up.rowwise.scale;
+    args.y_scale = y.columnwise.scale;
+    args.y_transposed = y.columnwise.values;
     return {quantize(args, std::move(dgate_up)), std::move(y)};
   }
 
@@ -123,6 +124,7 @@ std::unique_ptr<Linear> make_fp8_linear(const Linear::Setup& setup, const Tensor
 
 // Keeping operands saves quantising every weight a second time, which earns it more memory.
 const Precision kFp8{.flag = "--fp8",
+                     .help = "Run the blocks' GEMMs in FP8",
                      .name = "FP8",
                      .size_multiple = 16,
                      .least_capability = 89,

@@ -7,8 +7,8 @@ namespace {
 
 // A view costs nothing to make again, and that of a weight is not valid until the backward pass.
 void save_columnwise(Saved<Operand>& saved, Operand operand) {
-  operand.rowwise.release();
-  if (operand.columnwise.owns_memory()) saved.hold(std::move(operand)).set_aside();
+  operand.rowwise = {};
+  if (operand.columnwise.values.owns_memory()) saved.hold(std::move(operand)).set_aside();
 }
 
 Layouts layouts_for(const Saved<Operand>& columnwise) {
@@ -50,15 +50,10 @@ Operand Linear::input_operand(Layouts layouts) {
 Buffer Linear::compute_output(Layouts weight_layouts) {
   const Tensor weight = weight_.value();
   Operand x = input_operand(layouts_for(x_columnwise_));
-  Buffer y = context_.arena().allocate(weight.dtype, {x.rowwise.shape[0], weight.shape[0]});
+  Buffer y = context_.arena().allocate(weight.dtype, {x.rowwise.values.shape[0], weight.shape[0]});
   Operand w = operand(Role::kWeight, borrowed(weight), weight_layouts);
-  multiply(Gemm::kForward, x, w, residual_ != nullptr ? Tensor(residual_->get()) : Tensor(), y);
-  if (bias_.exists()) {
-    auto args = default_args<stepfuse_modulate_forward_args>();
-    args.y = args.x = y;
-    args.shift = bias_.value();
-    executor().run(args);
-  }
+  write_output(x.rowwise, w.rowwise, bias_.exists() ? bias_.value() : Tensor(),
+               residual_ != nullptr ? Tensor(residual_->get()) : Tensor(), y);
 
   if (!std::holds_alternative<SwiGlu>(producer_)) save_columnwise(x_columnwise_, std::move(x));
   save_columnwise(weight_columnwise_, std::move(w));
@@ -88,14 +83,17 @@ Operand Linear::backward_through_swiglu(const Tensor& dy, const Linear& source) 
 
 Buffer Linear::input_gradient(const Operand& dy) {
   const Tensor weight = weight_.value();
-  Buffer dx = context_.arena().allocate(weight.dtype, {dy.rowwise.shape[0], weight.shape[1]});
-  multiply(Gemm::kInputGradient, dy, weight_columnwise_.take(), /*addend=*/{}, dx);
+  Buffer dx =
+      context_.arena().allocate(weight.dtype, {dy.rowwise.values.shape[0], weight.shape[1]});
+  multiply(Gemm::kInputGradient, dy.rowwise, weight_columnwise_.take().columnwise, /*addend=*/{},
+           dx);
   return dx;
 }
 
 void Linear::weight_gradient(const Operand& dy, const Operand& x) {
   const auto [dweight, accumulate] = weight_.gradient();
-  multiply(Gemm::kWeightGradient, dy, x, accumulate ? dweight : Tensor(), dweight);
+  multiply(Gemm::kWeightGradient, dy.columnwise, x.columnwise, accumulate ? dweight : Tensor(),
+           dweight);
 }
 
 void Linear::bias_gradient(const Tensor& dy) {
@@ -114,12 +112,14 @@ void Linear::bias_gradient(const Tensor& dy) {
   executor().run(adding);
 }
 
-const Tensor& Linear::left(Gemm gemm, const Operand& a) {
-  return gemm == Gemm::kWeightGradient ? a.columnwise : a.rowwise;
-}
-
-const Tensor& Linear::right(Gemm gemm, const Operand& b) {
-  return gemm == Gemm::kForward ? b.rowwise : b.columnwise;
+void Linear::write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
+                          const Tensor& residual, const Tensor& y) const {
+  multiply(Gemm::kForward, x, weight, residual, y);
+  if (!bias.given()) return;
+  auto args = default_args<stepfuse_modulate_forward_args>();
+  args.y = args.x = y;
+  args.shift = bias;
+  executor().run(args);
 }
 
 Operand Linear::norm_operand(RmsNorm& norm, Layouts layouts) const {

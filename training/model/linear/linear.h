@@ -16,12 +16,17 @@ namespace trainer {
 // Where a linear layer's input comes from: a matrix, or a layer that has not yet run.
 using Producer = std::variant<Activation*, RmsNorm*, SwiGlu>;
 
+struct OperandLayout {
+  Buffer values;
+  Buffer scale{};    // of quantised values
+  Buffer balance{};  // what their columns were divided by, if anything
+};
+
 // A matrix as GEMMs read it. Each GEMM sums along the last dimension of both its operands, since
 // 8-bit tensor cores can do nothing else, so a sum down columns needs the transpose.
 struct Operand {
-  Buffer rowwise;     // the matrix
-  Buffer columnwise;  // its transpose
-  Tensor scale;       // only of a quantised matrix
+  OperandLayout rowwise;     // the matrix
+  OperandLayout columnwise;  // its transpose
 };
 
 enum class Layouts : uint8_t { kRowwise, kColumnwise, kBoth };
@@ -60,11 +65,12 @@ class Linear : Immovable {
   [[nodiscard]] Executor& executor() const { return context_.executor; }
 
   [[nodiscard]] virtual Operand operand(Role role, Buffer matrix, Layouts layouts) const = 0;
-  // out = a b^T + addend, where `gemm` says which layout of each operand to take.
-  virtual void multiply(Gemm gemm, const Operand& a, const Operand& b, const Tensor& addend,
-                        const Tensor& out) const = 0;
-  [[nodiscard]] static const Tensor& left(Gemm gemm, const Operand& a);
-  [[nodiscard]] static const Tensor& right(Gemm gemm, const Operand& b);
+  // out = a b^T + addend
+  virtual void multiply(Gemm gemm, const OperandLayout& a, const OperandLayout& b,
+                        const Tensor& addend, const Tensor& out) const = 0;
+  // Unless a subclass fuses them, this multiplies and then adds the bias.
+  virtual void write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
+                            const Tensor& residual, const Tensor& y) const;
 
   // Unless a subclass fuses them, these run the producer and then make operands of its results.
   [[nodiscard]] virtual Operand norm_operand(RmsNorm& norm, Layouts layouts) const;

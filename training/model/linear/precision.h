@@ -1,6 +1,7 @@
 // The number format of the blocks' GEMMs. Each is a subclass of Linear, with a file in this folder.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "model/config.h"
@@ -10,6 +11,7 @@ namespace trainer {
 
 struct Precision {
   const char* flag = "";      // that asks for it
+  const char* help = "";      // of that flag
   const char* name = "";      // empty where it is the weights' own dtype
   int64_t size_multiple = 1;  // of a micro-batch's tokens, and of every layer's width
   int least_capability = 0;   // of a GPU: 89 is compute capability 8.9
@@ -25,6 +27,10 @@ struct Precision {
 
 extern const Precision kDense;
 extern const Precision kFp8;
+extern const Precision kInt8;
+extern const Precision kInt8Backward;
+// Those that have a flag.
+inline constexpr std::array kPrecisions{&kFp8, &kInt8, &kInt8Backward};
 
 // Makes a model's linear layers, with their state in one table.
 class LinearFactory {

@@ -6,13 +6,10 @@ namespace stepfuse {
 namespace {
 
 cpu::Floats rotated(cpu::Floats v) {
-  for (size_t stride = 1; stride < kRotatedRun; stride *= 4) {
-    for (size_t first = 0; first < v.size(); first += 4 * stride) {
-      for (size_t i = first; i < first + stride; ++i) {
-        rotate_four(v[i], v[i + stride], v[i + 2 * stride], v[i + 3 * stride]);
-      }
-    }
-  }
+  rotation_stage<1>(v);
+  rotation_stage<4>(v);
+  rotation_stage<16>(v);
+  rotation_stage<64>(v);
   return v;
 }
 

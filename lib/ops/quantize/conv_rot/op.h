@@ -3,16 +3,14 @@
 
 #include <stepfuse/quantize.h>
 
-#include <array>
 #include <cmath>
 #include <type_traits>
 
 #include "core/arguments.h"
 #include "core/call.h"
+#include "ops/quantize/rotation.h"
 
 namespace stepfuse {
-
-inline constexpr int kRotatedRun = 256;
 
 struct ConvRot {
   int64_t rows = 0;
@@ -31,24 +29,6 @@ struct ConvRotDequantize : ConvRot {
   static stepfuse_conv_rot_dequantize_args defaults() { return {}; }
   static ConvRotDequantize parse(const stepfuse_conv_rot_dequantize_args& args, Arguments& check);
 };
-
-// A product that is rounded before anything is added to it.
-STEPFUSE_HOST_DEVICE float rounded_product(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  return a * b;
-#endif
-}
-
-// One step of a stage, in place.
-STEPFUSE_HOST_DEVICE void rotate_four(float& a, float& b, float& c, float& d) {
-  const std::array sums{a + b + c - d, a + b - c + d, a - b + c + d, b - a + c + d};
-  a = rounded_product(0.5F, sums[0]);
-  b = rounded_product(0.5F, sums[1]);
-  c = rounded_product(0.5F, sums[2]);
-  d = rounded_product(0.5F, sums[3]);
-}
 
 template <class T>
 STEPFUSE_HOST_DEVICE float quantization_scale(float amax) {

@@ -35,7 +35,7 @@ template <class Formula>
 void run_map(const Fp8Map<Formula>& op) {
   const auto measured_row = [&](int64_t row) {
     cpu::Floats values = row_of_results(op, row);
-    values.resize(Formula::kMeasured * op.width);
+    values.resize(Formula::kParts * op.width);
     return values;
   };
   const float amax =

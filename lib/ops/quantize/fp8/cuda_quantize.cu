@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     if (scale == delayed_scale) return;
   }
   const auto factors = cuda::generate<Formula::kResults>([&](int result) {
-    return 1 / (result < Formula::kMeasured ? scale : op.results[result].scale.get_or(0, 1));
+    return 1 / (result < Formula::kParts ? scale : op.results[result].scale.get_or(0, 1));
   });
 
   float largest = 0;

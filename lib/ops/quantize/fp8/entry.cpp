@@ -1,4 +1,5 @@
 #include "api/entry.h"
+#include "ops/quantize/arguments.h"
 #include "ops/quantize/fp8/op.h"
 
 namespace stepfuse {
@@ -8,20 +9,7 @@ constexpr int64_t kMultiple = 16;
 
 Values one_float(const Tensor& tensor) { return tensor.required().f32().single().values(); }
 
-// As the tensor cores need it. The CPU asks the same, so that what runs there runs on a GPU.
-Rows aligned_matrix(const Tensor& tensor) {
-  const Rows rows = tensor.matrix();
-  const auto bits = reinterpret_cast<uintptr_t>(rows.data) | rows.stride * size_of(rows.dtype);
-  if (tensor.count() > 0 && bits % kMultiple != 0) {
-    unsupported(Fault::kLayout, tensor.name(), " has data at ", rows.data, " and strides ",
-                tensor.strides(), ", expected each row to start on ", kMultiple, " bytes");
-  }
-  return rows;
-}
-
 Values optional_float(const Tensor& tensor) { return tensor.f32().single().values(); }
-
-Tensor float_matrix(const Tensor& tensor) { return tensor.required().floating().ranked(2, 2); }
 
 // The result, [rows, width], whose scale the call chooses.
 template <class Args>

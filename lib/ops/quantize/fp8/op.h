@@ -7,7 +7,7 @@
 #include "core/arguments.h"
 #include "core/fp8.h"
 #include "gemm/gemm.h"
-#include "ops/mlp/gated/op.h"
+#include "ops/quantize/formulas.h"
 
 namespace stepfuse {
 
@@ -19,35 +19,6 @@ struct AbsMax {
 
   static stepfuse_abs_max_args defaults() { return {}; }
   static AbsMax parse(const stepfuse_abs_max_args& args, Arguments& check);
-};
-
-// A formula takes an element of each input to one of each result, and zeros to zeros. Its first
-// kMeasured results share the scale that the call chooses. Any other is given its scale.
-
-struct Unchanged {
-  static constexpr int kInputs = 1, kResults = 1, kMeasured = 1;
-
-  STEPFUSE_HOST_DEVICE static std::array<float, 1> of(const std::array<float, 1>& x) { return x; }
-};
-
-struct SwiGluResult {
-  static constexpr int kInputs = 2, kResults = 1, kMeasured = 1;
-
-  STEPFUSE_HOST_DEVICE static std::array<float, 1> of(const std::array<float, 2>& inputs) {
-    const auto [gate, up] = inputs;
-    return {Silu{}(gate).value * up};
-  }
-};
-
-// dgate, dup and y.
-struct SwiGluGradients {
-  static constexpr int kInputs = 3, kResults = 3, kMeasured = 2;
-
-  STEPFUSE_HOST_DEVICE static std::array<float, 3> of(const std::array<float, 3>& inputs) {
-    const auto [gate, up, dy] = inputs;
-    const Activated f = Silu{}(gate);
-    return {dy * up * f.slope, dy * f.value, f.value * up};
-  }
 };
 
 // Either copy may be absent.
@@ -69,7 +40,8 @@ struct Fp8Measurements {
   }
 };
 
-// Applies a formula to matrices of one shape, and stores its results in FP8.
+// Applies a formula to matrices of one shape, and stores its results in FP8. Its parts share the
+// scale that the call chooses, and any other result is given its scale.
 template <class Formula>
 struct Fp8Map {
   int64_t rows = 0;

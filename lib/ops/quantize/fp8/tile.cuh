@@ -93,7 +93,7 @@ class Tile {
     uint2 bytes[Formula::kResults][kThreadRows];
     unrolled<kThreadRows>([&](int i) {
       const auto results = results_of(i);
-      unrolled<Formula::kMeasured>([&](int result) {
+      unrolled<Formula::kParts>([&](int result) {
         unrolled<kRunColumns>(
             [&](int j) { largest = MaxOrNaN{}(largest, fabsf(results[result][j])); });
       });

@@ -1,0 +1,116 @@
+// The instructions of sm_90a that the Hopper kernel is built from. NVIDIA's PTX manual defines
+// them.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+#include "cuda/barrier.cuh"
+
+namespace stepfuse::cuda {
+
+__device__ __forceinline__ unsigned rank_in_cluster() {
+  unsigned rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Copies a box of a matrix to shared memory. The bytes count towards `barrier`.
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int column, int row,
+                                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(column), "r"(row)
+      : "memory");
+}
+
+// The same from a tensor of rank 5, whole in its middle dimensions, to both blocks of a cluster.
+__device__ __forceinline__ void copy_box_to_pair(void* to, const CUtensorMap& map, int innermost,
+                                                 int outermost, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(innermost), "r"(0), "r"(outermost),
+      "h"(uint16_t{3})
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// A warpgroup's 64 by 256 sums, which tensor cores add to while the threads go on.
+struct WarpgroupSums {
+  std::array<int32_t, 128> sums;
+
+  // Adds the product of two tiles whose rows are 128 bytes, swizzled, or starts again with it.
+  __device__ __forceinline__ void start_product(const void* a, const void* b, bool add) {
+    pin();
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    const uint64_t a_descriptor = describe(a);
+    const uint64_t b_descriptor = describe(b);
+    // A descriptor's address is in units of 16 bytes, and an instruction takes 32.
+    unrolled<4>([&](int i) { multiply(a_descriptor + 2 * i, b_descriptor + 2 * i, add || i > 0); });
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  __device__ __forceinline__ void await_product() {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin();
+  }
+
+ private:
+  // The compiler does not know that the sums change between these two calls.
+  __device__ __forceinline__ void pin() {
+    unrolled<128>([&](int i) { asm volatile("" : "+r"(sums[i])::"memory"); });
+  }
+
+  __device__ __forceinline__ static uint64_t describe(const void* tile) {
+    constexpr uint64_t kEightRowsApart = uint64_t{8 * 128 / 16} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return (shared_address(tile) & 0x3ffff) / 16 | kEightRowsApart | kSwizzle128;
+  }
+
+#define STEPFUSE_4_SUMS(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define STEPFUSE_16_SUMS(i) \
+  STEPFUSE_4_SUMS(i), STEPFUSE_4_SUMS(i + 4), STEPFUSE_4_SUMS(i + 8), STEPFUSE_4_SUMS(i + 12)
+// Ten operands whose numbers begin with these digits.
+#define STEPFUSE_10_OPERANDS(tens)                                                        \
+  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens \
+  "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+
+  __device__ __forceinline__ void multiply(uint64_t a, uint64_t b, bool add) {
+    // clang-format off
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %130, 0;"
+        " wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {"
+        STEPFUSE_10_OPERANDS() STEPFUSE_10_OPERANDS(1) STEPFUSE_10_OPERANDS(2)
+        STEPFUSE_10_OPERANDS(3) STEPFUSE_10_OPERANDS(4) STEPFUSE_10_OPERANDS(5)
+        STEPFUSE_10_OPERANDS(6) STEPFUSE_10_OPERANDS(7) STEPFUSE_10_OPERANDS(8)
+        STEPFUSE_10_OPERANDS(9) STEPFUSE_10_OPERANDS(10) STEPFUSE_10_OPERANDS(11)
+        "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, add; }"
+        : STEPFUSE_16_SUMS(0), STEPFUSE_16_SUMS(16), STEPFUSE_16_SUMS(32), STEPFUSE_16_SUMS(48),
+          STEPFUSE_16_SUMS(64), STEPFUSE_16_SUMS(80), STEPFUSE_16_SUMS(96), STEPFUSE_16_SUMS(112)
+        : "l"(a), "l"(b), "r"(int{add}));
+    // clang-format on
+  }
+
+#undef STEPFUSE_4_SUMS
+#undef STEPFUSE_16_SUMS
+#undef STEPFUSE_10_OPERANDS
+};
+
+}  // namespace stepfuse::cuda

@@ -1,0 +1,175 @@
+// The INT8 product for compute capability 8.0 and later, and for any shape and alignment of result.
+#include "cuda/async_copy.cuh"
+#include "gemm/int8/tiles.cuh"
+
+namespace stepfuse {
+namespace {
+
+using cuda::kOctet;
+using cuda::kWarp;
+using cuda::Octet;
+using cuda::Packet;
+using cuda::unrolled;
+
+constexpr int kTile = 128;
+constexpr int kWarpTile = 64;
+constexpr int kThreads = 4 * kWarp;
+constexpr int kStep = 64;  // of depth
+constexpr int kRowPackets = kStep / sizeof(Packet);
+constexpr int kStages = 3;  // two blocks then fit in the 100 KiB of the smallest GPUs
+constexpr int kBandHeight = 16;
+
+// Each of the warp's 16-row slices has 32 sums in a lane.
+using Sums = std::array<std::array<int32_t, 32>, kWarpTile / 16>;
+
+// Swizzled, so that the same packet of eight adjacent rows lies in eight different sets of banks.
+struct OperandTile {
+  Packet packets[kTile * kRowPackets];
+
+  __device__ Packet* at(int row, int packet) {
+    return &packets[row * kRowPackets + (packet ^ (row >> 1 & 3))];
+  }
+
+  // Depth beyond k reads as zero. Rows beyond the last repeat it, and their sums are not stored.
+  template <bool kShuffled>
+  __device__ __forceinline__ void request(const Rows& q, int64_t top, int64_t rows, int first,
+                                          int k) {
+    const int packet = threadIdx.x % kRowPackets;
+    const int column = first + packet * sizeof(Packet);
+    unrolled<kTile * kRowPackets / kThreads>([&](int i) {
+      const int row = i * (kThreads / kRowPackets) + threadIdx.x / kRowPackets;
+      const int64_t source = min(top + (kShuffled ? cuda::shuffled_row(row) : row), rows - 1);
+      cuda::copy_async(at(row, packet), q.pointer<int8_t>(source) + (column < k ? column : 0),
+                       column < k ? sizeof(Packet) : 0);
+    });
+  }
+
+  // Four matrices of 8 rows by 16 bytes. Each lane names one of their rows.
+  __device__ __forceinline__ Packet load_fragments(int row, int packet) {
+    Packet words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(cuda::shared_address(at(row, packet)))
+                 : "memory");
+    return words;
+  }
+};
+
+struct Stage {
+  OperandTile a;
+  OperandTile b;
+};
+
+__device__ __forceinline__ void multiply_add(int32_t* sums, Packet a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void multiply_stage(Stage& stage, int top, int left, Sums& sums) {
+  constexpr int kSlices = kWarpTile / 16;
+  const int lane = threadIdx.x % kWarp;
+  unrolled<kRowPackets / 2>([&](int half) {
+    std::array<Packet, kSlices> a;
+    unrolled<kSlices>([&](int i) {
+      a[i] = stage.a.load_fragments(top + 16 * i + lane % 16, 2 * half + lane / 16);
+    });
+    unrolled<kSlices>([&](int j) {
+      const Packet b =
+          stage.b.load_fragments(left + 16 * j + lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2);
+      unrolled<kSlices>([&](int i) {
+        multiply_add(&sums[i][8 * j], a[i], b.x, b.y);
+        multiply_add(&sums[i][8 * j + 4], a[i], b.z, b.w);
+      });
+    });
+  });
+}
+
+// Adds the addend to those of eight adjacent results that exist, and stores them.
+__device__ __noinline__ void store_octet(const Int8Gemm& gemm, bool whole_packets, int64_t row,
+                                         int64_t column, Octet values) {
+  const Values out = gemm.out[row].from(column);
+  const Values addend = gemm.addend[row].from(column);
+  if (whole_packets) {
+    if (addend) {
+      const Octet earlier = cuda::AnyPacket<kOctet>::load_floats(addend);
+      unrolled<kOctet>([&](int i) { values[i] += earlier[i]; });
+    }
+    return cuda::AnyPacket<kOctet>::store_floats(out, values);
+  }
+  unrolled<kOctet>([&](int i) {
+    if (column + i < gemm.n) out.set(i, values[i] + addend.get_or(i, 0));
+  });
+}
+
+// `top` and `left` are of the lane's first result.
+__device__ __forceinline__ void store_sums(const Int8Gemm& gemm, bool whole_packets, int64_t top,
+                                           int64_t left, const Sums& sums) {
+  unrolled<kWarpTile / cuda::kShuffledRows>([&](int group) {
+    const int64_t column = left + group * cuda::kShuffledRows;
+    if (column >= gemm.n) return;
+    const auto within = [&](int i) { return min(column + i, gemm.n - 1); };
+    const auto b_scale =
+        cuda::generate<kOctet>([&](int i) { return gemm.b.scale.at<float>(within(i)); });
+    Octet bias{};
+    if (gemm.bias) bias = cuda::generate<kOctet>([&](int i) { return gemm.bias.get(within(i)); });
+    unrolled<kWarpTile / 8>([&](int eighth) {
+      const int64_t row = top + 8 * eighth;
+      if (row >= gemm.m) return;
+      const float a_scale = gemm.a.scale.at<float>(row);
+      store_octet(gemm, whole_packets, row, column, cuda::generate<kOctet>([&](int i) {
+                    const int32_t sum = cuda::sum_at(sums[eighth / 2], group, eighth % 2, i);
+                    return scaled_sum(sum, a_scale, b_scale[i]) + bias[i];
+                  }));
+    });
+  });
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
+    portable_kernel(const __grid_constant__ Int8Gemm gemm, cuda::TileOrder order,
+                    bool whole_packets) {
+  __shared__ Stage stages[kStages];
+  cuda::await_earlier_kernels();
+  const int2 tile = order[blockIdx.x];
+  const int64_t top = int64_t{tile.y} * kTile;
+  const int64_t left = int64_t{tile.x} * kTile;
+  const int k = gemm.k;
+  const auto request = [&](int first, int stage) {
+    if (first < k) {
+      stages[stage].a.request<false>(gemm.a.q, top, gemm.m, first, k);
+      stages[stage].b.request<true>(gemm.b.q, left, gemm.n, first, k);
+    }
+    cuda::end_copy_batch();
+  };
+
+  const int warp = threadIdx.x / kWarp;
+  const int warp_top = warp / 2 * kWarpTile;
+  const int warp_left = warp % 2 * kWarpTile;
+  Sums sums{};
+  request(0, 0);
+  request(kStep, 1);
+  for (int first = 0, stage = 0; first < k; first += kStep, stage = (stage + 1) % kStages) {
+    cuda::await_copies(/*but_last=*/true);
+    __syncthreads();
+    request(first + 2 * kStep, (stage + 2) % kStages);
+    multiply_stage(stages[stage], warp_top, warp_left, sums);
+  }
+
+  const int lane = threadIdx.x % kWarp;
+  store_sums(gemm, whole_packets, top + warp_top + lane / 4, left + warp_left + lane % 4 * kOctet,
+             sums);
+}
+
+}  // namespace
+
+void run_bounded(CudaCall call, const Int8Gemm& gemm) {
+  if (cuda::suits_hopper(call.device, gemm)) return cuda::run_on_hopper(call, gemm);
+  const cuda::TileOrder order{static_cast<int>(ceil_div(gemm.m, kTile)),
+                              static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight};
+  const bool whole_packets = cuda::any_packet_lanes(gemm.n, {gemm.addend, gemm.out}) == kOctet;
+  cuda::launch(call, portable_kernel, {static_cast<unsigned>(order.count()), kThreads}, gemm, order,
+               whole_packets);
+}
+
+}  // namespace stepfuse

@@ -1,0 +1,67 @@
+// The scaled INT8 matrix product that both back ends provide.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/call.h"
+#include "core/views.h"
+
+namespace stepfuse {
+
+// A matrix whose row r stands for scale[r] * q[r].
+struct Int8Rows {
+  Rows q;
+  Values scale;  // F32
+
+  constexpr explicit operator bool() const { return static_cast<bool>(q); }
+};
+
+// out[m, n] = a[m, k] b[n, k]^T + bias[n] + addend[m, n]. k is a multiple of 16, and the rows of a
+// and b start on 16 bytes.
+struct Int8Gemm {
+  // The longest sum that cannot overflow an int32, in whole steps of every kernel.
+  static constexpr int64_t kMaxDepth = (int64_t{1} << 17) - 256;
+
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Int8Rows a{};
+  Int8Rows b{};
+  Values bias{};  // optional
+  Rows addend{};  // optional, of out's dtype
+  Rows out{};
+
+  // On a GPU, the count of tiles that have been claimed.
+  static unsigned* take_counter(Workspace& workspace) { return workspace.take<unsigned>(1); }
+
+  static WorkspaceSize workspace(Backend backend) {
+    Workspace counter;
+    if (backend == Backend::kCuda) take_counter(counter);
+    return WorkspaceSize::exactly(counter.used());
+  }
+};
+
+STEPFUSE_HOST_DEVICE float scaled_sum(int32_t sum, float a_scale, float b_scale) {
+  return static_cast<float>(sum) * a_scale * b_scale;
+}
+
+// m and n are not 0, and k is at most kMaxDepth.
+void run_bounded(CpuCall call, const Int8Gemm& gemm);
+void run_bounded(CudaCall call, const Int8Gemm& gemm);
+
+template <class Call>
+void run(Call call, const Int8Gemm& gemm) {
+  if (gemm.m == 0 || gemm.n == 0) return;
+  Int8Gemm piece = gemm;
+  for (int64_t first = 0; first == 0 || first < gemm.k; first += Int8Gemm::kMaxDepth) {
+    piece.k = std::min(gemm.k - first, Int8Gemm::kMaxDepth);
+    piece.a.q = gemm.a.q.from(0, first);
+    piece.b.q = gemm.b.q.from(0, first);
+    run_bounded(call, piece);
+    piece.bias = {};
+    piece.addend = gemm.out;
+  }
+}
+
+}  // namespace stepfuse

@@ -1,0 +1,51 @@
+// What the two INT8 kernels share.
+//
+// Tensor cores give lane t of a quad the sums of b's rows 8 j + 2 t and the next, for each j. Both
+// kernels shuffle each group of 32 rows of b as they load it, swapping j and t. A lane then has
+// eight adjacent columns of the result, and stores them with no exchange between lanes.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/packet.cuh"
+#include "gemm/int8/product.h"
+
+namespace stepfuse::cuda {
+
+inline constexpr int kShuffledRows = 32;
+inline constexpr int kOctet = 8;  // the adjacent columns that a lane has
+using Octet = Floats<kOctet>;
+
+// Its own inverse.
+constexpr int shuffled_row(int row) { return (row & ~0x1e) | (row & 6) << 2 | (row >> 2 & 6); }
+
+// A lane has 16 sums in each group of 32 columns: an octet of one row, and of the row 8 below.
+template <class Sums>
+__device__ __forceinline__ int32_t sum_at(const Sums& sums, int group, int half, int column) {
+  return sums[16 * group + 4 * (column / 2) + 2 * half + column % 2];
+}
+
+// Tiles in bands of rows, a column after a column, so that those which run at the same time share
+// their operands in the L2 cache.
+struct TileOrder {
+  int down;
+  int across;
+  int band_height;
+
+  __host__ __device__ int64_t count() const { return int64_t{down} * across; }
+
+  // x is the tile's column and y its row.
+  __device__ int2 operator[](unsigned index) const {
+    const int band = index / (band_height * across);
+    const int within = index - band * band_height * across;
+    const int height = min(band_height, down - band * band_height);
+    // A band starts where the last one ended, with columns that are still in the cache.
+    const int column = band % 2 == 0 ? within / height : across - 1 - within / height;
+    return {column, band * band_height + within % height};
+  }
+};
+
+// Whether the Hopper kernel serves this product, on this device.
+bool suits_hopper(const Device& device, const Int8Gemm& gemm);
+void run_on_hopper(CudaCall call, const Int8Gemm& gemm);
+
+}  // namespace stepfuse::cuda

@@ -1,0 +1,132 @@
+// The two ways in which the kernels read a source: eight adjacent elements of each of its matrices,
+// in BF16. Loading is apart from the arithmetic, so that a thread can have many loads in flight.
+#pragma once
+
+#include "ops/quantize/int8/rotate.cuh"
+
+namespace stepfuse::cuda {
+
+// For aligned inputs of one dtype. Each part, and any last result, is a matrix of its own.
+template <class Formula, class T>
+struct PacketReader {
+  static constexpr int kParts = Formula::kParts;
+  static constexpr int kResults = Formula::kResults;
+  static constexpr int kPackets = kHeld / kLanes<T>;
+
+  struct Loaded {
+    Packet packets[Formula::kInputs][kPackets];
+    float row_factor;
+  };
+
+  Int8Source<Formula> source;
+
+  __host__ __device__ int width() const { return source.part_width; }
+
+  // Zeros, for a place outside the source.
+  __device__ __forceinline__ Loaded load(int64_t row, int column) const {
+    Loaded loaded{};
+    if (row >= source.rows || column >= width()) return loaded;
+    unrolled<Formula::kInputs>([&](int input) {
+      const T* from = source.inputs[input].template pointer<T>(row) + column;
+      unrolled<kPackets>([&](int i) { loaded.packets[input][i] = load_packet(from, i); });
+    });
+    if (has_row_factor()) loaded.row_factor = source.row_factor.template at<float>(row);
+    return loaded;
+  }
+
+  __device__ __forceinline__ std::array<Packet, kResults> results(const Loaded& loaded) const {
+    if constexpr (std::is_same_v<Formula, Unchanged> && std::is_same_v<T, BF16>) {
+      if (!source.row_factor) return {loaded.packets[0][0]};
+    }
+    std::array<Held, Formula::kInputs> inputs;
+    unrolled<Formula::kInputs>([&](int i) { inputs[i] = widened<T>(loaded.packets[i]); });
+    if (has_row_factor()) {
+      unrolled<kHeld>([&](int i) { inputs[0][i] *= loaded.row_factor; });
+      if (source.product_dtype != DType::kF32) inputs[0] = rounded<T>(inputs[0]);
+    }
+    std::array<Held, kResults> values;
+    unrolled<kHeld>([&](int i) {
+      const auto each = source.formula.of(
+          generate<Formula::kInputs>([&](int input) { return inputs[input][i]; }));
+      unrolled<kResults>([&](int result) { values[result][i] = each[result]; });
+    });
+    std::array<Packet, kResults> packets;
+    unrolled<kResults>([&](int result) { packets[result] = pack<BF16>(values[result]); });
+    return packets;
+  }
+
+  // Eight of a dense F32 vector, from a place within it.
+  __device__ __forceinline__ Held factors(const Values& vector, int first) const {
+    const float* from = &vector.at<float>(first);
+    return widened<float>({load_packet(from, 0), load_packet(from, 1)});
+  }
+
+ private:
+  // SwiGLU's kernels have no registers to spare for a factor that they never have.
+  __device__ __forceinline__ bool has_row_factor() const {
+    return std::is_same_v<Formula, Gain> ||
+           (std::is_same_v<Formula, Unchanged> && source.row_factor);
+  }
+
+  __device__ __forceinline__ static Packet load_packet(const void* from, int index) {
+    return static_cast<const Packet*>(from)[index];
+  }
+
+  template <class Element>
+  __device__ __forceinline__ static Held widened(const Packet (&packets)[sizeof(Element) / 2]) {
+    return generate<kHeld>(
+        [&](int i) { return unpack<Element>(packets[i / kLanes<Element>])[i % kLanes<Element>]; });
+  }
+};
+
+// For anything else, an element at a time. The parts are one matrix.
+template <class Formula>
+struct ElementReader {
+  static constexpr int kParts = 1;
+  static constexpr int kResults = 1;
+  using Loaded = Packet;
+
+  Int8Source<Formula> source;
+
+  __host__ __device__ int width() const { return source.width(); }
+
+  __device__ __noinline__ Loaded load(int64_t row, int column) const {
+    return pack<BF16>(generate<kHeld>([&](int i) {
+      return row < source.rows && column + i < width() ? element(row, column + i) : 0;
+    }));
+  }
+
+  __device__ std::array<Packet, 1> results(const Loaded& loaded) const { return {loaded}; }
+
+  __device__ __noinline__ Held factors(const Values& vector, int first) const {
+    return generate<kHeld>([&](int i) { return vector.at<float>(min(first + i, width() - 1)); });
+  }
+
+ private:
+  __device__ __noinline__ float element(int64_t row, int column) const {
+    const int part = Formula::kParts > 1 && column >= source.part_width ? 1 : 0;
+    const auto values =
+        source.results(row, generate<Formula::kInputs>([&](int input) {
+                         return source.inputs[input][row].get(column - part * source.part_width);
+                       }));
+    return part == 0 ? values.front() : values[Formula::kParts - 1];
+  }
+};
+
+// Calls body(reader). Packets are read only if `allows_packets`, and of F32 only with no formula.
+template <class Formula, class Body>
+void dispatch_reader(const Int8Source<Formula>& source, bool allows_packets, const Body& body) {
+  const DType dtype = source.inputs[0].dtype;
+  const bool in_packets = allows_packets && source.part_width % kHeld == 0 &&
+                          std::ranges::all_of(source.inputs, [&](const Rows& input) {
+                            return input.dtype == dtype && is_aligned(input);
+                          });
+  dispatch_float(dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2 || std::is_same_v<Formula, Unchanged>) {
+      if (in_packets) return body(PacketReader<Formula, T>{source});
+    }
+    body(ElementReader<Formula>{source});
+  });
+}
+
+}  // namespace stepfuse::cuda

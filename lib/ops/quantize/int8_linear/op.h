@@ -1,0 +1,66 @@
+// The INT8 product and the linear layer. They are sequences of other steps, so they have no
+// back-end code of their own.
+#pragma once
+
+#include "ops/quantize/int8/steps.h"
+
+namespace stepfuse {
+
+struct Int8Matmul : Int8Gemm {
+  static stepfuse_int8_matmul_args defaults() { return {}; }
+  static Int8Matmul parse(const stepfuse_int8_matmul_args& args, Arguments& check);
+};
+
+// A product whose b is a weight, which is quantised into the workspace first.
+struct WeightProduct {
+  Int8Source<Unchanged> weight;
+  Values balance;  // optional: of a's columns
+  Int8Gemm gemm;
+
+  Int8Rows take_operand(Workspace& workspace) const {
+    return {{workspace.take<int8_t>(gemm.n * gemm.k), DType::kI8, gemm.k},
+            {workspace.take<float>(gemm.n), DType::kF32}};
+  }
+
+  WorkspaceSize workspace(Backend backend) const {
+    Workspace counter;
+    if (gemm.out) take_operand(counter);
+    const size_t for_columns = QuantizeColumns<Unchanged>{weight, {}}.workspace(backend).least;
+    return Int8Gemm::workspace(backend).plus(counter.used() + for_columns);
+  }
+};
+
+struct Int8LinearForward : WeightProduct {
+  static stepfuse_int8_linear_forward_args defaults() { return {}; }
+  static Int8LinearForward parse(const stepfuse_int8_linear_forward_args& args, Arguments& check);
+};
+
+// The base is the input's gradient.
+struct Int8LinearBackward : WeightProduct {
+  Int8Gemm weight_gradient;
+
+  static stepfuse_int8_linear_backward_args defaults() { return {}; }
+  static Int8LinearBackward parse(const stepfuse_int8_linear_backward_args& args, Arguments& check);
+};
+
+template <class Call>
+void run(Call call, const Int8LinearForward& op) {
+  Int8Gemm gemm = op.gemm;
+  gemm.b = op.take_operand(call.workspace);
+  run(call, QuantizeRows<Unchanged>{op.weight, gemm.b, op.balance});
+  run(call, gemm);
+}
+
+template <class Call>
+void run(Call call, const Int8LinearBackward& op) {
+  if (op.weight_gradient.out) run(call, op.weight_gradient);
+  if (!op.gemm.out) return;
+  Int8Gemm gemm = op.gemm;
+  gemm.b = op.take_operand(call.workspace);
+  QuantizeColumns<Unchanged> columns{op.weight, gemm.b};
+  columns.source.row_factor = op.balance;
+  run(call, columns);
+  run(call, gemm);
+}
+
+}  // namespace stepfuse
