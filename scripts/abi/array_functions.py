@@ -20,7 +20,7 @@ from typing import Literal
 
 from stepfuse import _special_outputs as special
 from stepfuse._call import Call
-from stepfuse._shapes import halved, shape_of
+from stepfuse._shapes import halved, padded, shape_of
 from stepfuse._special_outputs import CrossEntropyResult
 from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
 '''
@@ -162,7 +162,8 @@ class Function:
         return 0 if self._is_statistic(field) else 1 if field.is_input else 2
 
     def _can_be_skipped(self, field: Field) -> bool:
-        return field in self.results and field.optional and len(self.results) > 1
+        is_chosen = field.optional and not self._operator.leader(field)
+        return field in self.results and is_chosen and len(self.results) > 1
 
     def _parameter(self, field: Field) -> Parameter:
         required = field.name in self._rule.required.split()
@@ -203,9 +204,7 @@ class Function:
     def _result_type(self) -> str:
         fields = self._operator.fields
         types = [
-            "MaybeArray"
-            if self._can_be_skipped(f) or fields[f.like or f.name].optional
-            else "Array"
+            "MaybeArray" if f.optional or fields[f.like or f.name].optional else "Array"
             for f in self.results
         ]
         if len(types) > 1:
@@ -268,7 +267,7 @@ class Function:
         if like := code.template(operator, field):
             is_taken = like in operator.fields
             return code.call(method, *head, like if is_taken else f"call.model({like!r}, {like})")
-        like = operator.main_input.name
+        like = (operator.leader(field) or operator.main_input).name
         if field.unreduced_like:
             return code.call("call.loss", *head, *field.unreduced_like, "reduction")
         if field.dtype == "index":

@@ -26,6 +26,8 @@ class Departure(Form):
 
 _TOKEN_LOSS = {"loss, token_loss": "token_losses(call, reduction, loss, token_loss)"}
 _REPORTS = "z_loss token_loss prediction"
+# A plain int8_matmul would not undo the balance.
+_INT8_EXTRAS = "balance q_transposed"
 
 DEPARTURES = {
     "adamw": Departure(
@@ -60,6 +62,10 @@ DEPARTURES = {
         positional="x groups weight bias",
         special={"y": "group_norm_result(call, out)"},
     ),
+    "int8_quantize": Departure(off=_INT8_EXTRAS),
+    "int8_rms_norm": Departure(off=_INT8_EXTRAS),
+    "int8_swiglu_backward": Departure(off=f"{_INT8_EXTRAS} y_transposed"),
+    "int8_swiglu_forward": Departure(off=_INT8_EXTRAS),
     "jsd_backward": Departure(off="dtarget"),
     "kl_div_backward": Departure(off="dtarget"),
     "linear_cross_entropy_backward": Departure(positional="x weight target"),

@@ -10,9 +10,10 @@ TENSOR = Named("stepfuse_tensor")
 SCALAR = Named("stepfuse_scalar")
 FLAG = Named("stepfuse_flag")
 ANY_DTYPE = "of any dtype"
+PADDED = "padded "
 
 _DTYPE = "float|index|parameter|T|FP8|F32|BF16|F16|I32|I64|I8|U8"
-_SIZE = r"(?:\.\.\.|2 \* \w+|\w+(?: / \w+)?)"
+_SIZE = rf"(?:\.\.\.|(?:{PADDED})?(?:2 \* )?\w+|\w+ / \w+)"
 _NAMES = r"\w+(?:(?:, | or | and )\w+)*"
 _HEAD = re.compile(
     r"(?:(?P<optional>optional),? )?(?:(?P<updated>in and )?(?P<written>out),? )?"

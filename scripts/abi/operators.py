@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from abi import comments
@@ -40,8 +41,13 @@ class Operator:
     def main_input(self) -> Field:
         """The one whose dtype is T."""
         return min(
-            self.inputs, key=lambda f: (f.dtype != "float", f.optional or bool(f.needed_for))
+            self.inputs, key=lambda f: (f.optional or bool(f.needed_for), f.dtype != "float")
         )
+
+    def leader(self, output: Field) -> Field | None:
+        """An earlier output that comes with this one, since each needs the other."""
+        earlier = takewhile(lambda field: field.name != output.name, self.outputs)
+        return next((f for f in earlier if f.name in output.needs and output.name in f.needs), None)
 
     def differentiated(self, output: Field) -> Field | None:
         """The forward pass's input whose gradient this output is."""

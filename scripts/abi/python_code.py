@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterable
 
-from abi.fields import Field, MarkingError
+from abi.fields import PADDED, Field, MarkingError
 from abi.operators import Operator
 
 FIXED_DTYPES = {"F32": "float32", "I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8"}
@@ -62,6 +62,15 @@ def shape(operator: Operator, output: Field, shape_of: str, option: Callable[[st
         whole = shape_of.format(name)
         return f"{whole}[{start or ''}:{stop or ''}]" if start or stop else whole
 
+    def derived(size: str) -> str:
+        if found := find_size(operator, size):
+            return sliced(*found)
+        if size.startswith(PADDED):
+            return f"padded({derived(size.removeprefix(PADDED))})"
+        if doubled := find_size(operator, f"2 * {size}"):
+            return f"halved({sliced(*doubled)})"
+        raise MarkingError(f"stepfuse_{operator.name}: no input gives {output.name} its {size}")
+
     if output.dims == operator.main_input.dims:
         return shape_of.format(operator.main_input.name)
     parts: list[str] = []
@@ -73,12 +82,8 @@ def shape(operator: Operator, output: Field, shape_of: str, option: Callable[[st
             parts.pop()
         if found:
             parts.append(f"*{sliced(*found)}")
-        elif doubled := find_size(operator, f"2 * {size}"):
-            parts.append(f"*halved({sliced(*doubled)})")
-        elif size in operator.fields:
-            parts.append(option(size))
         else:
-            raise MarkingError(f"stepfuse_{operator.name}: no input gives {output.name} its {size}")
+            parts.append(option(size) if size in operator.fields else f"*{derived(size)}")
         last = found
     if len(parts) == 1:
         return parts[0][1:] if parts[0].startswith("*") else f"({parts[0]},)"

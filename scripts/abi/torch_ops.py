@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._indices import check_indices, check_targets
-from stepfuse._shapes import halved
+from stepfuse._shapes import halved, padded
 from stepfuse.torch._runtime import outputs
 from stepfuse.torch._runtime.arguments import join_scalar
 from stepfuse.torch._runtime.autograd import Gradients, backward_of

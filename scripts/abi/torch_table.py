@@ -47,10 +47,12 @@ DEPARTURES = {
 
 # These are written by hand, from a generated tuple of their options.
 OPTIONS_ONLY = ("adamw", "fill", "rope_table")
-# Hand-written operators launch these: RoPE on views of its tensors, and FP8 as steps of a layer.
+# Hand-written operators launch these: RoPE on views of its tensors, and 8 bits as steps of a layer.
 NOT_GENERATED = (
     *("rope_forward", "qk_norm_rope_forward"),
     *("abs_max", "fp8_quantize", "fp8_swiglu_forward", "scaled_matmul"),
+    *("int8_linear_forward", "int8_matmul", "int8_quantize", "int8_rms_norm"),
+    "int8_swiglu_forward",
 )
 # These need no scratch, so a call saves the time of asking for its size.
 NO_WORKSPACE = (

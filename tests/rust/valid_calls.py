@@ -42,7 +42,8 @@ def described(operator, field, size):
     if field.modulation:
         return "f32", (size,)
     sizes = {"...": 1, "2 * width": 2 * size, "rotary_dim / 2": size // 2}
-    return RUST_TYPES.get(field.dtype, "f32"), tuple(sizes.get(dim, size) for dim in field.dims)
+    shape = tuple(sizes.get(dim.removeprefix("padded "), size) for dim in field.dims)
+    return RUST_TYPES.get(field.dtype, "f32"), shape
 
 
 def valid_call(operator):
@@ -53,7 +54,8 @@ def valid_call(operator):
         for field in (*operator.inputs, *operator.outputs)
         if not operator.fields[field.like or field.name].optional and not field.optional
     ]
-    fields.append(operator.outputs[0])
+    first = operator.outputs[0]
+    fields += [first, *(operator.fields[name] for name in first.needs)]
     for size in 2, 1, 16, 256:
         tensors = {field.name: described(operator, field, size) for field in fields}
         if (error := refusal(operator.name, tensors)) is None:

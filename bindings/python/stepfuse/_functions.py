@@ -8,7 +8,7 @@ from typing import Literal
 
 from stepfuse import _special_outputs as special
 from stepfuse._call import Call
-from stepfuse._shapes import halved, shape_of
+from stepfuse._shapes import halved, padded, shape_of
 from stepfuse._special_outputs import CrossEntropyResult
 from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
 
@@ -1177,6 +1177,425 @@ def scaled_matmul(
     out = call.output("out", out, a, (*shape_of(a)[:1], *shape_of(b)[:1]), dtype=dtype)
     call.run(fast_sums=fast_sums)
     return out
+
+
+def int8_quantize(
+    x: Array,
+    *,
+    q: Output = True,
+    scale: Array | None = None,
+    balance: Output = False,
+    q_transposed: Output = False,
+    scale_transposed: Array | None = None,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_quantize`, and returns `q, scale, balance, q_transposed, scale_transposed`.
+
+    Rotates and quantises a matrix along its rows, its columns or both.
+
+    INT8 matrix products and linear layers. core.h has the rules that all operators share.
+
+    A product's operands are both rotated along the summed axis, which spreads their outliers and
+    cancels in the sum. A row is padded with zeros to a multiple of 256 ("padded" in the comments
+    below) and rounded to BF16. Each run of 256 goes through the stages that quantize.h describes,
+    with s = 1 and 16, a rounding to BF16, then s = 4 and 64. With v the result:
+
+      scale = max(max |v|, 2^-100) / 127      q = v / scale, to the nearest integer
+
+    If a row or its rotation holds a NaN or an infinity, its scale is NaN and its q means nothing.
+    The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
+
+    Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
+    matrix's transpose quantised in the same way.
+
+    balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
+    NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
+    match. Each row's q then depends a little on the other rows.
+
+    Args:
+        x: [rows, width] float
+        q: optional out [rows, padded width] I8; needs scale
+        scale: optional out [rows] F32; needs q
+        balance: optional out [width] F32
+        q_transposed: optional out [width, padded rows] I8; needs scale_transposed
+        scale_transposed: optional out [width] F32; needs q_transposed
+    """
+    call = Call("int8_quantize", x=x)
+    q = call.optional("q", q, x, (*shape_of(x)[:1], *padded(shape_of(x)[-1:])), dtype="int8")
+    scale = call.output("scale", scale, q, shape_of(x)[:1], dtype="float32")
+    balance = call.optional("balance", balance, x, shape_of(x)[-1:], dtype="float32")
+    q_transposed = call.optional(
+        "q_transposed", q_transposed, x, (*shape_of(x)[-1:], *padded(shape_of(x)[:1])), dtype="int8"
+    )
+    scale_transposed = call.output(
+        "scale_transposed", scale_transposed, q_transposed, shape_of(x)[-1:], dtype="float32"
+    )
+    call.run()
+    return q, scale, balance, q_transposed, scale_transposed
+
+
+def int8_rms_norm(
+    x: Array,
+    weight: Array,
+    *,
+    eps: float = 2.0**-23,
+    weight_offset: float = 0.0,
+    rounding: Literal["once", "llama"] = "once",
+    q: Output = True,
+    scale: Array | None = None,
+    balance: Output = False,
+    q_transposed: Output = False,
+    scale_transposed: Array | None = None,
+    rstd: Array | None = None,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray, Array]:
+    """Runs `stepfuse_int8_rms_norm`, and returns `q, scale, balance, q_transposed, scale_transposed, rstd`.
+
+    stepfuse_int8_quantize of RMSNorm's y, which goes straight from fp32 to BF16 and is not stored.
+    stepfuse_rms_norm_backward is its backward pass.
+
+    INT8 matrix products and linear layers. core.h has the rules that all operators share.
+
+    A product's operands are both rotated along the summed axis, which spreads their outliers and
+    cancels in the sum. A row is padded with zeros to a multiple of 256 ("padded" in the comments
+    below) and rounded to BF16. Each run of 256 goes through the stages that quantize.h describes,
+    with s = 1 and 16, a rounding to BF16, then s = 4 and 64. With v the result:
+
+      scale = max(max |v|, 2^-100) / 127      q = v / scale, to the nearest integer
+
+    If a row or its rotation holds a NaN or an infinity, its scale is NaN and its q means nothing.
+    The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
+
+    Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
+    matrix's transpose quantised in the same way.
+
+    balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
+    NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
+    match. Each row's q then depends a little on the other rows.
+
+    Args:
+        x: [rows, width] float
+        weight: [width] parameter
+        eps: default 2^-23
+        weight_offset: default 0; Gemma has 1
+        rounding: default ONCE
+        q: optional out [rows, padded width] I8; needs scale
+        scale: optional out [rows] F32; needs q
+        balance: optional out [width] F32
+        q_transposed: optional out [width, padded rows] I8; needs scale_transposed
+        scale_transposed: optional out [width] F32; needs q_transposed
+        rstd: out [rows] F32
+    """
+    call = Call("int8_rms_norm", x=x, weight=weight)
+    q = call.optional("q", q, x, (*shape_of(x)[:1], *padded(shape_of(x)[-1:])), dtype="int8")
+    scale = call.output("scale", scale, q, shape_of(x)[:1], dtype="float32")
+    balance = call.optional("balance", balance, x, shape_of(x)[-1:], dtype="float32")
+    q_transposed = call.optional(
+        "q_transposed", q_transposed, x, (*shape_of(x)[-1:], *padded(shape_of(x)[:1])), dtype="int8"
+    )
+    scale_transposed = call.output(
+        "scale_transposed", scale_transposed, q_transposed, shape_of(x)[-1:], dtype="float32"
+    )
+    rstd = call.output("rstd", rstd, x, shape_of(x)[:1], dtype="float32")
+    call.run(eps=eps, weight_offset=weight_offset, rounding=rounding)
+    return q, scale, balance, q_transposed, scale_transposed, rstd
+
+
+def int8_swiglu_forward(
+    gate_up: Array,
+    *,
+    q: Output = True,
+    scale: Array | None = None,
+    balance: Output = False,
+    q_transposed: Output = False,
+    scale_transposed: Array | None = None,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_swiglu_forward`, and returns `q, scale, balance, q_transposed, scale_transposed`.
+
+    stepfuse_int8_quantize of SwiGLU's y = silu(gate) * up, which is not stored.
+
+    INT8 matrix products and linear layers. core.h has the rules that all operators share.
+
+    A product's operands are both rotated along the summed axis, which spreads their outliers and
+    cancels in the sum. A row is padded with zeros to a multiple of 256 ("padded" in the comments
+    below) and rounded to BF16. Each run of 256 goes through the stages that quantize.h describes,
+    with s = 1 and 16, a rounding to BF16, then s = 4 and 64. With v the result:
+
+      scale = max(max |v|, 2^-100) / 127      q = v / scale, to the nearest integer
+
+    If a row or its rotation holds a NaN or an infinity, its scale is NaN and its q means nothing.
+    The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
+
+    Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
+    matrix's transpose quantised in the same way.
+
+    balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
+    NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
+    match. Each row's q then depends a little on the other rows.
+
+    Args:
+        gate_up: [rows, 2 * width] float: gate, then up
+        q: optional out [rows, padded width] I8; needs scale
+        scale: optional out [rows] F32; needs q
+        balance: optional out [width] F32
+        q_transposed: optional out [width, padded rows] I8; needs scale_transposed
+        scale_transposed: optional out [width] F32; needs q_transposed
+    """
+    call = Call("int8_swiglu_forward", gate_up=gate_up)
+    q = call.optional(
+        "q",
+        q,
+        gate_up,
+        (*shape_of(gate_up)[:1], *padded(halved(shape_of(gate_up)[-1:]))),
+        dtype="int8",
+    )
+    scale = call.output("scale", scale, q, shape_of(gate_up)[:1], dtype="float32")
+    balance = call.optional(
+        "balance", balance, gate_up, halved(shape_of(gate_up)[-1:]), dtype="float32"
+    )
+    q_transposed = call.optional(
+        "q_transposed",
+        q_transposed,
+        gate_up,
+        (*halved(shape_of(gate_up)[-1:]), *padded(shape_of(gate_up)[:1])),
+        dtype="int8",
+    )
+    scale_transposed = call.output(
+        "scale_transposed",
+        scale_transposed,
+        q_transposed,
+        halved(shape_of(gate_up)[-1:]),
+        dtype="float32",
+    )
+    call.run()
+    return q, scale, balance, q_transposed, scale_transposed
+
+
+def int8_swiglu_backward(
+    dy: Array,
+    gate_up: Array,
+    *,
+    q: Output = True,
+    scale: Array | None = None,
+    balance: Output = False,
+    q_transposed: Output = False,
+    scale_transposed: Array | None = None,
+    y_transposed: Output = False,
+    y_scale: Array | None = None,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_swiglu_backward`, and returns `q, scale, balance, q_transposed, scale_transposed, y_transposed, y_scale`.
+
+    stepfuse_int8_quantize of SwiGLU's dgate_up, which is not stored. It can also make the forward
+    pass's q_transposed, for the weight gradient of the layer that reads y.
+
+    Args:
+        dy: [rows, width] T
+        gate_up: [rows, 2 * width] float: gate, then up
+        q: optional out [rows, padded 2 * width] I8; needs scale
+        scale: optional out [rows] F32; needs q
+        balance: optional out [2 * width] F32
+        q_transposed: optional out [2 * width, padded rows] I8; needs scale_transposed
+        scale_transposed: optional out [2 * width] F32; needs q_transposed
+        y_transposed: optional out [width, padded rows] I8; needs y_scale
+        y_scale: optional out [width] F32; needs y_transposed
+    """
+    call = Call("int8_swiglu_backward", dy=dy, gate_up=gate_up)
+    q = call.optional(
+        "q", q, gate_up, (*shape_of(gate_up)[:1], *padded(shape_of(gate_up)[-1:])), dtype="int8"
+    )
+    scale = call.output("scale", scale, q, shape_of(gate_up)[:1], dtype="float32")
+    balance = call.optional("balance", balance, gate_up, shape_of(gate_up)[-1:], dtype="float32")
+    q_transposed = call.optional(
+        "q_transposed",
+        q_transposed,
+        gate_up,
+        (*shape_of(gate_up)[-1:], *padded(shape_of(gate_up)[:1])),
+        dtype="int8",
+    )
+    scale_transposed = call.output(
+        "scale_transposed", scale_transposed, q_transposed, shape_of(gate_up)[-1:], dtype="float32"
+    )
+    y_transposed = call.optional(
+        "y_transposed",
+        y_transposed,
+        gate_up,
+        (*shape_of(dy)[-1:], *padded(shape_of(gate_up)[:1])),
+        dtype="int8",
+    )
+    y_scale = call.output("y_scale", y_scale, y_transposed, shape_of(dy)[-1:], dtype="float32")
+    call.run()
+    return q, scale, balance, q_transposed, scale_transposed, y_transposed, y_scale
+
+
+def int8_matmul(
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    bias: Array | None = None,
+    addend: Array | None = None,
+    *,
+    dtype: DType = "float32",
+    out: Array | None = None,
+) -> Array:
+    """Runs `stepfuse_int8_matmul`, and returns `out`.
+
+    out[i, j] = a_scale[i] * b_scale[j] * sum(a[i] * b[j]) + bias[j] + addend[i, j]. The sum is
+    exact. So that it stays within 32 bits, a longer k is cut into pieces of 130,816, and out is
+    rounded after each.
+
+    k is a multiple of 16. A matrix's rows do not overlap, and those of a and b start on 16 bytes. On
+    Hopper it is fastest if n is a multiple of 32, and b_scale and the rows of out and addend start
+    on 16 bytes too.
+
+    INT8 matrix products and linear layers. core.h has the rules that all operators share.
+
+    A product's operands are both rotated along the summed axis, which spreads their outliers and
+    cancels in the sum. A row is padded with zeros to a multiple of 256 ("padded" in the comments
+    below) and rounded to BF16. Each run of 256 goes through the stages that quantize.h describes,
+    with s = 1 and 16, a rounding to BF16, then s = 4 and 64. With v the result:
+
+      scale = max(max |v|, 2^-100) / 127      q = v / scale, to the nearest integer
+
+    If a row or its rotation holds a NaN or an infinity, its scale is NaN and its q means nothing.
+    The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
+
+    Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
+    matrix's transpose quantised in the same way.
+
+    balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
+    NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
+    match. Each row's q then depends a little on the other rows.
+
+    Args:
+        a: [m, k] I8
+        b: [n, k] I8
+        a_scale: [m] F32
+        b_scale: [n] F32
+        bias: optional [n] float
+        addend: optional, like out
+        dtype: of a new result
+        out: out [m, n] float; may be addend: to accumulate
+    """
+    call = Call("int8_matmul", a=a, b=b, a_scale=a_scale, b_scale=b_scale, bias=bias, addend=addend)
+    out = call.output("out", out, a, (*shape_of(a)[:1], *shape_of(b)[:1]), dtype=dtype)
+    call.run()
+    return out
+
+
+def int8_linear_forward(
+    q: Array,
+    scale: Array,
+    balance: Array | None,
+    weight: Array,
+    bias: Array | None = None,
+    addend: Array | None = None,
+    *,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Runs `stepfuse_int8_linear_forward`, and returns `y`.
+
+    y = x weight^T + bias + addend, where x is given as one of the operators above quantised it. The
+    weight is quantised in the workspace.
+
+    INT8 matrix products and linear layers. core.h has the rules that all operators share.
+
+    A product's operands are both rotated along the summed axis, which spreads their outliers and
+    cancels in the sum. A row is padded with zeros to a multiple of 256 ("padded" in the comments
+    below) and rounded to BF16. Each run of 256 goes through the stages that quantize.h describes,
+    with s = 1 and 16, a rounding to BF16, then s = 4 and 64. With v the result:
+
+      scale = max(max |v|, 2^-100) / 127      q = v / scale, to the nearest integer
+
+    If a row or its rotation holds a NaN or an infinity, its scale is NaN and its q means nothing.
+    The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
+
+    Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
+    matrix's transpose quantised in the same way.
+
+    balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
+    NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
+    match. Each row's q then depends a little on the other rows.
+
+    Args:
+        q: [rows, padded inputs] I8
+        scale: [rows] F32
+        balance: optional [inputs] F32: needed if q was made with it
+        weight: [outputs, inputs] float
+        bias: optional [outputs] float
+        addend: optional, like y
+        dtype: of a new result; default weight's
+        out: out [rows, outputs] float; may be addend
+    """
+    call = Call(
+        "int8_linear_forward",
+        q=q,
+        scale=scale,
+        balance=balance,
+        weight=weight,
+        bias=bias,
+        addend=addend,
+    )
+    y = call.output("y", out, weight, (*shape_of(q)[:1], *shape_of(weight)[:1]), dtype=dtype)
+    call.run()
+    return y
+
+
+def int8_linear_backward(
+    q: Array,
+    scale: Array,
+    balance: Array | None,
+    q_transposed: Array | None,
+    scale_transposed: Array | None,
+    x_transposed: Array | None,
+    x_scale: Array | None,
+    weight: Array,
+    *,
+    dsum: Array | None = None,
+    dtype: DType | None = None,
+    dx: Output = True,
+    dweight: Output = True,
+    accumulate: bool = False,
+) -> tuple[MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_linear_backward`, and returns `dx, dweight`.
+
+      dx = dy weight + dsum      dweight = dy^T x
+
+    The first five tensors are dy, quantised. x_transposed and x_scale are x's q_transposed and
+    scale_transposed. The bias's gradient is the sum of dy's rows, as stepfuse_modulate_backward
+    gives it in dshift.
+
+    Args:
+        q: [rows, padded outputs] I8
+        scale: [rows] F32
+        balance: optional [outputs] F32: needed if q was made with it
+        q_transposed: [outputs, padded rows] I8; needed only for dweight
+        scale_transposed: [outputs] F32; needed only for dweight
+        x_transposed: [inputs, padded rows] I8; needed only for dweight
+        x_scale: [inputs] F32; needed only for dweight
+        weight: [outputs, inputs] float
+        dsum: optional, like dx: the gradient that reaches x by other paths
+        dtype: of a new result; default weight's
+        dx: optional out [rows, inputs] float; may be dsum
+        dweight: optional out [outputs, inputs] float
+        accumulate: add to dweight
+    """
+    call = Call(
+        "int8_linear_backward",
+        q=q,
+        scale=scale,
+        balance=balance,
+        q_transposed=q_transposed,
+        scale_transposed=scale_transposed,
+        x_transposed=x_transposed,
+        x_scale=x_scale,
+        weight=weight,
+        dsum=dsum,
+    )
+    dx = call.optional("dx", dx, weight, (*shape_of(q)[:1], *shape_of(weight)[-1:]), dtype=dtype)
+    dweight = call.optional("dweight", dweight, weight)
+    call.accumulate(accumulate, "dweight")
+    call.run()
+    return dx, dweight
 
 
 def cross_entropy_forward(

@@ -6,6 +6,8 @@ from itertools import zip_longest
 from stepfuse._types import Array
 from stepfuse.errors import InvalidArgumentError
 
+ROTATED_RUN = 256
+
 
 def shape_of(array: Array | None) -> tuple[int, ...]:
     """Lets a missing array get as far as the library, which names it."""
@@ -21,6 +23,11 @@ def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 def halved(size: Sequence[int]) -> tuple[int, ...]:
     """`size` is a slice of one size, or of none where the rank is too low."""
     return (size[0] // 2,) if size else ()
+
+
+def padded(size: Sequence[int]) -> tuple[int, ...]:
+    """As `halved`, but up to whole runs of INT8's rotation."""
+    return ((size[0] + ROTATED_RUN - 1) // ROTATED_RUN * ROTATED_RUN,) if size else ()
 
 
 def convolved_length(length: int, kernel: int, stride: int, padding: int, dilation: int) -> int:

@@ -22,8 +22,8 @@ stepfuse_backend = ctypes.c_int64
 stepfuse_approximation = ctypes.c_int64
 stepfuse_reduction = ctypes.c_int64
 stepfuse_distribution = ctypes.c_int64
-stepfuse_activation = ctypes.c_int64
 stepfuse_norm_rounding = ctypes.c_int64
+stepfuse_activation = ctypes.c_int64
 stepfuse_rope_style = ctypes.c_int64
 stepfuse_rope_scaling = ctypes.c_int64
 
@@ -70,12 +70,12 @@ STEPFUSE_DISTRIBUTION_CONSTANT = 0
 STEPFUSE_DISTRIBUTION_UNIFORM = 1
 STEPFUSE_DISTRIBUTION_NORMAL = 2
 
+STEPFUSE_NORM_ROUND_ONCE = 0
+STEPFUSE_NORM_ROUND_LLAMA = 1
+
 STEPFUSE_ACTIVATION_SILU = 0
 STEPFUSE_ACTIVATION_GELU = 1
 STEPFUSE_ACTIVATION_GELU_TANH = 2
-
-STEPFUSE_NORM_ROUND_ONCE = 0
-STEPFUSE_NORM_ROUND_LLAMA = 1
 
 STEPFUSE_ROPE_HALF = 0
 STEPFUSE_ROPE_INTERLEAVED = 1
@@ -608,94 +608,6 @@ class stepfuse_scaled_matmul_args(ctypes.Structure):
     )
 
 
-class stepfuse_matmul_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("a", stepfuse_tensor),
-        ("b", stepfuse_tensor),
-        ("addend", stepfuse_tensor),
-        ("out", stepfuse_tensor),
-        ("transpose_a", stepfuse_flag),
-        ("transpose_b", stepfuse_flag),
-        ("alpha", ctypes.c_double),
-        ("beta", ctypes.c_double),
-    )
-
-
-class stepfuse_tiled_mlp_forward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("x", stepfuse_tensor),
-        ("gate_weight", stepfuse_tensor),
-        ("up_weight", stepfuse_tensor),
-        ("down_weight", stepfuse_tensor),
-        ("y", stepfuse_tensor),
-        ("activation", stepfuse_activation),
-        ("tile_rows", ctypes.c_int64),
-    )
-
-
-class stepfuse_tiled_mlp_backward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("dy", stepfuse_tensor),
-        ("x", stepfuse_tensor),
-        ("gate_weight", stepfuse_tensor),
-        ("up_weight", stepfuse_tensor),
-        ("down_weight", stepfuse_tensor),
-        ("dx", stepfuse_tensor),
-        ("dgate_weight", stepfuse_tensor),
-        ("dup_weight", stepfuse_tensor),
-        ("ddown_weight", stepfuse_tensor),
-        ("activation", stepfuse_activation),
-        ("tile_rows", ctypes.c_int64),
-        ("accumulate", stepfuse_flag),
-    )
-
-
-class stepfuse_modulate_forward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("x", stepfuse_tensor),
-        ("scale", stepfuse_tensor),
-        ("shift", stepfuse_tensor),
-        ("y", stepfuse_tensor),
-    )
-
-
-class stepfuse_modulate_backward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("dy", stepfuse_tensor),
-        ("x", stepfuse_tensor),
-        ("scale", stepfuse_tensor),
-        ("dx", stepfuse_tensor),
-        ("dscale", stepfuse_tensor),
-        ("dshift", stepfuse_tensor),
-    )
-
-
-class stepfuse_gated_residual_forward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("residual", stepfuse_tensor),
-        ("gate", stepfuse_tensor),
-        ("value", stepfuse_tensor),
-        ("y", stepfuse_tensor),
-    )
-
-
-class stepfuse_gated_residual_backward_args(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_uint64),
-        ("dy", stepfuse_tensor),
-        ("gate", stepfuse_tensor),
-        ("value", stepfuse_tensor),
-        ("dgate", stepfuse_tensor),
-        ("dvalue", stepfuse_tensor),
-    )
-
-
 class stepfuse_rms_norm_forward_args(ctypes.Structure):
     _fields_ = (
         ("struct_size", ctypes.c_uint64),
@@ -794,6 +706,194 @@ class stepfuse_group_norm_backward_args(ctypes.Structure):
         ("dbias", stepfuse_tensor),
         ("groups", ctypes.c_int64),
         ("accumulate", stepfuse_flag),
+    )
+
+
+class stepfuse_int8_quantize_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale_transposed", stepfuse_tensor),
+    )
+
+
+class stepfuse_int8_rms_norm_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale_transposed", stepfuse_tensor),
+        ("rstd", stepfuse_tensor),
+        ("eps", ctypes.c_double),
+        ("weight_offset", ctypes.c_double),
+        ("rounding", stepfuse_norm_rounding),
+    )
+
+
+class stepfuse_int8_swiglu_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("gate_up", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale_transposed", stepfuse_tensor),
+    )
+
+
+class stepfuse_int8_swiglu_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("gate_up", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale_transposed", stepfuse_tensor),
+        ("y_transposed", stepfuse_tensor),
+        ("y_scale", stepfuse_tensor),
+    )
+
+
+class stepfuse_int8_matmul_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("a_scale", stepfuse_tensor),
+        ("b_scale", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("addend", stepfuse_tensor),
+        ("out", stepfuse_tensor),
+    )
+
+
+class stepfuse_int8_linear_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("addend", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+    )
+
+
+class stepfuse_int8_linear_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("balance", stepfuse_tensor),
+        ("q_transposed", stepfuse_tensor),
+        ("scale_transposed", stepfuse_tensor),
+        ("x_transposed", stepfuse_tensor),
+        ("x_scale", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("dsum", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("dweight", stepfuse_tensor),
+        ("accumulate", stepfuse_flag),
+    )
+
+
+class stepfuse_matmul_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("addend", stepfuse_tensor),
+        ("out", stepfuse_tensor),
+        ("transpose_a", stepfuse_flag),
+        ("transpose_b", stepfuse_flag),
+        ("alpha", ctypes.c_double),
+        ("beta", ctypes.c_double),
+    )
+
+
+class stepfuse_tiled_mlp_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("gate_weight", stepfuse_tensor),
+        ("up_weight", stepfuse_tensor),
+        ("down_weight", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("activation", stepfuse_activation),
+        ("tile_rows", ctypes.c_int64),
+    )
+
+
+class stepfuse_tiled_mlp_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("x", stepfuse_tensor),
+        ("gate_weight", stepfuse_tensor),
+        ("up_weight", stepfuse_tensor),
+        ("down_weight", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("dgate_weight", stepfuse_tensor),
+        ("dup_weight", stepfuse_tensor),
+        ("ddown_weight", stepfuse_tensor),
+        ("activation", stepfuse_activation),
+        ("tile_rows", ctypes.c_int64),
+        ("accumulate", stepfuse_flag),
+    )
+
+
+class stepfuse_modulate_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("shift", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+    )
+
+
+class stepfuse_modulate_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("x", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("dscale", stepfuse_tensor),
+        ("dshift", stepfuse_tensor),
+    )
+
+
+class stepfuse_gated_residual_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("residual", stepfuse_tensor),
+        ("gate", stepfuse_tensor),
+        ("value", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+    )
+
+
+class stepfuse_gated_residual_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("gate", stepfuse_tensor),
+        ("value", stepfuse_tensor),
+        ("dgate", stepfuse_tensor),
+        ("dvalue", stepfuse_tensor),
     )
 
 
@@ -1025,10 +1125,11 @@ ENUM_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
     'stepfuse_linear_jsd_forward_args': {'reduction': ('STEPFUSE_REDUCTION_MEAN', 'STEPFUSE_REDUCTION_SUM', 'STEPFUSE_REDUCTION_NONE', 'STEPFUSE_REDUCTION_BATCHMEAN')},
     'stepfuse_linear_jsd_backward_args': {'reduction': ('STEPFUSE_REDUCTION_MEAN', 'STEPFUSE_REDUCTION_SUM', 'STEPFUSE_REDUCTION_NONE', 'STEPFUSE_REDUCTION_BATCHMEAN')},
     'stepfuse_fill_args': {'distribution': ('STEPFUSE_DISTRIBUTION_CONSTANT', 'STEPFUSE_DISTRIBUTION_UNIFORM', 'STEPFUSE_DISTRIBUTION_NORMAL')},
-    'stepfuse_tiled_mlp_forward_args': {'activation': ('STEPFUSE_ACTIVATION_SILU', 'STEPFUSE_ACTIVATION_GELU', 'STEPFUSE_ACTIVATION_GELU_TANH')},
-    'stepfuse_tiled_mlp_backward_args': {'activation': ('STEPFUSE_ACTIVATION_SILU', 'STEPFUSE_ACTIVATION_GELU', 'STEPFUSE_ACTIVATION_GELU_TANH')},
     'stepfuse_rms_norm_forward_args': {'rounding': ('STEPFUSE_NORM_ROUND_ONCE', 'STEPFUSE_NORM_ROUND_LLAMA')},
     'stepfuse_rms_norm_backward_args': {'rounding': ('STEPFUSE_NORM_ROUND_ONCE', 'STEPFUSE_NORM_ROUND_LLAMA')},
+    'stepfuse_int8_rms_norm_args': {'rounding': ('STEPFUSE_NORM_ROUND_ONCE', 'STEPFUSE_NORM_ROUND_LLAMA')},
+    'stepfuse_tiled_mlp_forward_args': {'activation': ('STEPFUSE_ACTIVATION_SILU', 'STEPFUSE_ACTIVATION_GELU', 'STEPFUSE_ACTIVATION_GELU_TANH')},
+    'stepfuse_tiled_mlp_backward_args': {'activation': ('STEPFUSE_ACTIVATION_SILU', 'STEPFUSE_ACTIVATION_GELU', 'STEPFUSE_ACTIVATION_GELU_TANH')},
     'stepfuse_rope_forward_args': {'style': ('STEPFUSE_ROPE_HALF', 'STEPFUSE_ROPE_INTERLEAVED')},
     'stepfuse_rope_backward_args': {'style': ('STEPFUSE_ROPE_HALF', 'STEPFUSE_ROPE_INTERLEAVED')},
     'stepfuse_qk_norm_rope_forward_args': {'style': ('STEPFUSE_ROPE_HALF', 'STEPFUSE_ROPE_INTERLEAVED'), 'rounding': ('STEPFUSE_NORM_ROUND_ONCE', 'STEPFUSE_NORM_ROUND_LLAMA')},
@@ -1147,6 +1248,45 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_scaled_matmul_init": (stepfuse_status, ctypes.POINTER(stepfuse_scaled_matmul_args), ctypes.c_size_t,),
     "stepfuse_scaled_matmul_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_scaled_matmul_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_scaled_matmul": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_scaled_matmul_args),),
+    "stepfuse_rms_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_rms_norm_forward_args), ctypes.c_size_t,),
+    "stepfuse_rms_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_rms_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_rms_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_rms_norm_forward_args),),
+    "stepfuse_rms_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_rms_norm_backward_args), ctypes.c_size_t,),
+    "stepfuse_rms_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_rms_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_rms_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_rms_norm_backward_args),),
+    "stepfuse_layer_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_layer_norm_forward_args), ctypes.c_size_t,),
+    "stepfuse_layer_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_layer_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_layer_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_layer_norm_forward_args),),
+    "stepfuse_layer_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_layer_norm_backward_args), ctypes.c_size_t,),
+    "stepfuse_layer_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_layer_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_layer_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_layer_norm_backward_args),),
+    "stepfuse_group_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_group_norm_forward_args), ctypes.c_size_t,),
+    "stepfuse_group_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_group_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_group_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_group_norm_forward_args),),
+    "stepfuse_group_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_group_norm_backward_args), ctypes.c_size_t,),
+    "stepfuse_group_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_group_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_group_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_group_norm_backward_args),),
+    "stepfuse_int8_quantize_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_quantize_args), ctypes.c_size_t,),
+    "stepfuse_int8_quantize_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_quantize_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_quantize": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_quantize_args),),
+    "stepfuse_int8_rms_norm_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_rms_norm_args), ctypes.c_size_t,),
+    "stepfuse_int8_rms_norm_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_rms_norm_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_rms_norm": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_rms_norm_args),),
+    "stepfuse_int8_swiglu_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_swiglu_forward_args), ctypes.c_size_t,),
+    "stepfuse_int8_swiglu_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_swiglu_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_swiglu_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_swiglu_forward_args),),
+    "stepfuse_int8_swiglu_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_swiglu_backward_args), ctypes.c_size_t,),
+    "stepfuse_int8_swiglu_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_swiglu_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_swiglu_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_swiglu_backward_args),),
+    "stepfuse_int8_matmul_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_matmul_args), ctypes.c_size_t,),
+    "stepfuse_int8_matmul_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_matmul_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_matmul": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_matmul_args),),
+    "stepfuse_int8_linear_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_linear_forward_args), ctypes.c_size_t,),
+    "stepfuse_int8_linear_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_linear_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_linear_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_linear_forward_args),),
+    "stepfuse_int8_linear_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.c_size_t,),
+    "stepfuse_int8_linear_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_linear_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_linear_backward_args),),
     "stepfuse_matmul_init": (stepfuse_status, ctypes.POINTER(stepfuse_matmul_args), ctypes.c_size_t,),
     "stepfuse_matmul_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_matmul_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_matmul": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_matmul_args),),
@@ -1168,24 +1308,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_gated_residual_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_gated_residual_backward_args), ctypes.c_size_t,),
     "stepfuse_gated_residual_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_gated_residual_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_gated_residual_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_gated_residual_backward_args),),
-    "stepfuse_rms_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_rms_norm_forward_args), ctypes.c_size_t,),
-    "stepfuse_rms_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_rms_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_rms_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_rms_norm_forward_args),),
-    "stepfuse_rms_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_rms_norm_backward_args), ctypes.c_size_t,),
-    "stepfuse_rms_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_rms_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_rms_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_rms_norm_backward_args),),
-    "stepfuse_layer_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_layer_norm_forward_args), ctypes.c_size_t,),
-    "stepfuse_layer_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_layer_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_layer_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_layer_norm_forward_args),),
-    "stepfuse_layer_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_layer_norm_backward_args), ctypes.c_size_t,),
-    "stepfuse_layer_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_layer_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_layer_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_layer_norm_backward_args),),
-    "stepfuse_group_norm_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_group_norm_forward_args), ctypes.c_size_t,),
-    "stepfuse_group_norm_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_group_norm_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_group_norm_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_group_norm_forward_args),),
-    "stepfuse_group_norm_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_group_norm_backward_args), ctypes.c_size_t,),
-    "stepfuse_group_norm_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_group_norm_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
-    "stepfuse_group_norm_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_group_norm_backward_args),),
     "stepfuse_sum_squares_init": (stepfuse_status, ctypes.POINTER(stepfuse_sum_squares_args), ctypes.c_size_t,),
     "stepfuse_sum_squares_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_sum_squares_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_sum_squares": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_sum_squares_args),),

@@ -96,7 +96,8 @@ typedef struct stepfuse_int8_swiglu_backward_args {
   stepfuse_tensor q;       /* optional out [rows, padded 2 * width] I8; needs scale */
   stepfuse_tensor scale;   /* optional out [rows] F32; needs q */
   stepfuse_tensor balance; /* optional out [2 * width] F32 */
-  stepfuse_tensor q_transposed;     /* optional out [2 * width, padded rows] I8 */
+  /* optional out [2 * width, padded rows] I8; needs scale_transposed */
+  stepfuse_tensor q_transposed;
   stepfuse_tensor scale_transposed; /* optional out [2 * width] F32; needs q_transposed */
   stepfuse_tensor y_transposed;     /* optional out [width, padded rows] I8; needs y_scale */
   stepfuse_tensor y_scale;          /* optional out [width] F32; needs y_transposed */

@@ -60,14 +60,14 @@ pub const STEPFUSE_DISTRIBUTION_CONSTANT: stepfuse_distribution = 0;
 pub const STEPFUSE_DISTRIBUTION_UNIFORM: stepfuse_distribution = 1;
 pub const STEPFUSE_DISTRIBUTION_NORMAL: stepfuse_distribution = 2;
 
+pub type stepfuse_norm_rounding = i64;
+pub const STEPFUSE_NORM_ROUND_ONCE: stepfuse_norm_rounding = 0;
+pub const STEPFUSE_NORM_ROUND_LLAMA: stepfuse_norm_rounding = 1;
+
 pub type stepfuse_activation = i64;
 pub const STEPFUSE_ACTIVATION_SILU: stepfuse_activation = 0;
 pub const STEPFUSE_ACTIVATION_GELU: stepfuse_activation = 1;
 pub const STEPFUSE_ACTIVATION_GELU_TANH: stepfuse_activation = 2;
-
-pub type stepfuse_norm_rounding = i64;
-pub const STEPFUSE_NORM_ROUND_ONCE: stepfuse_norm_rounding = 0;
-pub const STEPFUSE_NORM_ROUND_LLAMA: stepfuse_norm_rounding = 1;
 
 pub type stepfuse_rope_style = i64;
 pub const STEPFUSE_ROPE_HALF: stepfuse_rope_style = 0;
@@ -642,101 +642,6 @@ const _: () = assert!(std::mem::size_of::<stepfuse_scaled_matmul_args>() == 1072
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct stepfuse_matmul_args {
-    pub struct_size: u64,
-    pub a: stepfuse_tensor,
-    pub b: stepfuse_tensor,
-    pub addend: stepfuse_tensor,
-    pub out: stepfuse_tensor,
-    pub transpose_a: stepfuse_flag,
-    pub transpose_b: stepfuse_flag,
-    pub alpha: f64,
-    pub beta: f64,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_matmul_args>() == 744);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_tiled_mlp_forward_args {
-    pub struct_size: u64,
-    pub x: stepfuse_tensor,
-    pub gate_weight: stepfuse_tensor,
-    pub up_weight: stepfuse_tensor,
-    pub down_weight: stepfuse_tensor,
-    pub y: stepfuse_tensor,
-    pub activation: stepfuse_activation,
-    pub tile_rows: i64,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_tiled_mlp_forward_args>() == 904);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_tiled_mlp_backward_args {
-    pub struct_size: u64,
-    pub dy: stepfuse_tensor,
-    pub x: stepfuse_tensor,
-    pub gate_weight: stepfuse_tensor,
-    pub up_weight: stepfuse_tensor,
-    pub down_weight: stepfuse_tensor,
-    pub dx: stepfuse_tensor,
-    pub dgate_weight: stepfuse_tensor,
-    pub dup_weight: stepfuse_tensor,
-    pub ddown_weight: stepfuse_tensor,
-    pub activation: stepfuse_activation,
-    pub tile_rows: i64,
-    pub accumulate: stepfuse_flag,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_tiled_mlp_backward_args>() == 1616);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_modulate_forward_args {
-    pub struct_size: u64,
-    pub x: stepfuse_tensor,
-    pub scale: stepfuse_tensor,
-    pub shift: stepfuse_tensor,
-    pub y: stepfuse_tensor,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_modulate_forward_args>() == 712);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_modulate_backward_args {
-    pub struct_size: u64,
-    pub dy: stepfuse_tensor,
-    pub x: stepfuse_tensor,
-    pub scale: stepfuse_tensor,
-    pub dx: stepfuse_tensor,
-    pub dscale: stepfuse_tensor,
-    pub dshift: stepfuse_tensor,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_modulate_backward_args>() == 1064);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_gated_residual_forward_args {
-    pub struct_size: u64,
-    pub residual: stepfuse_tensor,
-    pub gate: stepfuse_tensor,
-    pub value: stepfuse_tensor,
-    pub y: stepfuse_tensor,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_gated_residual_forward_args>() == 712);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct stepfuse_gated_residual_backward_args {
-    pub struct_size: u64,
-    pub dy: stepfuse_tensor,
-    pub gate: stepfuse_tensor,
-    pub value: stepfuse_tensor,
-    pub dgate: stepfuse_tensor,
-    pub dvalue: stepfuse_tensor,
-}
-const _: () = assert!(std::mem::size_of::<stepfuse_gated_residual_backward_args>() == 888);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
 pub struct stepfuse_rms_norm_forward_args {
     pub struct_size: u64,
     pub x: stepfuse_tensor,
@@ -841,6 +746,208 @@ pub struct stepfuse_group_norm_backward_args {
     pub accumulate: stepfuse_flag,
 }
 const _: () = assert!(std::mem::size_of::<stepfuse_group_norm_backward_args>() == 1432);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_quantize_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale_transposed: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_quantize_args>() == 1064);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_rms_norm_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale_transposed: stepfuse_tensor,
+    pub rstd: stepfuse_tensor,
+    pub eps: f64,
+    pub weight_offset: f64,
+    pub rounding: stepfuse_norm_rounding,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_rms_norm_args>() == 1440);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_swiglu_forward_args {
+    pub struct_size: u64,
+    pub gate_up: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale_transposed: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_swiglu_forward_args>() == 1064);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_swiglu_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub gate_up: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale_transposed: stepfuse_tensor,
+    pub y_transposed: stepfuse_tensor,
+    pub y_scale: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_swiglu_backward_args>() == 1592);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_matmul_args {
+    pub struct_size: u64,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub a_scale: stepfuse_tensor,
+    pub b_scale: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub addend: stepfuse_tensor,
+    pub out: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_matmul_args>() == 1240);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_linear_forward_args {
+    pub struct_size: u64,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub addend: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_forward_args>() == 1240);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_linear_backward_args {
+    pub struct_size: u64,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub balance: stepfuse_tensor,
+    pub q_transposed: stepfuse_tensor,
+    pub scale_transposed: stepfuse_tensor,
+    pub x_transposed: stepfuse_tensor,
+    pub x_scale: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub dsum: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub dweight: stepfuse_tensor,
+    pub accumulate: stepfuse_flag,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() == 1952);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_matmul_args {
+    pub struct_size: u64,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub addend: stepfuse_tensor,
+    pub out: stepfuse_tensor,
+    pub transpose_a: stepfuse_flag,
+    pub transpose_b: stepfuse_flag,
+    pub alpha: f64,
+    pub beta: f64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_matmul_args>() == 744);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_tiled_mlp_forward_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub gate_weight: stepfuse_tensor,
+    pub up_weight: stepfuse_tensor,
+    pub down_weight: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub activation: stepfuse_activation,
+    pub tile_rows: i64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_tiled_mlp_forward_args>() == 904);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_tiled_mlp_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub x: stepfuse_tensor,
+    pub gate_weight: stepfuse_tensor,
+    pub up_weight: stepfuse_tensor,
+    pub down_weight: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub dgate_weight: stepfuse_tensor,
+    pub dup_weight: stepfuse_tensor,
+    pub ddown_weight: stepfuse_tensor,
+    pub activation: stepfuse_activation,
+    pub tile_rows: i64,
+    pub accumulate: stepfuse_flag,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_tiled_mlp_backward_args>() == 1616);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_modulate_forward_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub shift: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_modulate_forward_args>() == 712);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_modulate_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub x: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub dscale: stepfuse_tensor,
+    pub dshift: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_modulate_backward_args>() == 1064);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_gated_residual_forward_args {
+    pub struct_size: u64,
+    pub residual: stepfuse_tensor,
+    pub gate: stepfuse_tensor,
+    pub value: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_gated_residual_forward_args>() == 712);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_gated_residual_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub gate: stepfuse_tensor,
+    pub value: stepfuse_tensor,
+    pub dgate: stepfuse_tensor,
+    pub dvalue: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_gated_residual_backward_args>() == 888);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -1175,6 +1282,45 @@ extern "C" {
     pub fn stepfuse_scaled_matmul_init(args: *mut stepfuse_scaled_matmul_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_scaled_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_scaled_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_scaled_matmul(launch: *const stepfuse_launch, args: *const stepfuse_scaled_matmul_args) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_forward_init(args: *mut stepfuse_rms_norm_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_rms_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_rms_norm_forward_args) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_backward_init(args: *mut stepfuse_rms_norm_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_rms_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_rms_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_rms_norm_backward_args) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_forward_init(args: *mut stepfuse_layer_norm_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_layer_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_layer_norm_forward_args) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_backward_init(args: *mut stepfuse_layer_norm_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_layer_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_layer_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_layer_norm_backward_args) -> stepfuse_status;
+    pub fn stepfuse_group_norm_forward_init(args: *mut stepfuse_group_norm_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_group_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_group_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_group_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_group_norm_forward_args) -> stepfuse_status;
+    pub fn stepfuse_group_norm_backward_init(args: *mut stepfuse_group_norm_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_group_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_group_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_group_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_group_norm_backward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_quantize_init(args: *mut stepfuse_int8_quantize_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_quantize_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_quantize_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_quantize(launch: *const stepfuse_launch, args: *const stepfuse_int8_quantize_args) -> stepfuse_status;
+    pub fn stepfuse_int8_rms_norm_init(args: *mut stepfuse_int8_rms_norm_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_rms_norm_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_rms_norm_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_rms_norm(launch: *const stepfuse_launch, args: *const stepfuse_int8_rms_norm_args) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_forward_init(args: *mut stepfuse_int8_swiglu_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_swiglu_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_forward(launch: *const stepfuse_launch, args: *const stepfuse_int8_swiglu_forward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_backward_init(args: *mut stepfuse_int8_swiglu_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_swiglu_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_swiglu_backward(launch: *const stepfuse_launch, args: *const stepfuse_int8_swiglu_backward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_matmul_init(args: *mut stepfuse_int8_matmul_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_matmul(launch: *const stepfuse_launch, args: *const stepfuse_int8_matmul_args) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_forward_init(args: *mut stepfuse_int8_linear_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_linear_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_forward(launch: *const stepfuse_launch, args: *const stepfuse_int8_linear_forward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_backward_init(args: *mut stepfuse_int8_linear_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_linear_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_linear_backward(launch: *const stepfuse_launch, args: *const stepfuse_int8_linear_backward_args) -> stepfuse_status;
     pub fn stepfuse_matmul_init(args: *mut stepfuse_matmul_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_matmul(launch: *const stepfuse_launch, args: *const stepfuse_matmul_args) -> stepfuse_status;
@@ -1196,24 +1342,6 @@ extern "C" {
     pub fn stepfuse_gated_residual_backward_init(args: *mut stepfuse_gated_residual_backward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_gated_residual_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_gated_residual_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_gated_residual_backward(launch: *const stepfuse_launch, args: *const stepfuse_gated_residual_backward_args) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_forward_init(args: *mut stepfuse_rms_norm_forward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_rms_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_rms_norm_forward_args) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_backward_init(args: *mut stepfuse_rms_norm_backward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_rms_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_rms_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_rms_norm_backward_args) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_forward_init(args: *mut stepfuse_layer_norm_forward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_layer_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_layer_norm_forward_args) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_backward_init(args: *mut stepfuse_layer_norm_backward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_layer_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_layer_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_layer_norm_backward_args) -> stepfuse_status;
-    pub fn stepfuse_group_norm_forward_init(args: *mut stepfuse_group_norm_forward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_group_norm_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_group_norm_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_group_norm_forward(launch: *const stepfuse_launch, args: *const stepfuse_group_norm_forward_args) -> stepfuse_status;
-    pub fn stepfuse_group_norm_backward_init(args: *mut stepfuse_group_norm_backward_args, size: usize) -> stepfuse_status;
-    pub fn stepfuse_group_norm_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_group_norm_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
-    pub fn stepfuse_group_norm_backward(launch: *const stepfuse_launch, args: *const stepfuse_group_norm_backward_args) -> stepfuse_status;
     pub fn stepfuse_sum_squares_init(args: *mut stepfuse_sum_squares_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_sum_squares_workspace(backend: stepfuse_backend, args: *const stepfuse_sum_squares_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_sum_squares(launch: *const stepfuse_launch, args: *const stepfuse_sum_squares_args) -> stepfuse_status;

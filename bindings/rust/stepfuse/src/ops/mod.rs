@@ -55,6 +55,7 @@ pub mod elementwise;
 pub mod embedding;
 pub mod flash_norm;
 pub mod fp8;
+pub mod int8;
 pub mod loss;
 pub mod matmul;
 pub mod mlp;
