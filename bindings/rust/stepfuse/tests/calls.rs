@@ -70,6 +70,30 @@ fn rotates_the_interleaved_heads_of_packed_qkv_in_place() -> Result<()> {
 }
 
 #[test]
+fn an_int8_layer_is_close_to_the_exact_product() -> Result<()> {
+    let cpu = Context::cpu()?;
+    let (mut q, mut scale, mut balance) = ([0i8; 2 * 256], [0.0f32; 2], [0.0f32; 3]);
+    cpu.int8_quantize()
+        .x(Tensor::new(&[1.0f32, 2.0, 3.0, -4.0, 5.0, 60.0], &[2, 3])?)
+        .q(TensorMut::new(&mut q, &[2, 256])?)
+        .scale(TensorMut::new(&mut scale, &[2])?)
+        .balance(TensorMut::new(&mut balance, &[3])?)
+        .run()?;
+    let mut y = [100.0f32; 2];
+    cpu.int8_linear_forward()
+        .q(Tensor::new(&q, &[2, 256])?)
+        .scale(Tensor::new(&scale, &[2])?)
+        .balance(Tensor::new(&balance, &[3])?)
+        .weight(Tensor::new(&[3.0f32, 2.0, 1.0], &[1, 3])?)
+        .y_overwriting_addend(TensorMut::new(&mut y, &[2, 1])?)
+        .run()?;
+    for (actual, exact) in y.into_iter().zip([10.0, 58.0]) {
+        assert!((actual - 100.0 - exact).abs() < 0.02 * exact, "{y:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn takes_the_least_workspace_and_no_less() -> Result<()> {
     let cpu = Context::cpu()?;
     let mut loss = [f32::NAN];
