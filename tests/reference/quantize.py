@@ -1,4 +1,4 @@
-"""FP8 and ConvRot's INT8. The generic tests, whose bounds are for wider dtypes, leave them out."""
+"""FP8 and INT8. The generic tests, whose bounds are for wider dtypes, leave them out."""
 
 from functools import reduce
 
@@ -30,6 +30,11 @@ def conv_rot_quantize(x):
 
 def conv_rot_dequantize(q, scale, dtype=torch.float64, rotation=ROTATION):
     return rotate((q * scale[..., None]).to(dtype), rotation.to(dtype))
+
+
+def int8_linear(input, weight, bias=None, *, backward_only=False):
+    """What the quantised products stand for."""
+    return torch.nn.functional.linear(input, weight, bias)
 
 
 def _quantize_by_gemm(x, rotation):

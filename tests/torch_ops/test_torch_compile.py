@@ -13,6 +13,7 @@ import stepfuse.torch as sf
 from reference import CASES, PLAIN
 from reference.case import as_tuple
 from reference.inputs import Maker
+from stepfuse.torch._operators.int8 import int8_mlp_forward, int8_qkv_forward
 from stepfuse.torch._runtime.compile_cache import tag_compile_cache
 from torch_accuracy import assert_same, check, run
 from torch_cases import plain_cases
@@ -80,22 +81,32 @@ def test_opcheck(case, device):
         torch.library.opcheck(op, tree_map_only(torch.Tensor, partial(_leaf, trainable), args))
 
 
-def _fp8_calls(device):
+def _8_bit_calls(device):
     """Not among the cases, whose tolerances are those of wider dtypes."""
     make = Maker(device)
-    inputs = [make.positive(rows, 16).requires_grad_() for rows in (48, 32)]
-    return _dispatched(run, sf.fp8_linear, inputs)
+    shapes = (48, 16), (256, 16), (256,), (16, 256)
+    x, weight, bias, down = (make.positive(*shape).requires_grad_() for shape in shapes)
+
+    def layers(x, weight, bias, down):
+        return (
+            sf.fp8_linear(x, weight),
+            sf.int8_linear(x, weight, bias),
+            *int8_qkv_forward(x, weight, bias, weight, None, weight, None, True, True)[:3],
+            int8_mlp_forward(x, weight, weight, down, False, True)[0],
+        )
+
+    return _dispatched(run, layers, [x, weight, bias, down])
 
 
 def test_opcheck_of_the_rest(device):
-    calls = _dispatched(_without_derivatives, *_state(device)) + _fp8_calls(device)
+    calls = _dispatched(_without_derivatives, *_state(device)) + _8_bit_calls(device)
     calls += [_dispatched(run, case.ours, case.inputs(Maker(device)))[-1] for case in _TWO_CALLS]
     for op, args in calls:
         torch.library.opcheck(op, tuple(x.detach() if torch.is_tensor(x) else x for x in args))
 
 
 def test_opcheck_reaches_every_operator():
-    calls = _dispatched(_without_derivatives, *_state("cpu")) + _fp8_calls("cpu")
+    calls = _dispatched(_without_derivatives, *_state("cpu")) + _8_bit_calls("cpu")
     for case in PLAIN + _TWO_CALLS:
         calls += _dispatched(run, case.ours, case.inputs(Maker("cpu")))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("stepfuse::")}

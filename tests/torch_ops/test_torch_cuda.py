@@ -7,8 +7,9 @@ import torch
 
 import stepfuse.torch as sf
 from reference import CASES
-from reference.case import as_tuple
+from reference.case import Case, as_tuple
 from reference.inputs import Maker
+from reference.quantize import int8_linear
 from torch_accuracy import assert_same, gradients, run, upstream_for
 from torch_cases import plain_cases
 
@@ -50,6 +51,18 @@ def test_graph_replay(case, cuda):
     _overwrite(inputs, fresh)
     graph.replay()
     assert_same(results, _step(case, fresh, upstream))
+
+
+@pytest.mark.parametrize("backward_only", [False, True])
+def test_graph_replay_of_the_int8_layer(backward_only, cuda):
+    case = Case(
+        int8_linear,
+        input=lambda make: make.normal(300, 72),
+        weight=lambda make: make.normal(40, 72),
+        bias=lambda make: make.normal(40),
+        backward_only=backward_only,
+    )
+    test_graph_replay(case, cuda)
 
 
 def test_graph_replay_with_other_kept_counts_and_upstream(cuda):

@@ -41,6 +41,16 @@ class Model(nn.Module):
         return self.head(self.block(self.embedding(ids)), target)
 
 
+class Int8Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = sf.Int8Linear(WIDTH, 24, backward_only=True)
+        self.second = sf.Int8Linear(24, 8)
+
+    def forward(self, x):
+        return self.second(self.first(x)).square().mean()
+
+
 def sharded_copy(model, mesh, **options):
     model = copy.deepcopy(model)
     for module in (*model.children(), model):
@@ -77,6 +87,12 @@ def check_mixed_precision(whole, mesh, batch):
         torch.testing.assert_close(p.grad.full_tensor().bfloat16(), expected.grad)
 
 
+def check_int8(mesh, device):
+    """The backward pass reads weights that have been freed and gathered again."""
+    x = torch.randn(TOKENS, WIDTH).to(device, torch.bfloat16)
+    check_mixed_precision(Int8Model().to(device), mesh, [x])
+
+
 def check_rounding_noise(whole, mesh):
     """Stochastic rounding does not depend on the number of ranks."""
     whole = copy.deepcopy(whole).bfloat16()
@@ -96,6 +112,7 @@ def check_fsdp2(device, rank, ranks):
     check_training(whole, mesh, batch, batch.chunk(ranks, -1)[rank])
     check_mixed_precision(whole, mesh, batch)
     check_rounding_noise(whole, mesh)
+    check_int8(mesh, device)
 
 
 def check_ddp(whole, batch, rank):

@@ -2,6 +2,7 @@
 
 from stepfuse.torch._adamw import AdamW
 from stepfuse.torch._fp8 import FP8Linear
+from stepfuse.torch._int8 import Int8Linear
 from stepfuse.torch._loss_modules import (
     CrossEntropyLoss,
     JSDLoss,
@@ -30,6 +31,7 @@ from stepfuse.torch._operators.attention import (
     softmax,
     sparsemax,
 )
+from stepfuse.torch._operators.int8 import int8_linear
 from stepfuse.torch._operators.loss import (
     cross_entropy,
     jsd,
@@ -64,6 +66,7 @@ __all__ = [
     "FP8Linear",
     "GeGLU",
     "GroupNorm",
+    "Int8Linear",
     "JSDLoss",
     "KLDivLoss",
     "LayerNorm",
@@ -94,6 +97,7 @@ __all__ = [
     "gated_residual",
     "geglu",
     "group_norm",
+    "int8_linear",
     "jsd",
     "kl_div",
     "layer_norm",

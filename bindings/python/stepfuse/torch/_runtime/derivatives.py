@@ -1,4 +1,4 @@
-"""Derivatives that can do without some of their backward operator's work."""
+"""Derivatives that depart from the usual saving and calling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,17 @@ class PassingOn(Derivative):
     def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
         first, *rest = super().compute(ctx, saved, upstream)
         return upstream[0] if first is None else first, *rest
+
+
+class FromStandIns(Derivative):
+    """The backward operator reads outputs that stand for an input, such as its quantised copy.
+
+    They stay in the graph, so that a second derivative through them is refused, not taken for 0.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._pick_fixed_outputs = lambda outputs: ()
 
 
 class FromEarlyGradients(Derivative):

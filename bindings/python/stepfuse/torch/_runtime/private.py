@@ -64,6 +64,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function` is running its forward, which turns forward-mode AD off."""
+    return not (
+        is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
 def needs_autograd(tensors: Sequence[Any]) -> bool:
     """Whether a call on these tensors (or None) must be recorded, in either mode of AD."""
     return (
