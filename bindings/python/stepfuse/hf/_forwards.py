@@ -93,6 +93,7 @@ def remove(module: nn.Module) -> None:
     attributes = vars(module)
     if attributes.pop("_stepfuse_family", None) is None:
         return
+    attributes.pop("_stepfuse_precision", None)
     stop_binding_copies(module)
     if _current(module) is attributes.pop("_stepfuse_forward"):
         if _slot(module) == "forward":

@@ -9,6 +9,7 @@ from stepfuse.hf import _operators
 from stepfuse.hf._forwards import Forward, replaces, runs_only_ours
 from stepfuse.hf._fusable import are_fusable
 from stepfuse.hf._gated_mlp import GatedMlp, can_join
+from stepfuse.hf._linear import int8_mlp, int8_qkv
 from stepfuse.hf._releases import update_cache
 from stepfuse.hf._stock import FAMILIES, has_stock_rotation, is_plain_silu
 from stepfuse.torch._runtime.bypass import as_in_forward
@@ -39,6 +40,8 @@ def norm_forward(self: Any, hidden_states: Tensor) -> Any:
 def mlp_forward(self: Any, x: Tensor) -> Any:
     if not as_in_forward(self, "silu", is_plain_silu(self.act_fn)):
         return type(self).forward(self, x)
+    if (y := int8_mlp(self, x)) is not None:
+        return y
     layers = self.gate_proj, self.up_proj, self.down_proj
     if can_join(x, *layers):
         return GatedMlp.apply(x, *(layer.weight for layer in layers))  # type: ignore[no-untyped-call]
@@ -80,11 +83,12 @@ def _rotated_heads(attention: Any, x: Tensor, cos: Tensor, sin: Tensor) -> list[
     absorbs = has_norms and as_in_forward(attention, "norms", _can_absorb_norms(attention))
 
     # Hooks see the modules in transformers' order.
-    q = attention.q_proj(x).view(shape)
+    qkv = int8_qkv(attention, x)
+    q = (qkv[0] if qkv else attention.q_proj(x)).view(shape)
     q = attention.q_norm(q) if has_norms and not absorbs else q
-    k = attention.k_proj(x).view(shape)
+    k = (qkv[1] if qkv else attention.k_proj(x)).view(shape)
     k = attention.k_norm(k) if has_norms and not absorbs else k
-    v = attention.v_proj(x).view(shape).transpose(1, 2)
+    v = (qkv[2] if qkv else attention.v_proj(x)).view(shape).transpose(1, 2)
 
     fuses = has_stock_rotation(family) and _can_rotate(q, k, cos, sin)
     if absorbs:

@@ -10,6 +10,7 @@ from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
 from stepfuse.torch._runtime.bypass import TORCH, folders_of, is_plain, is_stock
+from stepfuse.torch._runtime.private import has_stock_linear
 
 FAMILIES: dict[str, Any] = {
     "Qwen3": modeling_qwen3,
@@ -23,6 +24,8 @@ _TRANSFORMERS = folders_of("transformers", "kernels")
 
 
 def has_stock_forward(module: nn.Module, family: str, suffix: str) -> bool:
+    if suffix == "Linear":  # every family's is PyTorch's
+        return is_stock(type(module).forward, TORCH, "Linear.forward") and has_stock_linear()
     return is_stock(type(module).forward, _TRANSFORMERS, f"{family}{suffix}.forward")
 
 
