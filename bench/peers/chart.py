@@ -8,15 +8,22 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from peers.plan import FP8_TRAINER, TRAINER, Row
+from peers.plan import PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER, Row
 from peers.results import OUT_OF_MEMORY
 from peers.run_file import STEP_LABELS, RunFile, contenders
 from trainer_run import GIB
 
+TRAINER_COLOR, PATCHED_COLOR = "#0053a0", "#56b4e9"
+PRECISION_STYLES: dict[str, dict[str, Any]] = {
+    "fp8": {"marker": "*", "markersize": 11, "linestyle": ":"},
+    "int8": {"marker": "P", "markersize": 8, "linestyle": "--"},
+    "int8-backward": {"marker": "<", "linestyle": "-."},
+}
 STYLES: dict[str, dict[str, Any]] = {
-    TRAINER: {"color": "#0053a0", "marker": "o", "linewidth": 2.6, "zorder": 4},
-    FP8_TRAINER: {"color": "#0053a0", "marker": "*", "markersize": 11, "linestyle": ":"},
-    "stepfuse": {"color": "#56b4e9", "marker": "o", "linewidth": 2, "zorder": 3},
+    TRAINER: {"color": TRAINER_COLOR, "marker": "o", "linewidth": 2.6, "zorder": 4},
+    **{n: {"color": TRAINER_COLOR, **PRECISION_STYLES[p]} for n, p in QUANTIZED_TRAINERS.items()},
+    PATCHED: {"color": PATCHED_COLOR, "marker": "o", "linewidth": 2, "zorder": 3},
+    **{n: {"color": PATCHED_COLOR, **PRECISION_STYLES[p]} for n, p in QUANTIZED_PATCHES.items()},
     "eager": {"color": "#8c8c8c", "marker": "v"},
     "compile": {"color": "#d55e00", "marker": "s"},
     "liger": {"color": "#009e73", "marker": "^"},

@@ -19,11 +19,18 @@ ROOT = Path(__file__).resolve().parents[2]
 Row = dict[str, Any]
 
 TRAINER = "stepfuse-train"
-FP8_TRAINER = "stepfuse-train-fp8"
-TRAINERS = (TRAINER, FP8_TRAINER)
+PATCHED = "stepfuse"
+# Each has its precision, as the trainer's flag or `patch`'s `linear` names it.
+QUANTIZED_TRAINERS = {f"{TRAINER}-{name}": name for name in ("fp8", "int8", "int8-backward")}
+QUANTIZED_PATCHES = {f"{PATCHED}-{name}": name for name in ("int8", "int8-backward")}
+QUANTIZED = QUANTIZED_TRAINERS | QUANTIZED_PATCHES
+TRAINERS = (TRAINER, *QUANTIZED_TRAINERS)
 KERNEL_CONTENDERS = ("stepfuse", "eager", "compile", "liger", "liger-default", "quack")
 # In running order. A waiting process holds a little of the card, so those that need most are last.
-STEP_CONTENDERS = ("floor", "compile", "stepfuse", "liger", "liger-checkpoint", "eager", *TRAINERS)
+STEP_CONTENDERS = (
+    *("floor", "compile", PATCHED, *QUANTIZED_PATCHES),
+    *("liger", "liger-checkpoint", "eager", *TRAINERS),
+)
 LONG_CONTENDERS = ("liger-checkpoint", TRAINER)
 # Compiling takes longest and mostly uses one core, so cases are shared among processes.
 CASES_PER_COMPILER = {"compile": 4, "liger": 12}

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from peers.plan import FP8_TRAINER, ROOT, TRAINER, Row
+from peers.plan import QUANTIZED, ROOT, TRAINER, Row
 from peers.results import INACCURATE, OK, OUT_OF_MEMORY
 from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
 from peers.speedups import PASSES, kernel_speedup, mean_kernel_speedup, total_speedup
@@ -59,23 +59,25 @@ def step_table(run: RunFile) -> Iterator[str]:
     mixed = run.options["layers"] is not None
     headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time / floor"]
     headings += [f"Time / {TRAINER}", "Peak allocated GiB", "Device memory GiB", "Recompute"]
-    names = [name for name in contenders(run.steps) if name != FP8_TRAINER]
+    names = [name for name in contenders(run.steps) if name not in QUANTIZED]
     points = ((name, tokens) for tokens in run.lengths for name in names)
     yield table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
 
 
-def fp8_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
+def quantized_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
     peers = (TRAINER, "compile")
-    headings = ["Tokens", "ms", "Spread", *(f"Speedup over bf16 {LABELS[name]}" for name in peers)]
+    headings = ["Tokens", "Contender", "ms", "Spread"]
+    headings += [f"Speedup over bf16 {LABELS[name]}" for name in peers]
     yield table(
         [*headings, "Peak allocated GiB", "Device memory GiB", "Recompute"],
         (
             [
                 f"{row['tokens']:,}",
+                STEP_LABELS[row["contender"]],
                 cell(row, lambda row: f"{row['ms']:,.1f}"),
                 shown(row, "ms_spread", ".1%"),
                 *(
-                    ratio_cell(run.step_ratio("ms", name, FP8_TRAINER, row["tokens"]))
+                    ratio_cell(run.step_ratio("ms", name, row["contender"], row["tokens"]))
                     for name in peers
                 ),
                 *(shown(row, key, ".2f", GIB) for key in ("peak_bytes", "device_bytes")),
@@ -162,12 +164,13 @@ def notes(run: RunFile) -> Iterator[str]:
 
 def report(run: RunFile) -> Iterator[str]:
     floors = [row for row in run.steps if "gemm_ms" in row]
-    fp8_steps = [row for row in run.steps if row["contender"] == FP8_TRAINER]
+    steps = (run.step(name, tokens) for tokens in run.lengths for name in QUANTIZED)
+    quantized = [row for row in steps if "case" in row]
     remarks = list(notes(run))
     yield from setting(run)
     for title, wanted, lines in (
         ("The step", run.steps, step_table(run)),
-        ("The step in FP8", fp8_steps, fp8_table(run, fp8_steps)),
+        ("The step in 8 bits", quantized, quantized_table(run, quantized)),
         ("The floor", floors, floor_table(floors)),
         ("Kernels", run.kernels, kernel_table(run)),
         ("The linear loss", run.losses, gemm_bound_table(run.losses)),

@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 from peers.cases import GEMM_BOUND, OPERATOR_SETS
-from peers.plan import FP8_TRAINER, TRAINER, Row
+from peers.plan import PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER, Row
 
+PATCH_LABEL = "stepfuse.hf.patch"
+PRECISION_LABELS = {"fp8": "FP8", "int8": "INT8", "int8-backward": "INT8 backward"}
 LABELS = {
     TRAINER: TRAINER,
-    FP8_TRAINER: f"{TRAINER} in FP8",
+    **{name: f"{TRAINER} in {PRECISION_LABELS[p]}" for name, p in QUANTIZED_TRAINERS.items()},
     "stepfuse": "stepfuse.torch",
+    **{name: f"{PATCH_LABEL} in {PRECISION_LABELS[p]}" for name, p in QUANTIZED_PATCHES.items()},
     "eager": "Eager",
     "compile": "torch.compile",
     "liger": "Liger",
@@ -18,7 +21,7 @@ LABELS = {
     "quack": "Quack",
     "floor": "Floor",
 }
-STEP_LABELS = LABELS | {"stepfuse": "stepfuse.hf.patch", "eager": "Hugging Face eager"}
+STEP_LABELS = LABELS | {PATCHED: PATCH_LABEL, "eager": "Hugging Face eager"}
 
 
 def contenders(rows: list[Row]) -> list[str]:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from peers.cases import Case
 from peers.clock import sustained_ms
 from peers.operators import liger_chunking
-from peers.plan import Model, Row, model_of, step_counts
+from peers.plan import PATCHED, QUANTIZED, Model, Row, model_of, step_counts
 from peers.results import FAILED, LEARNING_RATE, OK, fault, summary
 
 # Enough for Liger to compile the loss kernel that it uses for any larger vocabulary.
@@ -44,10 +44,11 @@ def build(contender: str, sizes: Model, device: str, ranks: int) -> Any:
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         )
     model.train()
-    if contender == "stepfuse":
+    if contender == PATCHED or contender in QUANTIZED:
         import stepfuse.hf
 
-        stepfuse.hf.patch(model)
+        linear: Any = QUANTIZED.get(contender)
+        stepfuse.hf.patch(model, linear=linear)
     elif contender == "liger-checkpoint":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     elif contender == "compile":

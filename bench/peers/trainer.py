@@ -4,7 +4,7 @@ import argparse
 import subprocess
 
 from peers.cases import Case
-from peers.plan import FP8_TRAINER, MODELS, Row, step_counts
+from peers.plan import MODELS, QUANTIZED, Row, step_counts
 from peers.results import (
     FAILED,
     LEARNING_RATE,
@@ -29,7 +29,8 @@ def measure(options: argparse.Namespace, contender: str, case: Case) -> Row:
     }
     if case.memory_limit_gib:
         flags["--memory-budget"] = f"{int(case.memory_limit_gib * 1024)}MiB"
-    extra = options.trainer_flags + (["--fp8"] if contender == FP8_TRAINER else [])
+    precision = [f"--{QUANTIZED[contender]}"] if contender in QUANTIZED else []
+    extra = options.trainer_flags + precision
     warm_up, repeats = step_counts(options, case)
     try:
         run = train(options, flags, extra, range(warm_up, warm_up + repeats), options.timeout)
@@ -39,7 +40,7 @@ def measure(options: argparse.Namespace, contender: str, case: Case) -> Row:
     except OSError as error:
         return fault(FAILED, str(error))
     except RunError as error:
-        if "--fp8 needs a GPU" in error.stderr:
+        if precision and f"{precision[0]} needs a GPU" in error.stderr:
             return fault(UNAVAILABLE, error.stderr)
         return fault(OUT_OF_MEMORY if error.out_of_memory else FAILED, error.stderr or str(error))
     return {

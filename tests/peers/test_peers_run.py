@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from peers.cases import FURTHER, HEADLINE, LINEAR_LOSSES
+from peers.plan import TRAINERS
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNEL_CASES = len(HEADLINE + FURTHER + LINEAR_LOSSES)
@@ -35,14 +36,22 @@ def compare(tmp_path):
     return run
 
 
-def test_fp8_has_a_table_of_its_own(compare, tmp_path):
-    plain, fp8 = compare("--long-lengths none --contenders stepfuse-train,stepfuse-train-fp8")
-    assert "FP8" in fp8["output"]
+def test_8_bits_have_a_table_of_their_own(compare, tmp_path):
+    names = ["stepfuse-int8", "stepfuse-int8-backward", *TRAINERS]
+    rows = compare(f"--long-lengths none --contenders {','.join(names)}")
+    patched, patched_backward, plain, fp8, int8, int8_backward = rows
+    assert patched["loss"] != patched_backward["loss"]
     assert "FP8" not in plain["output"]
+    assert "FP8" in fp8["output"]
+    assert "INT8" in int8["output"]
+    assert "INT8 in the backward pass" in int8_backward["output"]
     result = python("peers.report", tmp_path / "run.json", "--chart", tmp_path / "chart.png")
-    bf16_table, fp8_table = result.stdout.split("## The step\n")[1].split("## The step in FP8")
+    assert result.returncode == 0, result.stderr
+    bf16_table, table = result.stdout.split("## The step\n")[1].split("## The step in 8 bits")
     assert "FP8" not in bf16_table
-    assert f"| {plain['ms'] / fp8['ms']:.3f} |" in fp8_table.replace("*", "")
+    assert "INT8" not in bf16_table
+    for row in patched, patched_backward, fp8, int8, int8_backward:
+        assert f"| {plain['ms'] / row['ms']:.3f} |" in table
 
 
 def test_every_part_is_measured_and_reported(compare, tmp_path):
