@@ -1,4 +1,4 @@
-"""Trains with and without --fp8 from two seeds, and reports their held-out losses.
+"""Trains in bf16 and in each 8-bit precision from two seeds, and reports their held-out losses.
 
 As a program, it prints a record's table in Markdown and draws its loss curves.
 """
@@ -17,12 +17,14 @@ from source_corpus import Corpus
 from workload import Recipe, Shape, Workload
 
 SEEDS = (0, 1)
-PRECISIONS = {"bf16": {}, "FP8": {"fp8": True}}
+QUANTISED = {"FP8": {"fp8": True}, "INT8": {"int8": True}, "INT8 backward": {"int8_backward": True}}
+PRECISIONS = {"bf16": {}} | QUANTISED
+COLOURS = dict(zip(PRECISIONS, ("black", "#d55e00", "#0072b2", "#009e73"), strict=True))
 SMOOTHED_STEPS = 25
 
 
 def run_experiment(folder: Path, shape: Shape, recipe: Recipe, device: str, corpus: Corpus) -> dict:
-    """A seed sets the starting weights and the batches, which its two runs share."""
+    """A seed sets the starting weights and the batches, which its runs share."""
     record = {
         "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
         "recipe": dataclasses.asdict(recipe),
@@ -55,8 +57,8 @@ def held_out_gap(run: dict, reference: dict) -> float:
     return run["held_out_loss"] / reference["held_out_loss"] - 1
 
 
-def fp8_gap(record: dict, seed: int) -> float:
-    return held_out_gap(run_of(record, seed, "FP8"), run_of(record, seed, "bf16"))
+def gap_to_bf16(record: dict, seed: int, precision: str) -> float:
+    return held_out_gap(run_of(record, seed, precision), run_of(record, seed, "bf16"))
 
 
 def title(record: dict) -> str:
@@ -68,13 +70,17 @@ def title(record: dict) -> str:
 
 
 def table(record: dict) -> str:
-    header = ["Seed", "bf16", "FP8", "FP8 against bf16", "bf16 against the other seed's"]
+    header = ["Seed", "bf16", *QUANTISED, "bf16 against the other seed's"]
     rows = []
     for seed, other in zip(SEEDS, reversed(SEEDS), strict=True):
-        bf16, fp8 = (run_of(record, seed, precision) for precision in PRECISIONS)
+        bf16 = run_of(record, seed, "bf16")
         between_seeds = held_out_gap(bf16, run_of(record, other, "bf16"))
-        losses = (f"{run['held_out_loss']:.4f}" for run in (bf16, fp8))
-        rows.append([seed, *losses, f"{fp8_gap(record, seed):+.2%}", f"{between_seeds:+.2%}"])
+        quantised = (
+            f"{run_of(record, seed, name)['held_out_loss']:.4f} "
+            f"({gap_to_bf16(record, seed, name):+.2%})"
+            for name in QUANTISED
+        )
+        rows.append([seed, f"{bf16['held_out_loss']:.4f}", *quantised, f"{between_seeds:+.2%}"])
     return markdown_table(header, rows)
 
 
@@ -88,16 +94,17 @@ def draw(record: dict, path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     losses, gaps = figure.subplots(1, 2)
     steps = np.arange(SMOOTHED_STEPS, record["recipe"]["steps"] + 1)
-    for seed, colour in zip(SEEDS, ("#0072b2", "#d55e00"), strict=True):
-        bf16, fp8 = (smoothed(seed, precision) for precision in PRECISIONS)
-        losses.plot(steps, bf16, color=colour, linewidth=1, label=f"bf16, seed {seed}")
-        losses.plot(steps, fp8, ":", color=colour, label=f"FP8, seed {seed}")
-        gaps.plot(steps, 100 * (fp8 / bf16 - 1), color=colour, linewidth=1, label=f"seed {seed}")
+    for seed, dashes in zip(SEEDS, ("-", ":"), strict=True):
+        for precision, colour in COLOURS.items():
+            curve = smoothed(seed, precision)
+            style = {"color": colour, "linestyle": dashes, "linewidth": 1}
+            losses.plot(steps, curve, label=f"{precision}, seed {seed}", **style)
+            if precision in QUANTISED:
+                gaps.plot(steps, 100 * (curve / smoothed(seed, "bf16") - 1), **style)
     gaps.axhline(0, color="black", linewidth=0.6)
     losses.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHED_STEPS} steps")
-    gaps.set(xlabel="step", ylabel="FP8 against bf16, %")
-    losses.legend()
-    gaps.legend()
+    gaps.set(xlabel="step", ylabel="against the same seed in bf16, %")
+    losses.legend(ncols=len(SEEDS), fontsize="small")
     save_chart(figure, title(record), path)
 
 
@@ -106,4 +113,4 @@ def load(path: Path) -> dict:
 
 
 if __name__ == "__main__":
-    report(__doc__, "an FP8 convergence record", load, title, table, draw)
+    report(__doc__, "a record of each precision's convergence", load, title, table, draw)
