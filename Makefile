@@ -18,13 +18,13 @@ demo_length = $(if $(findstring --epochs,$(ARGS))$(findstring --resume,$(ARGS)),
 
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
-peers = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
-	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m peers
+bench_python = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
+	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
 .PHONY: all train test test-build test-cpp test-python wheel bench bench-scaling bench-packing \
-	bench-peers sanitize lint format bindings abi-record clean
+	bench-peers bench-gradient-error bench-fine-tune sanitize lint format bindings abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -74,8 +74,17 @@ bench-packing: all
 
 bench-peers: all
 	@$(SETUP) peers
-	$(peers) --output $(BUILD)/peers.json $(ARGS)
-	$(peers).report $(BUILD)/peers.json --chart $(BUILD)/peers.png
+	$(bench_python) -m peers --output $(BUILD)/peers.json $(ARGS)
+	$(bench_python) -m peers.report $(BUILD)/peers.json --chart $(BUILD)/peers.png
+
+bench-gradient-error: all
+	@$(SETUP) precision
+	$(bench_python) -m precision.gradient_error --output $(BUILD)/gradient-error.json $(ARGS)
+
+bench-fine-tune: all
+	@$(SETUP) precision
+	$(bench_python) -m precision.fine_tune --runs $(BUILD)/fine-tune \
+		--output $(BUILD)/fine-tune.json $(ARGS)
 
 sanitize:
 	@$(SETUP) build gtest bench

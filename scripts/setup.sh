@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
-#   scripts/setup.sh build|gtest|bench|peers|pytest|latest|packaging|pip|lint|format|abi|tables ...
+#   scripts/setup.sh build|gtest|bench|peers|precision|pytest|latest|packaging|pip|lint|format|
+#                    abi|tables ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -185,6 +186,7 @@ for group; do
       ;;
     latest) uv_install --group latest --target .deps/latest ;;
     peers) install_or_borrow peers || say "warning: missing peers will be left out" ;;
+    precision) install_or_borrow test ;;
     packaging) prepare_packaging ;;
     pip) ensure_pip ;;
     lint)
