@@ -117,7 +117,11 @@ TEST_P(Int8Linear, TakesALargeNumberOfOutputsOrRows) {
   if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
   for (const Shape& size : {Shape{3, 32, 120000}, {131000, 32, 8}}) {
     OpTester test = MakeTester();
-    CheckPasses(test, DrawPasses(test, kF32, size));
+    BackwardArgs args = DrawPasses(test, kF32, size).backward;
+    // The other result has only short sums, and would take the reference most of a minute.
+    if (size[0] > size[2]) args.dx = args.dsum = kAbsent;
+    if (size[0] < size[2]) args.dweight = kAbsent;
+    test.Check(kBackward(args));
   }
 }
 
