@@ -19,4 +19,6 @@ if(STEPFUSE_BUILD_TESTS)
   add_test(NAME bench.cpu COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(fused|fp8|small)/")
   add_test(NAME bench.cpu.further
     COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(streaming|arithmetic|flash|chunked)/")
+  add_test(NAME bench.cpu.int8
+    COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^int8/.*/128x(128|384)[x/]")
 endif()

@@ -90,6 +90,8 @@ class Runner {
     const double speed = timer.workload().traffic_bytes() / samples.median();
     state.counters["workspace_mib"] =
         static_cast<double>(timer.workload().workspace_bytes()) / 0x1p20;
+    if (const double operations = timer.workload().operations(); operations > 0)
+      state.counters["tera_ops_per_s"] = operations / samples.median() / 1e12;
     if (baseline) {
       state.counters["baseline_us"] = baseline_samples.median() * 1e6;
       state.counters["times_baseline"] = samples.median() / baseline_samples.median();

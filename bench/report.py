@@ -108,6 +108,28 @@ def ratios(results: list[Result], baseline: str) -> Iterator[str]:
     )
 
 
+def int8(results: list[Result]) -> Iterator[str]:
+    products = [result for result in results if "tera_ops_per_s" in result.counters]
+    if operands := [result for result in results if result not in products]:
+        yield "Byte counts take each tensor once, though a call that balances reads it twice.\n"
+        yield from speeds(operands)
+    if products:
+        yield "\nShapes are m x n x k for a product, and rows x outputs x inputs for a layer."
+        yield "A layer's time includes quantising its weight, but not its x or dy.\n"
+        yield table(
+            [*CASE_HEADINGS, "TOP/s", "bf16 µs", "Speed-up"],
+            (
+                [
+                    *result.cells(),
+                    f"{result.counters['tera_ops_per_s']:,.0f}",
+                    f"{result.counters['baseline_us']:,.1f}",
+                    f"{1 / result.counters['times_baseline']:.2f}",
+                ]
+                for result in products
+            ),
+        )
+
+
 def flash_norm(results: list[Result]) -> Iterator[str]:
     found = {(result.shape, result.direction): result.counters for result in results}
 
@@ -139,6 +161,7 @@ SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "fused": ("Fused operators", speeds),
     "linear": ("Linear cross-entropy", partial(ratios, baseline="GEMMs")),
     "fp8": ("FP8 operands", speeds),
+    "int8": ("INT8 operands and products", int8),
     "streaming": ("Further memory-bound operators", speeds),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
     "chunked": ("The tiled MLP and the distillation loss", partial(ratios, baseline="GEMMs")),

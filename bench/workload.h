@@ -73,6 +73,8 @@ class Workload {
   const std::vector<Tensor>& tensors() const { return tensors_; }
   // What the call must at least read and write.
   double traffic_bytes() const { return traffic_bytes_; }
+  // Multiplications and additions, for a case that counts them.
+  double operations() const { return operations_; }
   uint64_t workspace_bytes() const { return workspace_bytes_; }
 
   stepfuse_tensor input(stepfuse_dtype dtype, Sizes sizes, Distribution data = {});
@@ -80,6 +82,9 @@ class Workload {
   stepfuse_tensor updated(stepfuse_dtype dtype, Sizes sizes, Distribution data = {});
   // For a call that touches only part of some tensor.
   void set_traffic(double bytes) { traffic_bytes_ = bytes; }
+  void count_product(int64_t m, int64_t n, int64_t k) {
+    operations_ += 2 * static_cast<double>(m * n * k);
+  }
 
   // Binds a call to its preferred workspace, or to one of `bytes`.
   template <class Args>
@@ -111,6 +116,7 @@ class Workload {
   std::vector<Tensor> tensors_;
   std::vector<Memory> workspaces_;
   double traffic_bytes_ = 0;
+  double operations_ = 0;
   uint64_t workspace_bytes_ = 0;
 };
 
