@@ -109,7 +109,7 @@ TEST(FrozenParameters, HaveNoOptimizerStateOrGradientSums) {
 
 TEST(FrozenParameters, StayAsTheyAreAndChangeNoOtherGradient) {
   constexpr double kRate = 0.01;
-  for (const Precision* precision : {&kDense, &kFp8}) {
+  for (const Precision* precision : {&kDense, &kFp8, &kInt8, &kInt8Backward}) {
     const StepSettings all_trained = small_model(kQwen3, *precision);
     const Values before = weights_after_a_step(all_trained, Recompute::kNothing, /*rate=*/0);
     Values expected = weights_after_a_step(all_trained, Recompute::kNothing, kRate);

@@ -64,12 +64,16 @@ TEST(Fit, KeepsNormsOnlyForLittleMemory) {
               Each(testing::Ne(Recompute::kNothing)));
 }
 
-TEST(Fit, Fp8RecomputesNothingOnAn80GBCard) {
-  for (const int64_t seq_len : {4096, 8192}) {
-    const FittedStep step =
-        fit_qwen3_8b(seq_len, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/1, kFp8);
-    EXPECT_THAT(step.choices.activations.recompute, Each(Le(Recompute::kNorms)));
-    EXPECT_EQ(step.choices.activations.recompute.back(), Recompute::kNothing);
+TEST(Fit, NoPrecisionRecomputesAGemmOnAn80GBCard) {
+  for (const Precision* precision : kPrecisions) {
+    for (const int64_t seq_len : {4096, 8192}) {
+      SCOPED_TRACE(testing::Message() << precision->flag << " at " << seq_len);
+      const FittedStep step =
+          fit_qwen3_8b(seq_len, 78 * kGiB, /*micro_batches=*/1, /*ranks=*/1, *precision);
+      EXPECT_LE(step.plan.total_bytes(), 78 * kGiB);
+      EXPECT_THAT(step.choices.activations.recompute, Each(Le(Recompute::kNorms)));
+      EXPECT_EQ(step.choices.activations.recompute.back(), Recompute::kNothing);
+    }
   }
 }
 

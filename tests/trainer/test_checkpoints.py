@@ -24,8 +24,8 @@ from saved_state import (
     rewrite_manifest,
 )
 from trainer_cli import (
-    FIXTURES,
     SMALL,
+    VERSION_1,
     command_line,
     placed,
     read_metrics,
@@ -34,9 +34,6 @@ from trainer_cli import (
     summary_row,
     train,
 )
-
-# Written by the first release, on two ranks. It must never be regenerated.
-VERSION_1 = FIXTURES / "checkpoint-v1"
 
 
 def test_a_run_in_three_parts_is_the_straight_run(tmp_path, text, device):

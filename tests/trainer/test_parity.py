@@ -13,7 +13,7 @@ from comparisons import (
     first_gradients,
 )
 from reference_model import LEARNING_RATES, MAX_GRAD_NORM
-from trainer_cli import summary_row, train
+from trainer_cli import PRECISIONS, summary_row, train
 
 
 def test_fp32_matches_transformers(solve, problem, device):
@@ -76,10 +76,10 @@ def test_recompute_and_poisoned_memory_change_no_bit(solve, tied, device, dtype,
     assert_identical(run, solve(tied, **flags))
 
 
-@pytest.mark.parametrize("precision", [{}, {"fp8": True}], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
 def test_keeping_norms_changes_no_bit(device, precision):
     flags = {"model": "tiny", "device": device, "dtype": "bf16", "deterministic": True}
-    flags |= {"seq_len": 32, "batch_size": 2, "steps": 3} | precision
+    flags |= {"seq_len": 32, "batch_size": 2, "steps": 3} | ({precision: True} if precision else {})
     keeping = train(poison_memory=True, **flags)
     rebuilding = train(recompute="none", **flags)
     assert "keep their norms" in summary_row(keeping.log, "recompute")

@@ -15,12 +15,17 @@ from reference.models import Tensors
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
+# Written by the first release, on two ranks. It must never be regenerated.
+VERSION_1 = FIXTURES / "checkpoint-v1"
 BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train")).absolute()
 
 # The models are tiny, so more threads only spin, and starve tests that run side by side.
 THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
 
 SMALL = {"model": "tiny", "device": "cpu", "seq_len": 8, "batch_size": 1}
+
+# Each precision's flag, and its name in the log.
+PRECISIONS = {"fp8": "FP8", "int8": "INT8", "int8_backward": "INT8 in the backward pass"}
 
 Flags = dict[str, object]
 
