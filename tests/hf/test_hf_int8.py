@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_the_report_names_the_blocks_layers():
     layers = [*(f"self_attn.{n}_proj" for n in "qkvo"), "mlp.gate_proj"]
     assert report.replaced["linear"] == [f"model.layers.0.{name}" for name in layers]
     assert report.skipped == {
-        "model.layers.0.mlp.up_proj": "it is a Other, not a plain Linear",
+        "model.layers.0.mlp.up_proj": "its class, Other, has a forward method of its own",
         "model.layers.0.mlp.down_proj": "something else has replaced its forward method",
     }
     assert (list(map(type, model.modules())), list(model.state_dict())) == (kinds, keys)
@@ -217,6 +218,25 @@ def test_lora_quantises_the_base_layers_and_not_the_adapters(patch_first):
         assert [name.rpartition(".")[2] for name in names] == ["base_layer"] * 7
     assert int8_nodes(ours) == [4, 0, 0]  # no gradient passes through the first q, k and v
     assert_trains_alike(ours, with_lora(wide_model()), bound=BOUNDS["int8"])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (nn.functional, "linear")])
+def test_code_replaced_for_every_model_is_run(monkeypatch, owner, name):
+    model, function = wide_model(), getattr(owner, name)
+    twin = patched_twin(model, linear="int8")
+    monkeypatch.setattr(owner, name, lambda *args: function(*args) / 2)
+    assert_trains_alike(twin, model)
+    assert "linear" not in stepfuse.hf.patch(twin, linear="int8").replaced
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_offloaded_weights_are_fetched_and_quantised(patch_first):
+    plain, wanted = (patched_twin(wide_model(), linear=n)(**make_batch()) for n in (None, "int8"))
+    ours = patched_twin(wide_model(), linear="int8") if patch_first else wide_model()
+    accelerate.cpu_offload(ours, torch.device("cpu"))
+    assert not stepfuse.hf.patch(ours, linear="int8").skipped
+    error = abs(ours(**make_batch()).loss - wanted.loss)
+    assert error < abs(plain.loss - wanted.loss) / 10
 
 
 def test_float64_is_left_alone():

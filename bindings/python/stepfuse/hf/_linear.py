@@ -46,8 +46,8 @@ def _can_share(owner: nn.Module, x: Tensor, layers: tuple[Any, ...]) -> bool:
     """Whether calling the layers would do nothing but run them, all in the same INT8 mode."""
     shares = all(
         type(layer) is nn.Linear
-        and runs_only_ours(layer, "Linear")
         and _is_training(layer)
+        and runs_only_ours(layer, "Linear")
         and _is_backward_only(layer) == _is_backward_only(layers[0])
         and _can_quantize(x, layer.weight, layer.bias)
         for layer in layers

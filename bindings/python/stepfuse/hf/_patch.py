@@ -149,6 +149,6 @@ def _linear_layers(name: str, module: nn.Module, suffix: str) -> Iterator[tuple[
 
 def _linear_obstacle(layer: nn.Module, family: str) -> str | None:
     if type(layer).forward is not nn.Linear.forward:
-        return f"it is a {type(layer).__name__}, not a plain Linear"
+        return f"its class, {type(layer).__name__}, has a forward method of its own"
     is_ours = _forwards.runs_its_class(layer) and has_stock_forward(layer, family, "Linear")
     return None if is_ours else _REPLACED
