@@ -9,7 +9,7 @@ namespace stepfuse::cuda {
 
 // Lifts a kernel's limits on shared memory and cluster size, once for each device.
 template <auto kKernel>
-void lift_limits(const Device& device) {
+void lift_limits(const Device& device, int static_shared_bytes = kRowStaticSharedBytes) {
   static std::atomic<uint64_t> lifted_shared{0};
   static std::atomic<uint64_t> lifted_cluster{0};
   const auto lift = [&](std::atomic<uint64_t>& lifted, cudaFuncAttribute limit, int value) {
@@ -19,7 +19,7 @@ void lift_limits(const Device& device) {
     lifted |= bit;
   };
   lift(lifted_shared, cudaFuncAttributeMaxDynamicSharedMemorySize,
-       device.limits().max_shared_bytes - kRowStaticSharedBytes);
+       device.limits().max_shared_bytes - static_shared_bytes);
   if (device.limits().max_cluster_blocks > 1) {
     lift(lifted_cluster, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   }

@@ -53,22 +53,23 @@ struct Shared {
   Barrier filled[kStages];
   Barrier emptied[kStages];  // by both blocks, since each writes into the other
   Barrier claimed[kClaimSlots];
-  unsigned tiles[kClaimSlots];
+  Packet tiles[kClaimSlots];
 
   // The index of the cluster's turn-th tile.
   __device__ __forceinline__ unsigned await_claim(unsigned turn) {
     claimed[turn % kClaimSlots].await(turn / kClaimSlots % 2);
-    return tiles[turn % kClaimSlots];
+    return tiles[turn % kClaimSlots].x;
   }
 };
 
 __device__ __forceinline__ void feed(const Job& job, Shared& shared) {
   const unsigned rank = rank_in_cluster();
   for (unsigned turn = 0, count = 0;; ++turn) {
+    const unsigned slot = turn % kClaimSlots;
+    shared.claimed[slot].arrive_expecting(sizeof(Packet));
     if (rank == 0) {
-      const unsigned index = atomicAdd(job.claimed_tiles, 1);
-      const unsigned slot = turn % kClaimSlots;
-      unrolled<kPair>([&](int to) { shared.claimed[slot].send(to, &shared.tiles[slot], index); });
+      const Packet claim{atomicAdd(job.claimed_tiles, 1)};
+      unrolled<kPair>([&](int to) { shared.claimed[slot].deliver(to, &shared.tiles[slot], claim); });
     }
     const unsigned index = shared.await_claim(turn);
     if (index >= job.order.count()) return;
@@ -109,16 +110,21 @@ __device__ __forceinline__ Octet load_octet(const void* floats) {
 }
 
 // All multiprocessors finish their tiles at about the same time, and would then queue for memory.
-// So 16-bit results wait in registers, and leave a group at each step of the next tile. The next
-// addend takes their place.
+// So 16-bit results wait in registers, and leave a group at each step of the next tile. That tile's
+// addend then takes their place.
 template <class T, bool kAdds>
 class Results {
  public:
-  __device__ __forceinline__ void exchange(const Int8Gemm& gemm, const Place& next, int group) {
+  __device__ __forceinline__ void store(const Int8Gemm& gemm, int group) const {
     unrolled<2>([&](int half) {
-      Packet& held = held_[group][half];
-      if (place_.has(gemm, group, half)) *place_.in<T>(gemm.out, group, half) = held;
-      if (kAdds && next.has(gemm, group, half)) held = *next.in<T>(gemm.addend, group, half);
+      if (place_.has(gemm, group, half)) *place_.in<T>(gemm.out, group, half) = held_[group][half];
+    });
+  }
+
+  __device__ __forceinline__ void request_addend(const Int8Gemm& gemm, const Place& place) {
+    unrolled<2 * kGroups>([&](int i) {
+      Packet& held = held_[i / 2][i % 2] = {};
+      if (place.has(gemm, i / 2, i % 2)) held = *place.in<T>(gemm.addend, i / 2, i % 2);
     });
   }
 
@@ -138,10 +144,11 @@ class Results {
 template <bool kAdds>
 class Results<float, kAdds> {
  public:
-  __device__ __forceinline__ void exchange(const Int8Gemm& gemm, const Place& next, int group) {
-    unrolled<2>([&](int half) {
-      if (kAdds && next.has(gemm, group, half))
-        prefetch_line(next.in<float>(gemm.addend, group, half));
+  __device__ __forceinline__ void store(const Int8Gemm& /*gemm*/, int /*group*/) const {}
+
+  __device__ __forceinline__ void request_addend(const Int8Gemm& gemm, const Place& place) {
+    unrolled<2 * kGroups>([&](int i) {
+      if (place.has(gemm, i / 2, i % 2)) prefetch_line(place.in<float>(gemm.addend, i / 2, i % 2));
     });
   }
 
@@ -218,25 +225,31 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared) {
     const int2 tile = job.order[done ? 0 : index];
     const int groups = min(static_cast<int>(gemm.n) / kShuffledRows - tile.x * kGroups, kGroups);
     const Place place{tile.y * kTile + top, tile.x * kTile + lane % 4 * kOctet, done ? 0 : groups};
-    const auto exchange = [&](int wanted) {
+    const auto store = [&](int wanted) {
       unrolled<kGroups>([&](int group) {
-        if (group == wanted) results.exchange(gemm, place, group);
+        if (group == wanted) results.store(gemm, group);
       });
     };
-
-    const int steps = done ? 0 : job.steps;
-    Floats<2> row_scales{};
-    for (int step = 0; step < steps; ++step, ++count) {
+    const auto multiply_step = [&](int step, const auto& meanwhile) {
       const Stage& stage = shared.stages[count % kStages];
       shared.filled[count % kStages].await(count / kStages % 2);
       product.start_product(stage.a[warp / 4 * 64], stage.b, step > 0);
-      if (step == 0) row_scales = request_scales(gemm, place, columns);
-      if (step < kGroups) exchange(step);
+      meanwhile();
       product.await_product();
-      if (lane < kPair) shared.emptied[count % kStages].arrive_in_block(lane);
-    }
-    for (int group = steps; group < kGroups; ++group) exchange(group);
+      if (lane < kPair) shared.emptied[count % kStages].arrive(lane);
+      ++count;
+    };
+
+    const int steps = done ? 0 : job.steps;
+#pragma unroll 1
+    for (int step = 0; step < min(steps, kGroups); ++step) multiply_step(step, [&] { store(step); });
+#pragma unroll 1
+    for (int group = steps; group < kGroups; ++group) store(group);
     if (done) return;
+    const Floats<2> row_scales = request_scales(gemm, place, columns);
+    if (kAdds) results.request_addend(gemm, place);
+#pragma unroll 1
+    for (int step = kGroups; step < steps; ++step) multiply_step(step, [] {});
     finish_tile(gemm, place, product, row_scales, columns, results);
   }
 }
@@ -252,7 +265,9 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
     for (Barrier& barrier : shared.emptied) barrier.open(kPair * kMultiplyingWarps);
     for (Barrier& barrier : shared.claimed) barrier.open(1);
   }
-  sync_cluster();
+  __syncwarp();
+  arrive_in_cluster();
+  await_cluster();
   await_earlier_kernels();
   admit_next_kernel();
 
@@ -264,7 +279,9 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
     grow_registers_to<240>();
     multiply<T, kAdds>(job, shared);
   }
-  sync_cluster();  // the other block may still arrive at this one's barriers
+  // The other block may still arrive at this one's barriers.
+  arrive_in_cluster();
+  await_cluster();
 }
 
 __global__ void clear_kernel(unsigned* counter) {

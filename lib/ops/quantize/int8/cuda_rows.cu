@@ -29,18 +29,18 @@ struct RowsJob {
   int runs;  // of each part
   int team_warps;
   int tiles;
+  int rows_ahead;  // that are brought into the L2 cache
 };
 
 template <class Reader>
 using HeldRuns = std::array<std::array<Packet, Reader::kParts>, kWarpRuns<Reader>>;
 
-// The lane's columns in its warp's runs are `column`, and each `step` further on.
+// `column` is the lane's, in the first of its warp's adjacent runs.
 template <class Reader>
 __device__ __forceinline__ HeldRuns<Reader> read_runs(const RowsJob<Reader>& job, int64_t row,
-                                                      int column, int step) {
+                                                      int column) {
   const Reader& reader = job.reader;
-  std::array<typename Reader::Loaded, kWarpRuns<Reader>> loaded;
-  unrolled<kWarpRuns<Reader>>([&](int i) { loaded[i] = reader.load(row, column + i * step); });
+  const auto loaded = reader.template load<kWarpRuns<Reader>, 0, kRotatedRun>(row, column);
   HeldRuns<Reader> runs;
   unrolled<kWarpRuns<Reader>>([&](int i) {
     const auto results = reader.results(loaded[i]);
@@ -49,7 +49,7 @@ __device__ __forceinline__ HeldRuns<Reader> read_runs(const RowsJob<Reader>& job
   if (!job.column_factor) return runs;
   unrolled<kWarpRuns<Reader>>([&](int i) {
     // Zeros beyond the row may take any column's factor.
-    const int within = min(column + i * step, (reader.width() - 1) / kHeld * kHeld);
+    const int within = min(column + i * kRotatedRun, (reader.width() - 1) / kHeld * kHeld);
     unrolled<Reader::kParts>([&](int part) {
       Held factors = reader.factors(job.column_factor, part * reader.width() + within);
       if (job.divides) unrolled<kHeld>([&](int j) { factors[j] = fast_reciprocal(factors[j]); });
@@ -69,25 +69,32 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   const int warp = threadIdx.y * job.team_warps + threadIdx.x / kWarp;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool is_row = row < job.reader.source.rows;
-  const int step = job.team_warps * kRotatedRun;
+  constexpr int kWarpColumns = kWarpRuns<Reader> * kRotatedRun;
   const int padded_width = job.runs * kRotatedRun;
   const cuda::Rotator rotate;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
+
+  if (job.rows_ahead > 0) {
+    constexpr int kLine = Reader::kLineColumns;
+    for (int column = threadIdx.x * kLine; column < padded_width; column += blockDim.x * kLine)
+      job.reader.prefetch(row + job.rows_ahead, column);
+  }
 
   float amax = 0;
   float reciprocal = 0;
   // Out through the tiles for the scale, and back for the values. The last is still at hand.
 #pragma unroll 1
   for (int turn = 1 - job.tiles; turn < job.tiles; ++turn) {
-    const int column = (job.tiles - 1 - abs(turn)) * kWarpRuns<Reader> * step +
-                       threadIdx.x / kWarp * kRotatedRun + cuda::place_in_run() * kHeld;
-    const HeldRuns<Reader> runs = read_runs(job, row, column, step);
+    const int tile = job.tiles - 1 - abs(turn);
+    const int first = (tile * job.team_warps + threadIdx.x / kWarp) * kWarpColumns;
+    const int column = first + cuda::place_in_run() * kHeld;
+    const HeldRuns<Reader> runs = read_runs(job, is_row ? row : 0, column);
     const auto for_each_run = [&](const auto& body) {
       unrolled<kWarpRuns<Reader>>([&](int i) {
-        if (column + i * step >= padded_width) return;
+        if (first + i * kRotatedRun >= padded_width) return;
         unrolled<Reader::kParts>([&](int part) {
-          body(rotate(runs[i][part]), part * padded_width + column + i * step);
+          body(rotate(runs[i][part]), part * padded_width + column + i * kRotatedRun);
         });
       });
     };
@@ -108,7 +115,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
     if (turn < 0) continue;
     int8_t* const q = job.out.q.template pointer<int8_t>(row);
     for_each_run(
-        [&](const Held& v, int first) { cuda::store_quantized(q + first, v, reciprocal); });
+        [&](const Held& v, int at) { *reinterpret_cast<uint2*>(q + at) = cuda::quantized(v, reciprocal); });
   }
 }
 
@@ -151,7 +158,7 @@ void quantize(CudaCall call, const QuantizeRows<Formula>& op) {
         call, rows_kernel<Reader>,
         {static_cast<unsigned>(ceil_div(op.source.rows, teams)),
          {static_cast<unsigned>(team_warps * kWarp), teams}},
-        RowsJob<Reader>{reader, op.out, op.column_factor, op.divides, runs, team_warps, tiles});
+        RowsJob<Reader>{reader, op.out, op.column_factor, op.divides, runs, team_warps, tiles, static_cast<int>((getenv("SF_RAHEAD") ? atoi(getenv("SF_RAHEAD")) : 0) * 500000LL / (reader.width() * Formula::kInputs))});
   });
 }
 

@@ -2,6 +2,7 @@
 // in BF16. Loading is apart from the arithmetic, so that a thread can have many loads in flight.
 #pragma once
 
+#include "cuda/async_copy.cuh"
 #include "ops/quantize/int8/rotate.cuh"
 
 namespace stepfuse::cuda {
@@ -12,6 +13,7 @@ struct PacketReader {
   static constexpr int kParts = Formula::kParts;
   static constexpr int kResults = Formula::kResults;
   static constexpr int kPackets = kHeld / kLanes<T>;
+  static constexpr int kLineColumns = 128 / sizeof(T);
 
   struct Loaded {
     Packet packets[Formula::kInputs][kPackets];
@@ -22,16 +24,30 @@ struct PacketReader {
 
   __host__ __device__ int width() const { return source.part_width; }
 
-  // Zeros, for a place outside the source.
-  __device__ __forceinline__ Loaded load(int64_t row, int column) const {
-    Loaded loaded{};
-    if (row >= source.rows || column >= width()) return loaded;
-    unrolled<Formula::kInputs>([&](int input) {
-      const T* from = source.inputs[input].template pointer<T>(row) + column;
-      unrolled<kPackets>([&](int i) { loaded.packets[input][i] = load_packet(from, i); });
+  // From kCount places, each kDown rows and kAcross columns after the last. Zeros lie outside.
+  template <int kCount, int kDown, int kAcross>
+  __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
+    const int rows_left = static_cast<int>(source.rows) - row;
+    const int columns_left = width() - column;
+    std::array<Loaded, kCount> loaded{};
+    unrolled<kCount>([&](int i) {
+      if (i * kDown >= rows_left || i * kAcross >= columns_left) return;
+      unrolled<Formula::kInputs>([&](int input) {
+        const T* from = pointer(input, row, column) + i * kAcross +
+                        int64_t{i * kDown} * static_cast<int>(source.inputs[input].stride);
+        unrolled<kPackets>([&](int j) { loaded[i].packets[input][j] = load_packet(from, j); });
+      });
+      if (has_row_factor())
+        loaded[i].row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
     });
-    if (has_row_factor()) loaded.row_factor = source.row_factor.template at<float>(row);
     return loaded;
+  }
+
+  // Starts bringing the inputs' lines at this place into the L2 cache.
+  __device__ __forceinline__ void prefetch(int64_t row, int column) const {
+    if (row >= source.rows || column >= width()) return;
+    constexpr int kStreamed = std::is_same_v<Formula, Gain> ? 1 : Formula::kInputs;
+    unrolled<kStreamed>([&](int input) { prefetch_line(pointer(input, row, column)); });
   }
 
   __device__ __forceinline__ std::array<Packet, kResults> results(const Loaded& loaded) const {
@@ -62,6 +78,11 @@ struct PacketReader {
   }
 
  private:
+  __device__ __forceinline__ const T* pointer(int input, int row, int column) const {
+    const Rows& rows = source.inputs[input];
+    return static_cast<const T*>(rows.data) + int64_t{row} * static_cast<int>(rows.stride) + column;
+  }
+
   // SwiGLU's kernels have no registers to spare for a factor that they never have.
   __device__ __forceinline__ bool has_row_factor() const {
     return std::is_same_v<Formula, Gain> ||
@@ -84,17 +105,21 @@ template <class Formula>
 struct ElementReader {
   static constexpr int kParts = 1;
   static constexpr int kResults = 1;
+  static constexpr int kLineColumns = 64;
   using Loaded = Packet;
 
   Int8Source<Formula> source;
 
   __host__ __device__ int width() const { return source.width(); }
 
-  __device__ __noinline__ Loaded load(int64_t row, int column) const {
-    return pack<BF16>(generate<kHeld>([&](int i) {
-      return row < source.rows && column + i < width() ? element(row, column + i) : 0;
-    }));
+  template <int kCount, int kDown, int kAcross>
+  __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
+    std::array<Loaded, kCount> loaded;
+    unrolled<kCount>([&](int i) { loaded[i] = eight(int64_t{row} + i * kDown, column + i * kAcross); });
+    return loaded;
   }
+
+  __device__ void prefetch(int64_t /*row*/, int /*column*/) const {}
 
   __device__ std::array<Packet, 1> results(const Loaded& loaded) const { return {loaded}; }
 
@@ -103,6 +128,12 @@ struct ElementReader {
   }
 
  private:
+  __device__ __noinline__ Packet eight(int64_t row, int column) const {
+    return pack<BF16>(generate<kHeld>([&](int i) {
+      return row < source.rows && column + i < width() ? element(row, column + i) : 0;
+    }));
+  }
+
   __device__ __noinline__ float element(int64_t row, int column) const {
     const int part = Formula::kParts > 1 && column >= source.part_width ? 1 : 0;
     const auto values =
@@ -117,7 +148,7 @@ struct ElementReader {
 template <class Formula, class Body>
 void dispatch_reader(const Int8Source<Formula>& source, bool allows_packets, const Body& body) {
   const DType dtype = source.inputs[0].dtype;
-  const bool in_packets = allows_packets && source.part_width % kHeld == 0 &&
+  const bool in_packets = allows_packets && source.part_width % kHeld == 0 && source.row_factor.stride == 1 &&
                           std::ranges::all_of(source.inputs, [&](const Rows& input) {
                             return input.dtype == dtype && is_aligned(input);
                           });

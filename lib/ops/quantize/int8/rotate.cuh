@@ -31,7 +31,11 @@ class Rotator {
       const int differing = row ^ column;
       return ((differing & 9) == 9) == ((differing & 6) == 6) ? 0.25F : -0.25F;
     });
-    hadamard_ = pack<BF16>(entries);
+    // Two of the words are equal. If the compiler could see that, it would keep three registers,
+    // and copy them into four adjacent ones for every product.
+    const auto opaque = [&](uint32_t word) { return __shfl_sync(kWholeWarp, word, lane); };
+    const Packet words = pack<BF16>(entries);
+    hadamard_ = {words.x, words.y, words.z, opaque(words.w)};
   }
 
   // The whole warp must call.
@@ -71,7 +75,7 @@ __device__ __forceinline__ unsigned warp_maximum(float magnitude) {
   return __reduce_max_sync(kWholeWarp, __float_as_uint(magnitude));
 }
 
-__device__ __forceinline__ void store_quantized(int8_t* to, const Held& values, float reciprocal) {
+__device__ __forceinline__ uint2 quantized(const Held& values, float reciprocal) {
   const auto four_from = [&](int first) {
     const auto bits = [&](int i) {
       return __float_as_uint(fmaf(values[first + i], reciprocal, kRoundingShift));
@@ -79,7 +83,7 @@ __device__ __forceinline__ void store_quantized(int8_t* to, const Held& values, 
     return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40),
                        0x5410);
   };
-  *reinterpret_cast<uint2*>(to) = {four_from(0), four_from(4)};
+  return {four_from(0), four_from(4)};
 }
 
 }  // namespace stepfuse::cuda

@@ -7,14 +7,13 @@
 #include <cstdlib>
 
 #include "cuda/device.h"
-#include "cuda/row_plan.h"
 #include "ops/quantize/rotation.h"
 
 namespace stepfuse::cuda {
 
 struct StripPlan {
   static constexpr int kMaxColumns = 64;
-  static constexpr int kLeastColumns = 16;  // a sector of memory in each row
+  static constexpr int kStaticSharedBytes = 14 << 10;
 
   int columns = kMaxColumns;
   int block_runs = 1;
@@ -28,10 +27,10 @@ struct StripPlan {
 
 inline StripPlan plan_strips(const DeviceLimits& limits, int64_t rows, int results) {
   const int64_t runs = ceil_div(rows, kRotatedRun);
-  const size_t most_bytes = limits.max_shared_bytes - kRowStaticSharedBytes;
+  const size_t most_bytes = limits.max_shared_bytes - StripPlan::kStaticSharedBytes;
   const int cluster =
       std::min(limits.max_cluster_blocks, getenv("SF_CLUSTER") ? atoi(getenv("SF_CLUSTER")) : 16);
-  const size_t first_bytes = getenv("SF_KB") ? atoi(getenv("SF_KB")) * 1024 : most_bytes / 2 - 2048;
+  const size_t first_bytes = getenv("SF_KB") ? atoi(getenv("SF_KB")) * 1024 : size_t{100} << 10;
   StripPlan plan{.results = results};
   // Wide strips read memory well, and a second block hides the first one's wait for its scales.
   for (const size_t bytes : {first_bytes, most_bytes}) {
@@ -39,7 +38,7 @@ inline StripPlan plan_strips(const DeviceLimits& limits, int64_t rows, int resul
     plan.block_runs = static_cast<int>(ceil_div(runs, cluster));
     plan.blocks = ceil_div(runs, plan.block_runs);
     plan.on_chip = true;
-    for (plan.columns = StripPlan::kMaxColumns; plan.columns >= (bytes == most_bytes ? 16 : 32);
+    for (plan.columns = StripPlan::kMaxColumns; plan.columns >= 32;
          plan.columns /= 2) {
       if (plan.shared_bytes() <= bytes) return plan;
     }
