@@ -1,22 +1,19 @@
-// Quantising columns. A block transposes its rows of a strip as it reads them into shared memory.
-// Its warps then rotate each column twice: to find the scale, and to quantise.
+// Quantising columns. A block reads its rows of a strip into shared memory, and its warps rotate
+// each column twice: to find the scale, and to quantise. Meanwhile its next rows are on their way.
 #include "cuda/barrier.cuh"
 #include "cuda/lift_limits.cuh"
-#include "ops/quantize/int8/readers.cuh"
-#include "ops/quantize/int8/strip_plan.h"
+#include "ops/quantize/int8/strip.cuh"
 
 namespace stepfuse {
 namespace {
 
+using cuda::Held;
 using cuda::kHeld;
+using cuda::kQuad;
 using cuda::kWarp;
 using cuda::Packet;
 using cuda::StripPlan;
 using cuda::unrolled;
-
-constexpr int kThreads = 256;
-constexpr int kQuad = 4;  // the columns that a warp takes at once, whose maxima are a packet
-constexpr int kRunPackets = kRotatedRun / kHeld;
 
 enum class Pass : uint8_t { kWhole, kMeasure, kQuantize };
 
@@ -30,243 +27,188 @@ template <class Reader>
 struct ColumnsJob {
   Reader reader;
   std::array<ColumnsOut, Reader::kResults> out;
+  ColumnScratch scratch;
   StripPlan plan;
-  Pass pass;
-  unsigned* maxima;  // in memory, between two passes
-  int ahead;
+  Pass pass = Pass::kWhole;
 };
 
-// A block's part of a strip, as lines: the strip's columns of each result in turn.
-template <class Reader, int kColumns>
-class Strip {
- public:
-  __device__ Strip(const ColumnsJob<Reader>& job, Packet* memory)
-      : lines((Reader::kResults > 1 ? job.plan.results : 1) * kColumns), memory_(memory) {
-    const unsigned blocks = job.plan.blocks;
-    rank = blockIdx.x % blocks;
-    left = blockIdx.x / blocks * kColumns;
-    top = rank * job.plan.block_runs * kRotatedRun;
-    runs = min(job.plan.block_runs, (static_cast<int>(job.reader.source.rows) - top - 1) / kRotatedRun + 1);
-  }
-
-  int lines;
-  int rank;
-  int top;
-  int left;
-  int runs;
-
-  // Starts bringing these rows of a later strip into the L2 cache.
-  __device__ __forceinline__ void prefetch(const Reader& reader, int column) const {
-    if (column % Reader::kLineColumns != 0) return;
-    for (int run = 0; run < runs; ++run)
-      reader.prefetch(int64_t{top} + run * kRotatedRun + threadIdx.x, column);
-  }
-
-  // A thread takes 8 columns of as many rows as its registers allow.
-  __device__ __forceinline__ void read(const Reader& reader) {
-    constexpr int kAcross = kColumns / kHeld;
-    constexpr int kLoadedPackets = sizeof(typename Reader::Loaded) / sizeof(Packet);
-    constexpr int kRows = kLoadedPackets == 1 ? 8 : kLoadedPackets == 2 ? 4 : 2;
-    using Piece = std::array<uint32_t, kRows / 2>;
-    using Word = std::conditional_t<kRows == 8, uint4, std::conditional_t<kRows == 4, uint2, uint32_t>>;
-    const int first_line = threadIdx.x % kAcross * kHeld;
-#pragma unroll 1
-    for (int row = threadIdx.x / kAcross * kRows; row < runs * kRotatedRun;
-         row += kThreads / kAcross * kRows) {
-      const auto loaded = reader.template load<kRows, 1, 0>(top + row, left + first_line);
-      std::array<std::array<Packet, Reader::kResults>, kRows> values;
-      unrolled<kRows>([&](int i) { values[i] = reader.results(loaded[i]); });
-      Word* const to = reinterpret_cast<Word*>(at(row / kRotatedRun, first_line, row % kRotatedRun / kHeld)) +
-                       row % kHeld / kRows;
-      unrolled<Reader::kResults>([&](int result) {
-        if (result >= Reader::kParts && result * kColumns >= lines) return;
-        unrolled<kHeld>([&](int column) {
-          const auto word = [&](int i) {
-            return bit_cast<std::array<uint32_t, 4>>(values[i][result])[column / 2];
-          };
-          Piece piece;
-          unrolled<kRows / 2>([&](int i) {
-            piece[i] = __byte_perm(word(2 * i), word(2 * i + 1), column % 2 == 0 ? 0x5410 : 0x7632);
-          });
-          to[(result * kColumns + column) * kRotatedRun / kRows] = bit_cast<Word>(piece);
-        });
-      });
-    }
-  }
-
-  // Calls body(line) for the first line of each of this warp's quads.
-  template <class Body>
-  __device__ __forceinline__ void for_each_quad(const Body& body) const {
-#pragma unroll 1
-    for (int line = threadIdx.x / kWarp * kQuad; line < lines; line += kThreads / kWarp * kQuad)
-      body(line);
-  }
-
-  // Calls body(run, i, values) with the lane's rotated values in each run of the quad's i-th line.
-  template <class Body>
-  __device__ __forceinline__ void rotate_quad(const cuda::Rotator& rotate, int line,
-                                              const Body& body) const {
-    const Packet* from = at(0, line, cuda::place_in_run());
-#pragma unroll 1
-    for (int run = 0; run < runs; ++run, from += lines * kRunPackets) {
-      std::array<Packet, kQuad> packets;
-      unrolled<kQuad>([&](int i) { packets[i] = from[i * kRunPackets]; });
-      std::array<cuda::Held, kQuad> values;
-      unrolled<kQuad>([&](int i) { values[i] = rotate(packets[i]); });
-      unrolled<kQuad>([&](int i) { body(run, i, values[i]); });
-    }
-  }
-
- private:
-  // Swizzled, so that the threads along a row write to different banks.
-  __device__ __forceinline__ Packet* at(int run, int line, int packet) const {
-    const int swizzle = line / kHeld * (64 / kColumns) % 8;
-    return memory_ + (run * lines + line) * kRunPackets + (packet ^ swizzle);
-  }
-
-  Packet* memory_;
-};
-
-// Every block's largest magnitude in each line. A block stores its own into all the inboxes.
+// The largest magnitudes that each block of a cluster has found, for one strip. A block is never
+// more than a strip ahead of another, so two of these are enough.
 template <int kLines>
-struct Maxima {
-  Packet inbox[cuda::kMaxClusterBlocks][kLines / kQuad];
+struct Inbox {
+  Packet maxima[cuda::kMaxClusterBlocks][kLines / kQuad];
   cuda::Barrier arrived;
 
-  __device__ __forceinline__ unsigned of_line(int line, int blocks) {
-    if (blocks > 1) arrived.await(0);
+  // The whole warp calls both of these, for a quad.
+  __device__ __forceinline__ void send(int line, Packet own, int rank, int blocks) {
+    const int lane = threadIdx.x % kWarp;
+    if (blocks == 1 && lane == 0) maxima[0][line / kQuad] = own;
+    if (blocks > 1 && lane < blocks) arrived.deliver(lane, &maxima[rank][line / kQuad], own);
+    __syncwarp();
+  }
+
+  // Gives lane l the maximum of line + l % kQuad.
+  __device__ __forceinline__ unsigned receive(int line, int blocks) const {
+    const int lane = threadIdx.x % kWarp;
     unsigned amax = 0;
-    for (int block = 0; block < blocks; ++block)
-      amax = max(amax, reinterpret_cast<const unsigned*>(inbox[block])[line]);
+    unrolled<cuda::kMaxClusterBlocks * kQuad / kWarp>([&](int i) {
+      const int block = min((i * kWarp + lane) / kQuad, blocks - 1);
+      amax = max(amax, reinterpret_cast<const unsigned*>(maxima[block])[line + lane % kQuad]);
+    });
+    for (int distance = kQuad; distance < kWarp; distance *= 2)
+      amax = max(amax, __shfl_xor_sync(cuda::kWholeWarp, amax, distance));
     return amax;
   }
 };
 
-template <class Reader, int kColumns>
-__global__ void __launch_bounds__(kThreads, 4)
-    columns_kernel(const __grid_constant__ ColumnsJob<Reader> job) {
-  extern __shared__ Packet memory[];
-  __shared__ Maxima<Reader::kResults * kColumns> maxima;
-  __shared__ __align__(sizeof(Packet)) float reciprocals[Reader::kResults * kColumns];
+template <class Reader>
+__device__ __noinline__ void store_scale(const ColumnsJob<Reader>& job, int result, int column, float scale) {
+  const ColumnsOut& out = job.out[result];
   const int width = job.reader.width();
+  out.operand.scale.set(column, scale);
+  if (!out.balance) return;
+  const float balance = balance_for(scale);
+  out.balance.at<float>(column) = balance;
+  const cuda::SplitVector reciprocals(job.scratch.reciprocals, job.reader.source.width());
+  int index = result * width + column;
+  reciprocals.set(index, 1 / balance);
+  // A row's last packet may reach beyond the last column.
+  while (column == width - 1 && ++index % kHeld != 0) reciprocals.set(index, 1);
+}
+
+// x is the block's rank in its strips, and y the first of those strips.
+template <class Reader, int kColumns>
+__global__ void __launch_bounds__(StripPlan::kThreads, 3)
+    columns_kernel(const __grid_constant__ ColumnsJob<Reader> job) {
+  using Strip = cuda::Strip<Reader, kColumns>;
+  extern __shared__ Packet memory[];
+  __shared__ Inbox<Reader::kResults * kColumns> inboxes[2];
+  const Reader& reader = job.reader;
+  const int width = reader.width();
   const int lane = threadIdx.x % kWarp;
-  const int sharers = job.pass == Pass::kWhole ? job.plan.blocks : 1;
-  Strip<Reader, kColumns> strip(job, memory);
+  const int sharers = job.pass == Pass::kWhole ? gridDim.x : 1;
+  Strip strip(reader, job.plan, blockIdx.x, memory);
   if (sharers > 1) {
-    if (threadIdx.x == 0) {
-      maxima.arrived.open(1);
-      maxima.arrived.arrive_expecting(sharers * strip.lines * sizeof(unsigned));
-    }
+    if (threadIdx.x < 2) inboxes[threadIdx.x].arrived.open(1);
+    __syncwarp();
     cuda::arrive_in_cluster();
   }
   const cuda::Rotator rotate;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
-  if (job.ahead > 0) strip.prefetch(job.reader, strip.left + job.ahead);
-  strip.read(job.reader);
-  __syncthreads();
+  typename Strip::Round round = strip.request(reader, 0, blockIdx.y * kColumns);
   if (sharers > 1) cuda::await_cluster();
 
-  if (job.pass != Pass::kQuantize) {
-    strip.for_each_quad([&](int line) {
-      cuda::Floats<kQuad> largest{};
-      strip.rotate_quad(rotate, line, [&](int /*run*/, int i, const cuda::Held& values) {
-        largest[i] = cuda::largest_magnitude(values, largest[i]);
-      });
-      const Packet own{cuda::warp_maximum(largest[0]), cuda::warp_maximum(largest[1]),
-                       cuda::warp_maximum(largest[2]), cuda::warp_maximum(largest[3])};
-      if (lane >= sharers) return;
-      if (sharers > 1) return maxima.arrived.deliver(lane, &maxima.inbox[strip.rank][line / kQuad], own);
-      maxima.inbox[0][line / kQuad] = own;
-    });
-  }
-  if (sharers == 1) __syncthreads();
-
-  if (threadIdx.x < strip.lines) {
-    const int result = Reader::kResults > 1 ? threadIdx.x / kColumns : 0;
-    const int column = min(strip.left + threadIdx.x % kColumns, width - 1);
-    const bool exists = strip.left + threadIdx.x % kColumns < width;
-    unsigned* const in_memory = job.maxima + int64_t{result} * width + column;
-    const unsigned amax = job.pass == Pass::kQuantize ? *in_memory : maxima.of_line(threadIdx.x, sharers);
-    const float scale = int8_scale(__uint_as_float(amax));
-    reciprocals[threadIdx.x] = __frcp_rn(scale);
-    if (job.pass == Pass::kMeasure) {
-      atomicMax(in_memory, amax);
-    } else if (exists && strip.rank == 0) {
-      job.out[result].operand.scale.set(column, scale);
-      job.out[result].balance.set(column, balance_for(scale));
+  const int step = gridDim.y * kColumns;
+#pragma unroll 1
+  for (int left = blockIdx.y * kColumns, turn = 0; left < width; left += step, ++turn) {
+    auto& inbox = inboxes[turn % 2];
+    if (sharers > 1 && threadIdx.x == 0)
+      inbox.arrived.arrive_expecting(sharers * strip.lines * sizeof(unsigned));
+#pragma unroll 1
+    for (int row = 0, rows = strip.runs * kRotatedRun; row < rows; row += Strip::kRoundRows) {
+      strip.put(reader, row, round);
+      const bool is_last = row + Strip::kRoundRows >= rows;
+      round = strip.request(reader, is_last ? 0 : row + Strip::kRoundRows, is_last ? left + step : left);
     }
-  }
-  if (job.pass == Pass::kMeasure) return;
-  __syncthreads();
+    __syncthreads();
 
-  strip.for_each_quad([&](int line) {
-    const Rows& q = job.out[Reader::kResults > 1 ? line / kColumns : 0].operand.q;
-    if (!q) return;
-    const int column = strip.left + line % kColumns;
-    const int stride = q.stride;
-    int8_t* const to = static_cast<int8_t*>(q.data) + int64_t{column} * stride + strip.top +
-                       cuda::place_in_run() * kHeld;
-    const auto factors = cuda::unpack<float>(*reinterpret_cast<const Packet*>(&reciprocals[line]));
-    strip.rotate_quad(rotate, line, [&](int run, int i, const cuda::Held& values) {
-      const uint2 bytes = cuda::quantized(values, factors[i]);
-      if (column + i < width)
-        *reinterpret_cast<uint2*>(to + int64_t{i} * stride + run * kRotatedRun) = bytes;
+    if (job.pass != Pass::kQuantize) {
+      strip.for_each_quad([&](int line) {
+        cuda::Floats<kQuad> largest{};
+        strip.rotate_quad(rotate, line, [&](int i, const Held& values) {
+          largest[i] = cuda::largest_magnitude(values, largest[i]);
+        });
+        const Packet own{cuda::warp_maximum(largest[0]), cuda::warp_maximum(largest[1]),
+                         cuda::warp_maximum(largest[2]), cuda::warp_maximum(largest[3])};
+        inbox.send(line, own, blockIdx.x, sharers);
+      });
+    }
+    if (sharers > 1) inbox.arrived.await(turn / 2 % 2);
+
+    strip.for_each_quad([&](int line) {
+      const int result = Reader::kResults > 1 ? line / kColumns : 0;
+      const int first = left + line % kColumns;
+      if (first >= width) return;
+      // The spare lines of a last quad are zeros, and are neither recorded nor stored.
+      const bool records = lane < min(kQuad, width - first);
+      unsigned* const in_memory = job.scratch.maxima + result * width + min(first + lane % kQuad, width - 1);
+      const unsigned amax = job.pass == Pass::kQuantize ? *in_memory : inbox.receive(line, sharers);
+      if (job.pass == Pass::kMeasure) {
+        if (records) atomicMax(in_memory, amax);
+        return;
+      }
+      const float scale = int8_scale(__uint_as_float(amax));
+      // The blocks take turns at this, so that none falls behind.
+      if (records && blockIdx.x == line / kQuad % gridDim.x) store_scale(job, result, first + lane, scale);
+
+      const Rows& q = job.out[result].operand.q;
+      if (!q) return;
+      const float reciprocal = fast_reciprocal(scale);
+      const auto factors = cuda::generate<kQuad>([&](int i) { return __shfl_sync(cuda::kWholeWarp, reciprocal, i); });
+      const unsigned stride = q.stride;
+      int8_t* to = static_cast<int8_t*>(q.data) + uint64_t{stride} * first + strip.top + cuda::place_in_run() * kHeld;
+      strip.rotate_quad(rotate, line, [&](int i, const Held& values) {
+        if (Reader::kHasWholePackets || first + i < width)
+          *reinterpret_cast<uint2*>(to + uint64_t{stride} * i) = cuda::quantized(values, factors[i]);
+        if (i == kQuad - 1) to += kRotatedRun;
+      });
     });
-  });
+    __syncthreads();
+  }
 }
 
 template <class Reader, int kColumns>
 void launch_columns(const CudaCall& call, ColumnsJob<Reader> job) {
   constexpr auto kKernel = columns_kernel<Reader, kColumns>;
-  cuda::lift_limits<kKernel>(call.device, StripPlan::kStaticSharedBytes);
+  cuda::lift_limits<kKernel>(call.device, 2 * sizeof(Inbox<Reader::kResults * kColumns>));
   const StripPlan& plan = job.plan;
-  const int64_t strips = ceil_div(job.reader.width(), kColumns);
-  job.ahead = round_up<int64_t>((getenv("SF_AHEAD") ? atoi(getenv("SF_AHEAD")) : 0) * 500000LL / (job.reader.source.rows * job.reader.source.inputs.size()), 64);
-  cuda::LaunchShape shape{static_cast<unsigned>(strips * plan.blocks), kThreads, plan.shared_bytes()};
-  if (plan.on_chip) {
-    shape.cluster_blocks = static_cast<int>(plan.blocks);
-    return cuda::launch(call, kKernel, shape, job);
-  }
+  cuda::LaunchShape shape{static_cast<unsigned>(plan.blocks), StripPlan::kThreads,
+                          plan.shared_bytes(), plan.on_chip ? plan.blocks : 1};
+  const int64_t resident = cuda::resident_count(call, kKernel, shape);
+  shape.grid.y = cuda::strip_groups(ceil_div(job.reader.width(), kColumns),
+                                    shape.cluster_blocks > 1 ? resident : resident / plan.blocks);
+  if (plan.on_chip) return cuda::launch(call, kKernel, shape, job);
+
   cuda::for_each_index(call, int64_t{plan.results} * job.reader.width(),
-                       [maxima = job.maxima] __device__(int64_t i) { maxima[i] = 0; });
+                       [maxima = job.scratch.maxima] __device__(int64_t i) { maxima[i] = 0; });
   job.pass = Pass::kMeasure;
   cuda::launch(call, kKernel, shape, job);
   job.pass = Pass::kQuantize;
-  if (std::ranges::none_of(job.out, [](const ColumnsOut& out) { return bool{out.operand}; })) {
-    // Only the scales are wanted, and one block of each strip writes those.
-    job.plan.blocks = 1;
-    shape.grid.x = strips;
-  }
+  // If only the scales are wanted, one block in each strip can write them.
+  if (std::ranges::none_of(job.out, [](const ColumnsOut& out) { return bool{out.operand}; })) shape.grid.x = 1;
   cuda::launch(call, kKernel, shape, job);
+}
+
+// Returns whether it has also made the last result.
+template <class Formula, class Reader>
+bool quantize_with(CudaCall call, const QuantizeColumns<Formula>& op, const Reader& reader) {
+  const bool makes_last = Reader::kResults > Reader::kParts && op.last_result;
+  const int results = makes_last ? Reader::kResults : Reader::kParts;
+  ColumnsJob<Reader> job{reader, {}, ColumnScratch::take(call.workspace, op.source),
+                         cuda::plan_strips(call.device.limits(), op.source.rows, results)};
+  for (int part = 0; part < Reader::kParts; ++part) {
+    const int64_t first = int64_t{part} * reader.width();
+    job.out[part] = {{op.out.q.from(first), op.out.scale.from(first)}, op.balance.from(first)};
+  }
+  if (makes_last) job.out.back() = {op.last_result};
+  if (job.plan.columns == 64) {
+    launch_columns<Reader, 64>(call, job);
+  } else {
+    launch_columns<Reader, 32>(call, job);
+  }
+  return makes_last;
 }
 
 }  // namespace
 
 template <class Formula>
 void quantize(CudaCall call, const QuantizeColumns<Formula>& op) {
-  bool is_last_left = false;
-  cuda::dispatch_reader(
-      op.source, /*allows_packets=*/true, [&]<class Reader>(const Reader& reader) {
-        constexpr bool kHasLast = Reader::kResults > Reader::kParts;
-        const int results = kHasLast && op.last_result ? Reader::kResults : Reader::kParts;
-        Workspace workspace = call.workspace;
-        ColumnsJob<Reader> job{reader,
-                               {},
-                               cuda::plan_strips(call.device.limits(), op.source.rows, results),
-                               Pass::kWhole,
-                               op.take_maxima(workspace)};
-        for (int part = 0; part < Reader::kParts; ++part) {
-          const int64_t first = int64_t{part} * reader.width();
-          job.out[part] = {{op.out.q.from(first), op.out.scale.from(first)},
-                           op.balance.from(first)};
-        }
-        if (kHasLast) job.out.back() = {op.last_result};
-        if (job.plan.columns == 64) { launch_columns<Reader, 64>(call, job); } else { launch_columns<Reader, 32>(call, job); }
-        is_last_left = op.last_result && !kHasLast;
-      });
+  [[maybe_unused]] bool made_last = false;
+  cuda::dispatch_reader(op.source, /*allows_packets=*/true,
+                        [&](const auto& reader) { made_last = quantize_with(call, op, reader); });
   if constexpr (Formula::kResults > Formula::kParts) {
-    if (is_last_left) quantize(call, last_result_of(op));
+    if (op.last_result && !made_last) quantize(call, last_result_of(op));
   }
 }
 

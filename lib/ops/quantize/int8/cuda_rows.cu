@@ -1,7 +1,5 @@
 // A team of warps holds a row in its registers while it finds the scale. A row too wide for that is
 // read twice, a tile at a time.
-#include <cstdlib>
-
 #include "ops/quantize/int8/readers.cuh"
 
 namespace stepfuse {
@@ -16,106 +14,107 @@ using cuda::unrolled;
 constexpr int kMaxWarps = 32;
 constexpr int kLeastWarps = 4;
 
-// As many runs as let a thread keep within 64 registers.
-template <class Reader>
-constexpr int kWarpRuns = sizeof(typename Reader::Loaded) < 2 * sizeof(Packet) ? 8 : 4;
-
 template <class Reader>
 struct RowsJob {
   Reader reader;
   Int8Rows out;
+  // Either of these may be given.
   Values column_factor;
-  bool divides;
-  int runs;  // of each part
-  int team_warps;
+  void* reciprocals;  // a SplitVector
+  int padded_width;  // of each part
   int tiles;
-  int rows_ahead;  // that are brought into the L2 cache
 };
 
+// A warp's adjacent runs of each part.
 template <class Reader>
-using HeldRuns = std::array<std::array<Packet, Reader::kParts>, kWarpRuns<Reader>>;
+class Runs {
+ public:
+  // As many as let a thread keep within 64 registers.
+  static constexpr int kCount = Reader::kLoads == 1 ? 8 : 4;
 
-// `column` is the lane's, in the first of its warp's adjacent runs.
-template <class Reader>
-__device__ __forceinline__ HeldRuns<Reader> read_runs(const RowsJob<Reader>& job, int64_t row,
-                                                      int column) {
-  const Reader& reader = job.reader;
-  const auto loaded = reader.template load<kWarpRuns<Reader>, 0, kRotatedRun>(row, column);
-  HeldRuns<Reader> runs;
-  unrolled<kWarpRuns<Reader>>([&](int i) {
-    const auto results = reader.results(loaded[i]);
-    unrolled<Reader::kParts>([&](int part) { runs[i][part] = results[part]; });
-  });
-  if (!job.column_factor) return runs;
-  unrolled<kWarpRuns<Reader>>([&](int i) {
-    // Zeros beyond the row may take any column's factor.
-    const int within = min(column + i * kRotatedRun, (reader.width() - 1) / kHeld * kHeld);
-    unrolled<Reader::kParts>([&](int part) {
-      Held factors = reader.factors(job.column_factor, part * reader.width() + within);
-      if (job.divides) unrolled<kHeld>([&](int j) { factors[j] = fast_reciprocal(factors[j]); });
-      const Held values = cuda::unpack<BF16>(runs[i][part]);
-      runs[i][part] =
-          cuda::pack<BF16>(cuda::generate<kHeld>([&](int j) { return values[j] * factors[j]; }));
+  __device__ __forceinline__ Runs(const RowsJob<Reader>& job, int row, int tile)
+      : column_((tile * blockDim.x + threadIdx.x) / kWarp * kCount * kRotatedRun +
+                cuda::place_in_run() * kHeld) {
+    const Reader& reader = job.reader;
+    const auto loaded = reader.template load<kCount, 0, kRotatedRun>(row, column_);
+    unrolled<kCount>([&](int i) {
+      const auto results = reader.results(loaded[i]);
+      unrolled<Reader::kParts>([&](int part) { packets_[i][part] = results[part]; });
     });
-  });
-  return runs;
-}
+
+    // Zeros beyond the row may take any column's factor.
+    const int last = (reader.width() - 1) / kHeld;
+    const auto for_each_packet = [&](const auto& body) {
+      for_each([&](int i, int part) {
+        const int index = min(column_ / kHeld + i * kWarp, last);
+        packets_[i][part] = body(packets_[i][part], part * (last + 1) + index);
+      });
+    };
+    if (job.reciprocals != nullptr) {
+      const cuda::SplitVector reciprocals(job.reciprocals, reader.source.width());
+      for_each_packet([&](Packet packet, int index) { return reciprocals.packet(index).times(packet); });
+    } else if (std::is_same_v<decltype(reader.source.formula), Unchanged> && job.column_factor) {
+      for_each_packet([&](Packet packet, int index) {
+        const Held factors = reader.factors(job.column_factor, index * kHeld);
+        const Held values = cuda::unpack<BF16>(packet);
+        return cuda::pack<BF16>(cuda::generate<kHeld>([&](int j) { return values[j] * factors[j]; }));
+      });
+    }
+  }
+
+  __device__ __forceinline__ float largest_magnitude(const cuda::Rotator& rotate, float so_far) const {
+    for_each([&](int i, int part) { so_far = cuda::largest_magnitude(rotate(packets_[i][part]), so_far); });
+    return so_far;
+  }
+
+  __device__ __forceinline__ void store(const cuda::Rotator& rotate, float reciprocal, int8_t* q,
+                                        int padded_width) const {
+    for_each([&](int i, int part) {
+      const uint2 bytes = cuda::quantized(rotate(packets_[i][part]), reciprocal);
+      if (i * kRotatedRun < padded_width - column_)
+        *reinterpret_cast<uint2*>(q + (part * padded_width + column_) + i * kRotatedRun) = bytes;
+    });
+  }
+
+ private:
+  template <class Body>
+  __device__ __forceinline__ static void for_each(const Body& body) {
+    unrolled<kCount>([&](int i) { unrolled<Reader::kParts>([&](int part) { body(i, part); }); });
+  }
+
+  int column_;  // the lane's, in the first run
+  Packet packets_[kCount][Reader::kParts];
+};
 
 template <class Reader>
 __global__ void __launch_bounds__(kMaxWarps* kWarp)
     rows_kernel(const __grid_constant__ RowsJob<Reader> job) {
-  __shared__ unsigned maxima[kMaxWarps];
+  __shared__ unsigned maxima[kLeastWarps][kMaxWarps];
   const int lane = threadIdx.x % kWarp;
-  const int warp = threadIdx.y * job.team_warps + threadIdx.x / kWarp;
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const bool is_row = row < job.reader.source.rows;
-  constexpr int kWarpColumns = kWarpRuns<Reader> * kRotatedRun;
-  const int padded_width = job.runs * kRotatedRun;
+  // Spare teams repeat the last row.
+  const int row = min(blockIdx.x * blockDim.y + threadIdx.y, static_cast<unsigned>(job.reader.source.rows) - 1);
   const cuda::Rotator rotate;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
-
-  if (job.rows_ahead > 0) {
-    constexpr int kLine = Reader::kLineColumns;
-    for (int column = threadIdx.x * kLine; column < padded_width; column += blockDim.x * kLine)
-      job.reader.prefetch(row + job.rows_ahead, column);
-  }
 
   float amax = 0;
   float reciprocal = 0;
   // Out through the tiles for the scale, and back for the values. The last is still at hand.
 #pragma unroll 1
   for (int turn = 1 - job.tiles; turn < job.tiles; ++turn) {
-    const int tile = job.tiles - 1 - abs(turn);
-    const int first = (tile * job.team_warps + threadIdx.x / kWarp) * kWarpColumns;
-    const int column = first + cuda::place_in_run() * kHeld;
-    const HeldRuns<Reader> runs = read_runs(job, is_row ? row : 0, column);
-    const auto for_each_run = [&](const auto& body) {
-      unrolled<kWarpRuns<Reader>>([&](int i) {
-        if (first + i * kRotatedRun >= padded_width) return;
-        unrolled<Reader::kParts>([&](int part) {
-          body(rotate(runs[i][part]), part * padded_width + column + i * kRotatedRun);
-        });
-      });
-    };
-
-    if (turn <= 0)
-      for_each_run([&](const Held& v, int) { amax = cuda::largest_magnitude(v, amax); });
+    const Runs<Reader> runs(job, row, job.tiles - 1 - abs(turn));
+    if (turn <= 0) amax = runs.largest_magnitude(rotate, amax);
+    if (turn < 0) continue;
     if (turn == 0) {
       const unsigned own = cuda::warp_maximum(amax);
-      if (lane == 0) maxima[warp] = own;
+      if (lane == 0) maxima[threadIdx.y][threadIdx.x / kWarp] = own;
       __syncthreads();
-      const unsigned theirs =
-          lane < job.team_warps ? maxima[threadIdx.y * job.team_warps + lane] : 0;
+      const unsigned theirs = lane < blockDim.x / kWarp ? maxima[threadIdx.y][lane] : 0;
       const float scale = int8_scale(__uint_as_float(__reduce_max_sync(cuda::kWholeWarp, theirs)));
-      if (!is_row) return;
       if (threadIdx.x == 0) job.out.scale.template at<float>(row) = scale;
-      reciprocal = __frcp_rn(scale);
+      reciprocal = fast_reciprocal(scale);
     }
-    if (turn < 0) continue;
-    int8_t* const q = job.out.q.template pointer<int8_t>(row);
-    for_each_run(
-        [&](const Held& v, int at) { *reinterpret_cast<uint2*>(q + at) = cuda::quantized(v, reciprocal); });
+    runs.store(rotate, reciprocal, job.out.q.template pointer<int8_t>(row), job.padded_width);
   }
 }
 
@@ -147,18 +146,20 @@ __global__ void __launch_bounds__(kNormWarps* kWarp)
 template <class Formula>
 void quantize(CudaCall call, const QuantizeRows<Formula>& op) {
   const bool runs_keep_to_parts = Formula::kParts == 1 || op.source.part_width % kRotatedRun == 0;
-  const bool allows_packets = runs_keep_to_parts && cuda::is_aligned(op.column_factor);
+  const Values column_factor = op.divides ? Values{} : op.column_factor;
+  void* const reciprocals = op.divides && op.column_factor
+                                ? ColumnScratch::take(call.workspace, op.source).reciprocals
+                                : nullptr;
+  const bool allows_packets = runs_keep_to_parts && cuda::is_aligned(column_factor);
   cuda::dispatch_reader(op.source, allows_packets, [&]<class Reader>(const Reader& reader) {
     const int runs = ceil_div(reader.width(), kRotatedRun);
-    const int tiles = ceil_div(runs, kMaxWarps * kWarpRuns<Reader>);
-    const int team_warps = ceil_div(runs, tiles * kWarpRuns<Reader>);
-    const unsigned teams =
-        ceil_div(getenv("SF_WARPS") ? atoi(getenv("SF_WARPS")) : kLeastWarps, team_warps);
-    cuda::launch(
-        call, rows_kernel<Reader>,
-        {static_cast<unsigned>(ceil_div(op.source.rows, teams)),
-         {static_cast<unsigned>(team_warps * kWarp), teams}},
-        RowsJob<Reader>{reader, op.out, op.column_factor, op.divides, runs, team_warps, tiles, static_cast<int>((getenv("SF_RAHEAD") ? atoi(getenv("SF_RAHEAD")) : 0) * 500000LL / (reader.width() * Formula::kInputs))});
+    const int tiles = ceil_div(runs, kMaxWarps * Runs<Reader>::kCount);
+    const unsigned team_warps = ceil_div(runs, tiles * Runs<Reader>::kCount);
+    const unsigned teams = ceil_div<unsigned>(kLeastWarps, team_warps);
+    const RowsJob<Reader> job{reader, op.out, column_factor,
+                              reciprocals, runs * kRotatedRun, tiles};
+    cuda::launch(call, rows_kernel<Reader>,
+                 {static_cast<unsigned>(ceil_div(op.source.rows, teams)), {team_warps * kWarp, teams}}, job);
   });
 }
 

@@ -16,7 +16,7 @@ namespace stepfuse {
 constexpr int64_t padded_to_runs(int64_t size) { return round_up(size, kRotatedRun); }
 
 STEPFUSE_HOST_DEVICE float int8_scale(float amax) {
-  return std::isfinite(amax) ? std::fmax(amax, 0x1p-100F) / 127 : kNaN;
+  return std::isfinite(amax) ? std::fmax(amax, 0x1p-100F) * (1.0F / 127) : kNaN;
 }
 
 STEPFUSE_HOST_DEVICE float balance_for(float column_scale) {
@@ -46,13 +46,25 @@ struct Int8Source {
   }
 };
 
+// What a GPU keeps for each column.
+struct ColumnScratch {
+  unsigned* maxima;   // the bits of its largest magnitude, if it is too long to keep on chip
+  void* reciprocals;  // of the balance, in the form that is quickest for the rows to apply
+
+  template <class Formula>
+  static ColumnScratch take(Workspace& workspace, const Int8Source<Formula>& source) {
+    return {workspace.take<unsigned>(Formula::kResults * source.part_width),
+            workspace.take<float>(padded_to_runs(source.width()))};
+  }
+};
+
 // Quantises each row, after applying an optional F32 factor to each column.
 template <class Formula>
 struct QuantizeRows {
   Int8Source<Formula> source;
   Int8Rows out;
   Values column_factor{};
-  bool divides = false;
+  bool divides = false;  // by the balance that QuantizeColumns has just made, in this workspace
 };
 
 // Quantises each column. Every output is optional.
@@ -63,14 +75,9 @@ struct QuantizeColumns {
   Values balance{};
   Int8Rows last_result{};  // of a formula that has one beyond its parts
 
-  // On a GPU, for columns too long to keep on chip: the bits of their largest magnitudes.
-  unsigned* take_maxima(Workspace& workspace) const {
-    return workspace.take<unsigned>(Formula::kResults * source.part_width);
-  }
-
   WorkspaceSize workspace(Backend backend) const {
     Workspace counter;
-    if (backend == Backend::kCuda) take_maxima(counter);
+    if (backend == Backend::kCuda) ColumnScratch::take(counter, source);
     return WorkspaceSize::exactly(counter.used());
   }
 };

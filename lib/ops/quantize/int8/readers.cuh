@@ -2,8 +2,8 @@
 // in BF16. Loading is apart from the arithmetic, so that a thread can have many loads in flight.
 #pragma once
 
-#include "cuda/async_copy.cuh"
 #include "ops/quantize/int8/rotate.cuh"
+#include "ops/quantize/int8/split_factors.cuh"
 
 namespace stepfuse::cuda {
 
@@ -12,8 +12,9 @@ template <class Formula, class T>
 struct PacketReader {
   static constexpr int kParts = Formula::kParts;
   static constexpr int kResults = Formula::kResults;
+  static constexpr bool kHasWholePackets = true;
   static constexpr int kPackets = kHeld / kLanes<T>;
-  static constexpr int kLineColumns = 128 / sizeof(T);
+  static constexpr int kLoads = Formula::kInputs * kPackets;  // of 16 bytes, for each place
 
   struct Loaded {
     Packet packets[Formula::kInputs][kPackets];
@@ -29,31 +30,37 @@ struct PacketReader {
   __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
     const int rows_left = static_cast<int>(source.rows) - row;
     const int columns_left = width() - column;
-    std::array<Loaded, kCount> loaded{};
-    unrolled<kCount>([&](int i) {
-      if (i * kDown >= rows_left || i * kAcross >= columns_left) return;
+    const auto is_inside = [&](int i) { return i * kDown < rows_left && i * kAcross < columns_left; };
+    const auto load_one = [&](int i) {
+      Loaded one{};
       unrolled<Formula::kInputs>([&](int input) {
         const T* from = pointer(input, row, column) + i * kAcross +
                         int64_t{i * kDown} * static_cast<int>(source.inputs[input].stride);
-        unrolled<kPackets>([&](int j) { loaded[i].packets[input][j] = load_packet(from, j); });
+        unrolled<kPackets>([&](int j) { one.packets[input][j] = load_packet(from, j); });
       });
       if (has_row_factor())
-        loaded[i].row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
-    });
+        one.row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
+      return one;
+    };
+    std::array<Loaded, kCount> loaded;
+    if (is_inside(kCount - 1)) {
+      unrolled<kCount>([&](int i) { loaded[i] = load_one(i); });
+    } else {
+      unrolled<kCount>([&](int i) { loaded[i] = is_inside(i) ? load_one(i) : Loaded{}; });
+    }
     return loaded;
-  }
-
-  // Starts bringing the inputs' lines at this place into the L2 cache.
-  __device__ __forceinline__ void prefetch(int64_t row, int column) const {
-    if (row >= source.rows || column >= width()) return;
-    constexpr int kStreamed = std::is_same_v<Formula, Gain> ? 1 : Formula::kInputs;
-    unrolled<kStreamed>([&](int input) { prefetch_line(pointer(input, row, column)); });
   }
 
   __device__ __forceinline__ std::array<Packet, kResults> results(const Loaded& loaded) const {
     if constexpr (std::is_same_v<Formula, Unchanged> && std::is_same_v<T, BF16>) {
-      if (!source.row_factor) return {loaded.packets[0][0]};
+      const Packet values = loaded.packets[0][0];
+      return {source.row_factor ? SplitFactors::all(loaded.row_factor).times(values) : values};
+    } else {
+      return computed(loaded);
     }
+  }
+
+  __device__ __forceinline__ std::array<Packet, kResults> computed(const Loaded& loaded) const {
     std::array<Held, Formula::kInputs> inputs;
     unrolled<Formula::kInputs>([&](int i) { inputs[i] = widened<T>(loaded.packets[i]); });
     if (has_row_factor()) {
@@ -105,7 +112,8 @@ template <class Formula>
 struct ElementReader {
   static constexpr int kParts = 1;
   static constexpr int kResults = 1;
-  static constexpr int kLineColumns = 64;
+  static constexpr bool kHasWholePackets = false;
+  static constexpr int kLoads = 2;  // as far as registers go
   using Loaded = Packet;
 
   Int8Source<Formula> source;
@@ -118,8 +126,6 @@ struct ElementReader {
     unrolled<kCount>([&](int i) { loaded[i] = eight(int64_t{row} + i * kDown, column + i * kAcross); });
     return loaded;
   }
-
-  __device__ void prefetch(int64_t /*row*/, int /*column*/) const {}
 
   __device__ std::array<Packet, 1> results(const Loaded& loaded) const { return {loaded}; }
 

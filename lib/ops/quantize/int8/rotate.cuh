@@ -24,18 +24,14 @@ class Rotator {
  public:
   __device__ Rotator() {
     const int lane = threadIdx.x % kWarp;
-    const auto entries = generate<kHeld>([&](int i) {
-      const int row = lane / 4 + (i & 2) * 4;
-      const int column = lane % 4 * 2 + (i & 1) + (i & 4) * 2;
-      // One digit is bits 0 and 3, and the other bits 1 and 2.
-      const int differing = row ^ column;
-      return ((differing & 9) == 9) == ((differing & 6) == 6) ? 0.25F : -0.25F;
-    });
-    // Two of the words are equal. If the compiler could see that, it would keep three registers,
-    // and copy them into four adjacent ones for every product.
-    const auto opaque = [&](uint32_t word) { return __shfl_sync(kWholeWarp, word, lane); };
-    const Packet words = pack<BF16>(entries);
-    hadamard_ = {words.x, words.y, words.z, opaque(words.w)};
+    // An entry is negative where its row and column differ by 3 in just one of two digits. A
+    // lane's place in the matrix gives one digit of each, and the low bit of the row's other.
+    const uint32_t quarters = (lane / 8 ^ lane) % 4 == 3 ? 0xbe80be80 : 0x3e803e80;
+    const uint32_t flipped = quarters ^ (lane / 4 % 2 == 0 ? 0x80000000 : 0x8000);
+    // If the compiler could see that words are equal, it would keep two registers, and
+    // copy them into four adjacent ones for every product.
+    hadamard_ = {quarters, flipped, __shfl_sync(kWholeWarp, flipped, lane),
+ __shfl_sync(kWholeWarp, quarters, lane)};
   }
 
   // The whole warp must call.

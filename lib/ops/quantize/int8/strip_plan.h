@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 
 #include "cuda/device.h"
@@ -12,12 +13,12 @@
 namespace stepfuse::cuda {
 
 struct StripPlan {
-  static constexpr int kMaxColumns = 64;
-  static constexpr int kStaticSharedBytes = 14 << 10;
+  static constexpr int kThreads = 256;
+  static constexpr int kStaticSharedBytes = 25 << 10;
 
-  int columns = kMaxColumns;
+  int columns = 32;
   int block_runs = 1;
-  int64_t blocks = 1;  // down a strip
+  int blocks = 1;  // down a strip
   // If not, one launch measures the strips and another reads them again.
   bool on_chip = false;
   int results = 1;
@@ -26,24 +27,28 @@ struct StripPlan {
 };
 
 inline StripPlan plan_strips(const DeviceLimits& limits, int64_t rows, int results) {
-  const int64_t runs = ceil_div(rows, kRotatedRun);
+  const int runs = static_cast<int>(ceil_div<int64_t>(rows, kRotatedRun));
   const size_t most_bytes = limits.max_shared_bytes - StripPlan::kStaticSharedBytes;
-  const int cluster =
-      std::min(limits.max_cluster_blocks, getenv("SF_CLUSTER") ? atoi(getenv("SF_CLUSTER")) : 16);
-  const size_t first_bytes = getenv("SF_KB") ? atoi(getenv("SF_KB")) * 1024 : size_t{100} << 10;
-  StripPlan plan{.results = results};
-  // Wide strips read memory well, and a second block hides the first one's wait for its scales.
-  for (const size_t bytes : {first_bytes, most_bytes}) {
-    if (getenv("SF_TWICE") || ceil_div(runs, cluster) > 64) break;
-    plan.block_runs = static_cast<int>(ceil_div(runs, cluster));
-    plan.blocks = ceil_div(runs, plan.block_runs);
-    plan.on_chip = true;
-    for (plan.columns = StripPlan::kMaxColumns; plan.columns >= 32;
-         plan.columns /= 2) {
-      if (plan.shared_bytes() <= bytes) return plan;
-    }
-  }
-  return {.columns = results == 1 ? 64 : 32, .blocks = runs, .results = results};
+  int c[2] = {32, 8};
+  if (results > 1 || runs > 32) c[1] = 16;
+  char name[32];
+  snprintf(name, 32, "SF_P%d_%d", results, runs);
+  const char* text = getenv(name) ? getenv(name) : getenv("SF_P");
+  if (text) sscanf(text, "%d/%d", c, c + 1);
+  StripPlan plan{.columns = c[0], .results = results};
+  plan.block_runs = ceil_div(runs, std::clamp(c[1], 1, limits.max_cluster_blocks));
+  plan.on_chip = c[1] > 0 && plan.shared_bytes() <= most_bytes;
+  if (!plan.on_chip) plan.block_runs = results == 1 ? 64 / plan.columns : 1;
+  plan.blocks = ceil_div(runs, plan.block_runs);
+  return plan;
+}
+
+inline unsigned strip_groups(int64_t strips, int64_t resident) {
+  const int64_t most = getenv("SF_K") ? atoi(getenv("SF_K")) : 100;
+  resident = std::max<int64_t>(resident, 1);
+  const int64_t rounds = ceil_div(strips, resident);
+  const int64_t each = ceil_div(rounds, ceil_div(rounds, most));
+  return static_cast<unsigned>(std::min<int64_t>(ceil_div(strips, each), 65535));
 }
 
 }  // namespace stepfuse::cuda
