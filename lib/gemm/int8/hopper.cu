@@ -4,9 +4,6 @@
 // both. In a block, one thread feeds a ring of stages and two warpgroups multiply. Clusters claim
 // tiles from a counter, so none is held up by multiprocessors that another kernel has, as NCCL's
 // do.
-#include <cstdlib>
-
-#include "cuda/driver.h"
 #include "cuda/lift_limits.cuh"
 #include "cuda/reduce.cuh"
 #include "gemm/int8/hopper_instructions.cuh"
@@ -21,6 +18,7 @@ constexpr int kHalfTile = kTile / kPair;
 constexpr int kGroups = kTile / kShuffledRows;
 constexpr int kStep = 128;  // of depth
 constexpr int kStages = 4;
+constexpr int kBandHeight = 8;
 constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kMultiplyingWarps = 8;
 constexpr int kThreads = kWarpgroup + kMultiplyingWarps * kWarp;
@@ -63,7 +61,7 @@ struct Shared {
 };
 
 __device__ __forceinline__ void feed(const Job& job, Shared& shared) {
-  const unsigned rank = rank_in_cluster();
+  const int rank = rank_in_cluster();
   for (unsigned turn = 0, count = 0;; ++turn) {
     const unsigned slot = turn % kClaimSlots;
     shared.claimed[slot].arrive_expecting(sizeof(Packet));
@@ -79,7 +77,7 @@ __device__ __forceinline__ void feed(const Job& job, Shared& shared) {
       Barrier& filled = shared.filled[count % kStages];
       shared.emptied[count % kStages].await((count / kStages + 1) % 2);
       filled.arrive_expecting(sizeof(Stage));
-      copy_box(stage.a, job.a, step * kStep, tile.y * kTile + rank * kHalfTile, filled);
+      copy_box(stage.a, job.a, int2{step * kStep, tile.y * kTile + rank * kHalfTile}, filled);
       copy_box_to_pair(stage.b[rank * kHalfTile], job.b, step * kStep,
                        (tile.x * kTile + rank * kHalfTile) / kShuffledRows, filled);
     }
@@ -290,32 +288,6 @@ __global__ void clear_kernel(unsigned* counter) {
   *counter = 0;
 }
 
-// Boxes of kStep bytes by kHalfTile rows. `sizes` and `box` are the rows' dimensions, innermost
-// first, and `strides` count rows.
-template <size_t kDims>
-CUtensorMap map_rows(const Rows& q, int64_t k, std::array<int64_t, kDims> sizes,
-                     std::array<int64_t, kDims> strides, std::array<int, kDims> box) {
-  std::array<cuuint64_t, kDims + 1> all_sizes{static_cast<cuuint64_t>(k)};
-  std::array<cuuint64_t, kDims> byte_strides{};
-  std::array<cuuint32_t, kDims + 1> whole_box{kStep};
-  std::array<cuuint32_t, kDims + 1> every_element{};
-  every_element.fill(1);
-  for (size_t dim = 0; dim < kDims; ++dim) {
-    all_sizes[dim + 1] = sizes[dim];
-    byte_strides[dim] = strides[dim] * q.stride;
-    whole_box[dim + 1] = box[dim];
-  }
-  CUtensorMap map;
-  const CUresult status = driver().cuTensorMapEncodeTiled(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, kDims + 1, q.data, all_sizes.data(), byte_strides.data(),
-      whole_box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    fail(STEPFUSE_BACKEND_FAILURE, "CUDA failed while describing an operand: error ", status);
-  return map;
-}
-
 template <class T, bool kAdds>
 void launch_hopper(const CudaCall& call, const Job& job) {
   constexpr auto kKernel = hopper_kernel<T, kAdds>;
@@ -335,14 +307,12 @@ bool suits_hopper(const Device& device, const Int8Gemm& gemm) {
 }
 
 void run_on_hopper(CudaCall call, const Int8Gemm& gemm) {
-  const int band = getenv("SF_BAND") ? atoi(getenv("SF_BAND")) : 8;
   const Job job{
-      map_rows<1>(gemm.a.q, gemm.k, {gemm.m}, {1}, {kHalfTile}),
+      map_matrix<1>(gemm.a.q, gemm.k, kStep, {{{gemm.m, 1, kHalfTile}}}),
       // The copy engine does what shuffled_row describes.
-      map_rows<4>(gemm.b.q, gemm.k, {2, 4, 4, gemm.n / kShuffledRows}, {1, 8, 2, kShuffledRows},
-                  {2, 4, 4, kHalfTile / kShuffledRows}),
+      map_matrix<4>(gemm.b.q, gemm.k, kStep, {{{2, 1, 2}, {4, 8, 4}, {4, 2, 4}, {gemm.n / kShuffledRows, kShuffledRows, kHalfTile / kShuffledRows}}}),
       gemm,
-      {static_cast<int>(ceil_div(gemm.m, kTile)), static_cast<int>(ceil_div(gemm.n, kTile)), band},
+      {static_cast<int>(ceil_div(gemm.m, kTile)), static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight},
       static_cast<int>(ceil_div(gemm.k, kStep)),
       Int8Gemm::take_counter(call.workspace)};
   dispatch_float(gemm.out.dtype, [&]<class T>(T) {

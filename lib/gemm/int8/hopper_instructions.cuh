@@ -2,12 +2,10 @@
 // them.
 #pragma once
 
-#include <cuda.h>
-
 #include <array>
 #include <cstdint>
 
-#include "cuda/barrier.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace stepfuse::cuda {
 
@@ -27,17 +25,7 @@ __device__ __forceinline__ void grow_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Copies a box of a matrix to shared memory. The bytes count towards `barrier`.
-__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int column, int row,
-                                         Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(column), "r"(row)
-      : "memory");
-}
-
-// The same from a tensor of rank 5, whole in its middle dimensions, to both blocks of a cluster.
+// As copy_box, from a tensor of rank 5, whole in its middle dimensions, to both blocks of a cluster.
 __device__ __forceinline__ void copy_box_to_pair(void* to, const CUtensorMap& map, int innermost,
                                                  int outermost, Barrier& barrier) {
   asm volatile(
@@ -46,10 +34,6 @@ __device__ __forceinline__ void copy_box_to_pair(void* to, const CUtensorMap& ma
       "l"(&map), "r"(shared_address(&barrier)), "r"(innermost), "r"(0), "r"(outermost),
       "h"(uint16_t{3})
       : "memory");
-}
-
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // A warpgroup's 64 by 256 sums, which tensor cores add to while the threads go on.

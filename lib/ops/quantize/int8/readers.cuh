@@ -25,6 +25,12 @@ struct PacketReader {
 
   __host__ __device__ int width() const { return source.part_width; }
 
+  // SwiGLU's kernels have no registers to spare for a factor that they never have.
+  __device__ __forceinline__ bool has_row_factor() const {
+    return std::is_same_v<Formula, Gain> ||
+           (std::is_same_v<Formula, Unchanged> && source.row_factor);
+  }
+
   // From kCount places, each kDown rows and kAcross columns after the last. Zeros lie outside.
   template <int kCount, int kDown, int kAcross>
   __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
@@ -36,7 +42,7 @@ struct PacketReader {
       unrolled<Formula::kInputs>([&](int input) {
         const T* from = pointer(input, row, column) + i * kAcross +
                         int64_t{i * kDown} * static_cast<int>(source.inputs[input].stride);
-        unrolled<kPackets>([&](int j) { one.packets[input][j] = load_packet(from, j); });
+        unrolled<kPackets>([&](int j) { one.packets[input][j] = std::is_same_v<Formula, Gain> && input == 1 ? load_packet(from, j) : stream_packet(from, j); });
       });
       if (has_row_factor())
         one.row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
@@ -90,10 +96,13 @@ struct PacketReader {
     return static_cast<const T*>(rows.data) + int64_t{row} * static_cast<int>(rows.stride) + column;
   }
 
-  // SwiGLU's kernels have no registers to spare for a factor that they never have.
-  __device__ __forceinline__ bool has_row_factor() const {
-    return std::is_same_v<Formula, Gain> ||
-           (std::is_same_v<Formula, Unchanged> && source.row_factor);
+  // For what is read once, and would push the factors out of the L1 cache.
+  __device__ __forceinline__ static Packet stream_packet(const void* from, int index) {
+    Packet words;
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(static_cast<const Packet*>(from) + index));
+    return words;
   }
 
   __device__ __forceinline__ static Packet load_packet(const void* from, int index) {
@@ -150,17 +159,20 @@ struct ElementReader {
   }
 };
 
+template <class Formula>
+bool suits_packets(const Int8Source<Formula>& source) {
+  return source.part_width % kHeld == 0 && source.row_factor.stride == 1 &&
+         std::ranges::all_of(source.inputs, [&](const Rows& input) {
+           return input.dtype == source.inputs[0].dtype && is_aligned(input);
+         });
+}
+
 // Calls body(reader). Packets are read only if `allows_packets`, and of F32 only with no formula.
 template <class Formula, class Body>
 void dispatch_reader(const Int8Source<Formula>& source, bool allows_packets, const Body& body) {
-  const DType dtype = source.inputs[0].dtype;
-  const bool in_packets = allows_packets && source.part_width % kHeld == 0 && source.row_factor.stride == 1 &&
-                          std::ranges::all_of(source.inputs, [&](const Rows& input) {
-                            return input.dtype == dtype && is_aligned(input);
-                          });
-  dispatch_float(dtype, [&]<class T>(T) {
+  dispatch_float(source.inputs[0].dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2 || std::is_same_v<Formula, Unchanged>) {
-      if (in_packets) return body(PacketReader<Formula, T>{source});
+      if (allows_packets && suits_packets(source)) return body(PacketReader<Formula, T>{source});
     }
     body(ElementReader<Formula>{source});
   });
