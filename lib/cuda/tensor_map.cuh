@@ -40,7 +40,7 @@ CUtensorMap map_matrix(const Rows& matrix, int64_t width, int box_width,
       row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
       : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                         : CU_TENSOR_MAP_SWIZZLE_32B,
-      static_cast<CUtensorMapL2promotion>(element == 2 && getenv("SF_PROMO") ? atoi(getenv("SF_PROMO")) : 3), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      row_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     fail(STEPFUSE_BACKEND_FAILURE, "CUDA failed while describing a matrix: error ", status);
   return map;
@@ -48,6 +48,11 @@ CUtensorMap map_matrix(const Rows& matrix, int64_t width, int box_width,
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   STEPFUSE_CLUSTER_ASM("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Orders this thread's stores to shared memory before copies that start after the next barrier.
+__device__ __forceinline__ void fence_before_copy() {
+  STEPFUSE_CLUSTER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // These copy the box at these coordinates, and its bytes count towards `barrier`.

@@ -4,8 +4,8 @@
 // while its warps exchange their maxima, and the copy engine fills shared memory with the next strip.
 // A tile is one run of a strip's rows. A team of warps takes up to three tiles, with eight columns
 // to a warp, and each lane transposes a square of 8 by 8.
-#include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "cuda/lift_limits.cuh"
 #include "cuda/tensor_map.cuh"
@@ -14,21 +14,16 @@
 namespace stepfuse::cuda {
 namespace {
 
-constexpr int kWarps = 16;
-constexpr int kMaxTeams = 8;
+constexpr int kTeams = 4;
+constexpr int kTeamWarps = 4;
+constexpr int kWarps = kTeams * kTeamWarps;
+constexpr int kColumns = kTeamWarps * kHeld;
 constexpr int kSlots = 3;  // for tiles of inputs: a team's share of shared memory
-constexpr int kSlotPackets = kWarps * kRotatedRun;  // of all the teams
+constexpr int kQuad = 4;   // the columns that a warp works on at once
 
+// The inputs that have tiles. A norm's gain is the same in every row.
 template <class Formula>
 constexpr int kStreamed = std::is_same_v<Formula, Gain> ? 1 : Formula::kInputs;
-
-struct StripPlan {
-  int team_warps = 0;  // 2, 4 or 8
-  int tiles = 0;       // of each team
-  int blocks = 0;
-
-  constexpr int columns() const { return team_warps * kHeld; }
-};
 
 template <class Formula, class T>
 struct StripJob {
@@ -37,172 +32,197 @@ struct StripJob {
   CUtensorMap inputs[kStreamed<Formula>];
   Reader reader;
   ColumnOutputs<Reader> out;
-  StripPlan plan;
-  int team_shift;  // the base-2 logarithm of team_warps
 };
 
 struct Shared {
-  Packet slots[kSlots][kSlotPackets];
-  Barrier filled[kMaxTeams][kSlots];
+  Packet slots[kTeams][kSlots][kRotatedRun * kTeamWarps];
+  Barrier filled[kTeams][kSlots];
   // A warp is never more than a strip ahead of another, so two inboxes are enough.
   Barrier arrived[2];
+
   // They follow this, and hold each warp's largest magnitudes: [2][results][blocks][kWarps][kHeld].
   __device__ __forceinline__ unsigned* inboxes() { return reinterpret_cast<unsigned*>(this + 1); }
 
-  static size_t bytes(int results, int blocks) {
+  static size_t bytes(int results, int64_t blocks) {
     return sizeof(Shared) + 2 * results * blocks * kWarps * kHeld * sizeof(unsigned);
   }
 };
 
-// One warp's part in the kernel.
-template <class Formula, class T>
+// One warp's part in the kernel. With shared memory this large there is hardly an L1 cache, so a
+// register that spills costs a trip to the L2 cache. kTiles is no more than the job needs.
+template <class Formula, class T, int kTiles>
 class StripWarp {
  public:
   __device__ __forceinline__ StripWarp(const StripJob<Formula, T>& job, Shared& shared)
-      : job_(job), shared_(shared),
-        // The shuffle tells the compiler that this is the same throughout the warp.
-        warp_(__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0)),
-        team_(warp_ >> job.team_shift),
-        member_(warp_ - (team_ << job.team_shift)),
-        top_(((blockIdx.x * kWarps >> job.team_shift) + team_) * job.plan.tiles * kRotatedRun) {}
+      // The shuffle tells the compiler that this is the same throughout the warp.
+      : job_(job), shared_(shared), warp_(__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0)) {}
 
   __device__ __forceinline__ void run() {
-    const int step = gridDim.y * job_.plan.columns();
-    int left = blockIdx.y * job_.plan.columns();
-    for_each_tile([&](int tile) { request(tile, left); });
+    const int step = gridDim.y * kColumns;
+    unrolled<kTiles * kInputs>([&](int slot) { request(slot, blockIdx.y * kColumns); });
     await_cluster();
 #pragma unroll 1
-    for (int turn = 0; left < job_.out.width; left += step, ++turn) {
+    for (int left = blockIdx.y * kColumns, turn = 0; left < job_.out.width; left += step, ++turn) {
       if (threadIdx.x == 0)
         shared_.arrived[turn % 2].arrive_expecting(job_.out.results * inbox_words() * sizeof(unsigned));
-      const int column = left + member_ * kHeld;
-      for_each_tile([&](int tile) {
-        shared_.filled[team_][tile].await(turn % 2);
+      const int column = left + member() * kHeld;
+      unrolled<kTiles>([&](int tile) {
+        shared_.filled[team()][tile].await(turn % 2);
         read(tile, column);
-        asm volatile("bar.sync %0, %1;" ::"r"(team_ + 1), "r"(job_.plan.team_warps * kWarp) : "memory");
-        if (left + step < job_.out.width) request(tile, left + step);
+        if (is_parked(tile, 0)) return;
+        sync_team();
+        unrolled<kInputs>([&](int input) {
+          if (const int slot = tile * kInputs + input; !kParks || slot != kParkingSlot) request(slot, left + step);
+        });
       });
-      for_each_result([&](int result) { send_maxima(result, turn); });
+      unrolled<Reader::kResults>([&](int result) {
+        if (job_.out.makes(result)) send_maxima(result, turn);
+      });
       shared_.arrived[turn % 2].await(turn / 2 % 2);
-      if (column >= job_.out.width) continue;
-      for_each_result([&](int result) { store(result, column, received_scale(result, turn)); });
+      // The parked matrix goes first, to free its slot.
+      unrolled<Reader::kResults>([&](int i) {
+        const int result = Reader::kResults - 1 - i;
+        const bool stores = job_.out.makes(result) && column < job_.out.width;
+        const float scale = stores ? settle_scale(result, column, turn) : 0;
+        unrolled<kTiles>([&](int j) {
+          const int tile = kTiles - 1 - j;
+          if (stores) store(tile, result, column, scale);
+          if (!is_parked(tile, result)) return;
+          fence_before_copy();
+          sync_team();
+          request(kParkingSlot, left + step);
+        });
+      });
     }
   }
 
  private:
   using Reader = PacketReader<Formula, T>;
   static constexpr int kInputs = kStreamed<Formula>;
-  static constexpr int kTiles = kSlots / kInputs;
+  // Registers hold two transposed tiles. A third, of more rows or another result, is parked in the
+  // slot that it was read from.
+  static constexpr int kParkingSlot = 2;
+  static constexpr bool kParks = kTiles * Reader::kResults > kParkingSlot;
+  static constexpr bool is_parked(int tile, int result) { return tile + result == kParkingSlot; }
 
-  template <class Body>
-  __device__ __forceinline__ void for_each_tile(const Body& body) const {
-    unrolled<kTiles>([&](int tile) {
-      if (tile == 0 || tile < job_.plan.tiles) body(tile);
-    });
+  __device__ __forceinline__ int team() const { return warp_ / kTeamWarps; }
+  __device__ __forceinline__ int member() const { return warp_ % kTeamWarps; }
+  __device__ __forceinline__ int top(int tile) const {
+    return ((blockIdx.x * kTeams + team()) * kTiles + tile) * kRotatedRun;
   }
 
-  template <class Body>
-  __device__ __forceinline__ void for_each_result(const Body& body) const {
-    unrolled<Reader::kResults>([&](int result) {
-      if (job_.out.makes(result)) body(result);
-    });
+  __device__ __forceinline__ bool has_rows(int tile) const {
+    return top(tile) < static_cast<int>(job_.reader.source.rows);
   }
 
-  __device__ __forceinline__ Packet* slot(int tile, int input) const {
-    return shared_.slots[tile * kInputs + input] + (team_ * kRotatedRun << job_.team_shift);
+  __device__ __forceinline__ void sync_team() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(team() + 1), "n"(kTeamWarps * kWarp) : "memory");
   }
 
-  __device__ __forceinline__ void request(int tile, int left) const {
-    if (member_ != 0 || threadIdx.x % kWarp != 0) return;
-    Barrier& filled = shared_.filled[team_][tile];
-    filled.arrive_expecting(kInputs * job_.plan.team_warps * kRotatedRun * sizeof(Packet));
-    unrolled<kInputs>([&](int input) {
-      copy_box(slot(tile, input), job_.inputs[input], int3{left, top_ / kHeld + tile * kWarp, 0}, filled);
-    });
+  __device__ __forceinline__ void request(int slot, int left) const {
+    if (threadIdx.x % (kTeamWarps * kWarp) != 0 || left >= job_.out.width) return;
+    Barrier& filled = shared_.filled[team()][slot / kInputs];
+    if (slot % kInputs == 0) filled.arrive_expecting(kInputs * sizeof(shared_.slots[0][0]));
+    copy_box(shared_.slots[team()][slot], job_.inputs[slot % kInputs],
+             int3{left, top(slot / kInputs) / kHeld, 0}, filled);
   }
 
-  // The copy engine has put row 8 p + i at place 32 i + p, so that lanes read adjacent places.
+  // The lane's i-th row. The copy engine has put row 8 p + i at place 32 i + p, so that lanes read
+  // adjacent places, and has swizzled them.
+  __device__ __forceinline__ Packet& own_row(int slot, int i) const {
+    const int place = place_in_run() * kTeamWarps;
+    const int swizzled = place + (member() ^ place / 8 % kTeamWarps);
+    return shared_.slots[team()][slot][i * kWarp * kTeamWarps + swizzled];
+  }
+
+  // A pair of rows, in each column of one half of the warp's.
+  __device__ __forceinline__ Packet& kept(int tile, int result, int half, int pair) {
+    return is_parked(tile, result) ? own_row(kParkingSlot, 2 * pair + half) : held_[tile + result][half][pair];
+  }
+
   __device__ __forceinline__ void read(int tile, int column) {
     const Int8Source<Formula>& source = job_.reader.source;
-    const int place = place_in_run() << job_.team_shift;
-    const int swizzled = place + (member_ ^ (place / 8 & (job_.plan.team_warps - 1)));
     // Zeros outside the matrix may take any factor.
-    const int row = min(top_ + tile * kRotatedRun + place_in_run() * kHeld, static_cast<int>(source.rows) - kHeld);
+    const int row = min(top(tile) + place_in_run() * kHeld, static_cast<int>(source.rows) - kHeld);
     typename Reader::Loaded loaded{};
     if constexpr (kInputs < Formula::kInputs) {
       const T* gain = source.inputs[1].template pointer<T>(0) + min(column, job_.out.width - kHeld);
       loaded.packets[1][0] = *reinterpret_cast<const Packet*>(gain);
     }
+    const auto* const factors = reinterpret_cast<const float2*>(static_cast<const float*>(source.row_factor.data) + row);
     unrolled<kHeld / 2>([&](int pair) {
-      float2 factors{};
-      if (job_.reader.has_row_factor())
-        factors = reinterpret_cast<const float2*>(static_cast<const float*>(source.row_factor.data) + row)[pair];
+      const float2 factor = job_.reader.has_row_factor() ? factors[pair] : float2{};
       std::array<std::array<Packet, Reader::kResults>, 2> rows;
       unrolled<2>([&](int i) {
-        unrolled<kInputs>([&](int input) {
-          loaded.packets[input][0] = slot(tile, input)[((2 * pair + i) * kWarp << job_.team_shift) + swizzled];
-        });
-        loaded.row_factor = i == 0 ? factors.x : factors.y;
+        unrolled<kInputs>([&](int input) { loaded.packets[input][0] = own_row(tile * kInputs + input, 2 * pair + i); });
+        loaded.row_factor = i == 0 ? factor.x : factor.y;
         rows[i] = job_.reader.results(loaded);
       });
-      unrolled<Reader::kResults * kHeld>([&](int i) {
-        const int result = i / kHeld;
-        held_[tile][result][i % kHeld][pair] = pair_down(rows[0][result], rows[1][result], i % kHeld);
+      unrolled<Reader::kResults * 2>([&](int i) {
+        const int result = i / 2;
+        const int half = i % 2;
+        const auto word = [&](int j) { return pair_down(rows[0][result], rows[1][result], half * kQuad + j); };
+        const Packet words{word(0), word(1), word(2), word(3)};
+        kept(tile, result, half, pair) = words;
       });
     });
   }
 
-  __device__ __forceinline__ Held rotated(int tile, int result, int column) const {
-    const auto& words = held_[tile][result][column];
-    return rotate_({words[0], words[1], words[2], words[3]});
+  // Calls body(i, values) for each column in one half of the warp's.
+  template <class Body>
+  __device__ __forceinline__ void rotate_quad(int tile, int result, int half, const Body& body) {
+    std::array<std::array<uint32_t, kQuad>, kHeld / 2> pairs;
+    unrolled<kHeld / 2>([&](int pair) {
+      const Packet words = kept(tile, result, half, pair);
+      pairs[pair] = {words.x, words.y, words.z, words.w};
+    });
+    unrolled<kQuad>([&](int i) { body(i, rotate_({pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]})); });
   }
 
-  __device__ __forceinline__ int inbox_words() const { return gridDim.x * kWarps * kHeld; }
+  __device__ __forceinline__ static int inbox_words() { return gridDim.x * kWarps * kHeld; }
 
   __device__ __forceinline__ unsigned* inbox(int result, int turn) const {
     return shared_.inboxes() + (turn % 2 * job_.out.results + result) * inbox_words();
   }
 
-  __device__ __forceinline__ void send_maxima(int result, int turn) const {
+  __device__ __forceinline__ void send_maxima(int result, int turn) {
     const int lane = threadIdx.x % kWarp;
     Packet* const to = reinterpret_cast<Packet*>(inbox(result, turn)) + 2 * (blockIdx.x * kWarps + warp_);
     unrolled<2>([&](int half) {
-      Floats<4> largest{};
-      for_each_tile([&](int tile) {
-        unrolled<4>([&](int i) { largest[i] = largest_magnitude(rotated(tile, result, 4 * half + i), largest[i]); });
+      Floats<kQuad> largest{};
+      unrolled<kTiles>([&](int tile) {
+        if (!has_rows(tile)) return;
+        rotate_quad(tile, result, half, [&](int i, const Held& v) { largest[i] = largest_magnitude(v, largest[i]); });
       });
       const Packet own{warp_maximum(largest[0]), warp_maximum(largest[1]), warp_maximum(largest[2]), warp_maximum(largest[3])};
       if (lane < gridDim.x) shared_.arrived[turn % 2].deliver(lane, to + half, own);
     });
   }
 
-  // Gives lane l the scale of the warp's column l % 8.
-  __device__ __forceinline__ float received_scale(int result, int turn) const {
+  // Gives lane l the scale of the warp's column l % 8. One team of the cluster stores it.
+  __device__ __forceinline__ float settle_scale(int result, int column, int turn) const {
     const int lane = threadIdx.x % kWarp;
-    const int columns = job_.plan.columns();
-    const unsigned* const words = inbox(result, turn);
+    const unsigned* words = inbox(result, turn) + lane / kHeld * kColumns + member() * kHeld + lane % kHeld;
     unsigned amax = 0;
-#pragma unroll 1
-    for (int i = lane / kHeld * columns + member_ * kHeld + lane % kHeld; i < inbox_words(); i += kWarp / kHeld * columns)
-      amax = max(amax, words[i]);
+#pragma unroll 2
+    for (int block = 0; block < gridDim.x; ++block) amax = max(amax, words[block * kWarps * kHeld]);
     for (int distance = kHeld; distance < kWarp; distance *= 2)
       amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
-    return int8_scale(__uint_as_float(amax));
+    const float scale = int8_scale(__uint_as_float(amax));
+    // The last team is the likeliest to have no rows.
+    if (blockIdx.x == gridDim.x - 1 && team() == kTeams - 1 && lane < kHeld)
+      job_.out.store_scale(result, column + lane, scale);
+    return scale;
   }
 
-  __device__ __forceinline__ void store(int result, int column, float scale) const {
-    const int lane = threadIdx.x % kWarp;
-    if (top_ == 0 && lane < kHeld) job_.out.store_scale(result, column + lane, scale);
+  __device__ __forceinline__ void store(int tile, int result, int column, float scale) {
     const Rows& q = job_.out.operands[result].q;
-    if (!q) return;
-    const int rows_left = static_cast<int>(job_.reader.source.rows) - top_;
-    const float own_reciprocal = fast_reciprocal(scale);
-    for_each_tile([&](int tile) {
-      if (tile * kRotatedRun >= rows_left) return;
-      int8_t* to = q.pointer<int8_t>(column) + top_ + tile * kRotatedRun + place_in_run() * kHeld;
-      unrolled<kHeld>([&](int i) {
-        const float reciprocal = __shfl_sync(kWholeWarp, own_reciprocal, i);
-        *reinterpret_cast<uint2*>(to) = quantized(rotated(tile, result, i), reciprocal);
+    if (!q || !has_rows(tile)) return;
+    const float reciprocal = fast_reciprocal(scale);
+    int8_t* to = q.pointer<int8_t>(column) + top(tile) + place_in_run() * kHeld;
+    unrolled<2>([&](int half) {
+      rotate_quad(tile, result, half, [&](int i, const Held& values) {
+        *reinterpret_cast<uint2*>(to) = quantized(values, __shfl_sync(kWholeWarp, reciprocal, half * kQuad + i));
         to += q.stride;
       });
     });
@@ -211,71 +231,61 @@ class StripWarp {
   const StripJob<Formula, T>& job_;
   Shared& shared_;
   const Rotator rotate_;
-  const int warp_;
-  const int team_;
-  const int member_;
-  const int top_;
-  uint32_t held_[kTiles][Reader::kResults][kHeld][kHeld / 2];
+  const unsigned warp_;
+  Packet held_[kParkingSlot][2][kHeld / 2];
 };
 
 // x is the block's rank in its cluster, and y the cluster's first strip.
-template <class Formula, class T>
+template <class Formula, class T, int kTiles>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     strips_kernel(const __grid_constant__ StripJob<Formula, T> job) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(1024) Packet memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x < kMaxTeams * kSlots) shared.filled[threadIdx.x / kSlots][threadIdx.x % kSlots].open(1);
+  if (threadIdx.x < kTeams * kSlots) shared.filled[threadIdx.x / kSlots][threadIdx.x % kSlots].open(1);
   if (threadIdx.x < 2) shared.arrived[threadIdx.x].open(1);
   if (threadIdx.x < kStreamed<Formula>) prefetch_map(job.inputs[threadIdx.x]);
   __syncthreads();
   arrive_in_cluster();
-  StripWarp<Formula, T> warp(job, shared);
+  StripWarp<Formula, T, kTiles> warp(job, shared);
   await_earlier_kernels();
   admit_next_kernel();
   warp.run();
 #endif
 }
 
-// Its `blocks` is 0 if the columns are too long.
-StripPlan plan_strips(const DeviceLimits& limits, int64_t rows, int most_tiles, int results) {
-  const int64_t runs = ceil_div(rows, kRotatedRun);
-  int c[2] = {32, 3};
-  char name[32];
-  snprintf(name, 32, "SF_P%d_%d", results * 10 + most_tiles, int(runs));
-  const char* text = getenv(name) ? getenv(name) : getenv("SF_P");
-  if (text) sscanf(text, "%d/%d", c, c + 1);
-  for (int team_warps = c[0] / 8; team_warps >= 2; team_warps /= 2) {
-    const int teams = kWarps / team_warps;
-    const int64_t blocks = std::max<int64_t>(ceil_div(runs, teams * std::min(most_tiles, c[1])), 2);
-    if (blocks > limits.max_cluster_blocks || Shared::bytes(results, blocks) > size_t(limits.max_shared_bytes)) continue;
-    return {team_warps, static_cast<int>(ceil_div(runs, teams * blocks)), static_cast<int>(blocks)};
-  }
-  return {};
-}
-
-template <class Formula, class T>
-bool launch_strips(const CudaCall& call, const QuantizeColumns<Formula>& op) {
-  const PacketReader<Formula, T> reader{op.source};
-  StripJob<Formula, T> job{{}, reader, {call.workspace, op, reader}, {}, 0};
-  const StripPlan plan = job.plan = plan_strips(call.device.limits(), op.source.rows, kSlots / kStreamed<Formula>, job.out.results);
-  if (plan.blocks == 0) return false;
-  job.team_shift = std::countr_zero<unsigned>(plan.team_warps);
-  for (int input = 0; input < kStreamed<Formula>; ++input) {
-    job.inputs[input] = map_matrix<2>(op.source.inputs[input], reader.width(), plan.columns(),
-                                      {{{op.source.rows / kHeld, kHeld, kWarp}, {kHeld, 1, kHeld}}});
-  }
-
-  constexpr auto kKernel = strips_kernel<Formula, T>;
+template <class Formula, class T, int kTiles>
+void launch_strips(const CudaCall& call, const StripJob<Formula, T>& job, int blocks) {
+  constexpr auto kKernel = strips_kernel<Formula, T, kTiles>;
   lift_limits<kKernel>(call.device, /*static_shared_bytes=*/0);
-  LaunchShape shape{static_cast<unsigned>(plan.blocks), kWarps * kWarp,
-                    Shared::bytes(job.out.results, plan.blocks), plan.blocks};
-  const int64_t strips = ceil_div(reader.width(), plan.columns());
+  LaunchShape shape{static_cast<unsigned>(blocks), kWarps * kWarp, Shared::bytes(job.out.results, blocks), blocks};
+  const int64_t strips = ceil_div(job.out.width, kColumns);
   const int64_t most = getenv("SF_K") ? atoi(getenv("SF_K")) : 100;
   const int64_t rounds = ceil_div(strips, resident_count(call, kKernel, shape));
   const int64_t each = ceil_div(rounds, ceil_div(rounds, most));
   shape.grid.y = static_cast<unsigned>(std::min<int64_t>(ceil_div(strips, each), 65535));
   launch(call, kKernel, shape, job);
+}
+
+template <class Formula, class T>
+bool quantize_in_strips_of(const CudaCall& call, const QuantizeColumns<Formula>& op) {
+  const DeviceLimits& limits = call.device.limits();
+  const PacketReader<Formula, T> reader{op.source};
+  StripJob<Formula, T> job{{}, reader, {call.workspace, op, reader}};
+  // The smallest cluster that holds a strip. Large ones leave more multiprocessors unused.
+  constexpr int kMaxTiles = kSlots / kStreamed<Formula>;
+  const int64_t runs = ceil_div(op.source.rows, kRotatedRun);
+  const int64_t blocks = std::max<int64_t>(ceil_div(runs, kTeams * kMaxTiles), 2);
+  if (blocks > limits.max_cluster_blocks || std::cmp_greater(Shared::bytes(job.out.results, blocks), limits.max_shared_bytes))
+    return false;
+
+  for (int input = 0; input < kStreamed<Formula>; ++input) {
+    job.inputs[input] = map_matrix<2>(op.source.inputs[input], reader.width(), kColumns,
+                                      {{{op.source.rows / kHeld, kHeld, kWarp}, {kHeld, 1, kHeld}}});
+  }
+  const auto launchers = std::array{launch_strips<Formula, T, 1>, launch_strips<Formula, T, std::min(2, kMaxTiles)>,
+                                    launch_strips<Formula, T, kMaxTiles>};
+  launchers[ceil_div(runs, kTeams * blocks) - 1](call, job, static_cast<int>(blocks));
   return true;
 }
 
@@ -284,13 +294,13 @@ bool launch_strips(const CudaCall& call, const QuantizeColumns<Formula>& op) {
 template <class Formula>
 bool quantize_in_strips(CudaCall call, const QuantizeColumns<Formula>& op) {
   const Int8Source<Formula>& source = op.source;
-  if (call.device.limits().max_cluster_blocks == 1 || source.rows <= 2 * kRotatedRun || getenv("SF_TILES") ||
+  if (call.device.limits().max_cluster_blocks == 1 || source.rows <= 2 * kRotatedRun || getenv("SF_TILES") || (!op.out && !op.last_result && kStreamed<Formula> > 1 && !getenv("SF_STRIPS")) ||
       source.rows % kHeld != 0 || !is_aligned(source.row_factor) || !suits_packets(source) ||
       source.inputs[0].stride == 0) {
     return false;
   }
-  if (source.inputs[0].dtype == DType::kBF16) return launch_strips<Formula, BF16>(call, op);
-  return source.inputs[0].dtype == DType::kF16 && launch_strips<Formula, F16>(call, op);
+  if (source.inputs[0].dtype == DType::kBF16) return quantize_in_strips_of<Formula, BF16>(call, op);
+  return source.inputs[0].dtype == DType::kF16 && quantize_in_strips_of<Formula, F16>(call, op);
 }
 
 template bool quantize_in_strips(CudaCall, const QuantizeColumns<Unchanged>&);

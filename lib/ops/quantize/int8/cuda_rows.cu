@@ -23,6 +23,7 @@ struct RowsJob {
   void* reciprocals;  // a SplitVector
   int padded_width;  // of each part
   int tiles;
+  int ahead;
 };
 
 // A warp's adjacent runs of each part.
@@ -30,7 +31,7 @@ template <class Reader>
 class Runs {
  public:
   // As many as let a thread keep within 64 registers.
-  static constexpr int kCount = Reader::kLoads == 1 ? 8 : 4;
+  static constexpr int kCount = Reader::kLoads == 1 ? 8 : Reader::kLoads == 2 ? 4 : 3;
 
   __device__ __forceinline__ Runs(const RowsJob<Reader>& job, int row, int tile)
       : column_((tile * blockDim.x + threadIdx.x) / kWarp * kCount * kRotatedRun +
@@ -97,6 +98,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
 
+  if constexpr (Reader::kHasWholePackets) {
+    const auto& source = job.reader.source;
+    if (Reader::kIsGated && job.ahead > 0 && threadIdx.x < source.inputs.size() && row < source.rows - job.ahead) {
+      const Rows& in = source.inputs[threadIdx.x];
+#if __CUDA_ARCH__ >= 900
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(in.template pointer<BF16>(row + job.ahead)), "r"(job.reader.width() * 2));
+#endif
+    }
+  }
   float amax = 0;
   float reciprocal = 0;
   // Out through the tiles for the scale, and back for the values. The last is still at hand.
@@ -157,7 +167,7 @@ void quantize(CudaCall call, const QuantizeRows<Formula>& op) {
     const unsigned team_warps = ceil_div(runs, tiles * Runs<Reader>::kCount);
     const unsigned teams = ceil_div<unsigned>(kLeastWarps, team_warps);
     const RowsJob<Reader> job{reader, op.out, column_factor,
-                              reciprocals, runs * kRotatedRun, tiles};
+                              reciprocals, runs * kRotatedRun, tiles, getenv("SF_AHEAD") ? atoi(getenv("SF_AHEAD")) : 0};
     cuda::launch(call, rows_kernel<Reader>,
                  {static_cast<unsigned>(ceil_div(op.source.rows, teams)), {team_warps * kWarp, teams}}, job);
   });

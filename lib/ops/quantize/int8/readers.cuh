@@ -13,6 +13,7 @@ struct PacketReader {
   static constexpr int kParts = Formula::kParts;
   static constexpr int kResults = Formula::kResults;
   static constexpr bool kHasWholePackets = true;
+  static constexpr bool kIsGated = !std::is_same_v<Formula, Unchanged> && !std::is_same_v<Formula, Gain>;
   static constexpr int kPackets = kHeld / kLanes<T>;
   static constexpr int kLoads = Formula::kInputs * kPackets;  // of 16 bytes, for each place
 
@@ -42,7 +43,7 @@ struct PacketReader {
       unrolled<Formula::kInputs>([&](int input) {
         const T* from = pointer(input, row, column) + i * kAcross +
                         int64_t{i * kDown} * static_cast<int>(source.inputs[input].stride);
-        unrolled<kPackets>([&](int j) { one.packets[input][j] = std::is_same_v<Formula, Gain> && input == 1 ? load_packet(from, j) : stream_packet(from, j); });
+        unrolled<kPackets>([&](int j) { one.packets[input][j] = kIsGated ? stream_packet(from, j) : load_packet(from, j); });
       });
       if (has_row_factor())
         one.row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
@@ -96,7 +97,7 @@ struct PacketReader {
     return static_cast<const T*>(rows.data) + int64_t{row} * static_cast<int>(rows.stride) + column;
   }
 
-  // For what is read once, and would push the factors out of the L1 cache.
+  // SwiGLU's inputs would push the factors of its wide rows out of the L1 cache.
   __device__ __forceinline__ static Packet stream_packet(const void* from, int index) {
     Packet words;
     asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
