@@ -24,7 +24,8 @@ if(STEPFUSE_CUDA)
   target_compile_options(stepfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
   target_include_directories(stepfuse_hopper PRIVATE $<TARGET_PROPERTY:stepfuse,INCLUDE_DIRECTORIES>)
   target_sources(stepfuse PRIVATE
-    ${cuda_sources} gemm/cublaslt.cpp gemm/int8/portable.cu $<TARGET_OBJECTS:stepfuse_hopper>)
+    ${cuda_sources} gemm/cublaslt.cpp gemm/int8/norm.cu gemm/int8/portable.cu
+    $<TARGET_OBJECTS:stepfuse_hopper>)
   # cuBLASLt is opened when a CUDA context is made, so the library loads without it.
   target_link_libraries(stepfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})

@@ -1,5 +1,5 @@
-// Hopper's ways for the blocks of a cluster to wait for each other, and for copies. Code for earlier
-// GPUs may name them, but is never launched in clusters and so never calls them.
+// Hopper's ways for the blocks of a cluster to wait for each other, and for copies. Code for
+// earlier GPUs may name them, but is never launched in clusters and so never calls them.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,9 @@
 
 namespace stepfuse::cuda {
 
-// The two halves of a barrier for all of a cluster's threads. It says that they have got so far, and
-// that their Barriers are open, but orders no other memory: that would wait for all earlier stores.
+// The two halves of a barrier for all of a cluster's threads. It says that they have got so far,
+// and that their Barriers are open, but orders no other memory: that would wait for all earlier
+// stores.
 __device__ __forceinline__ void arrive_in_cluster() {
   STEPFUSE_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
@@ -30,17 +31,21 @@ class Barrier {
  public:
   __device__ __forceinline__ void open(int arrivals) {
     STEPFUSE_CLUSTER_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                         "r"(arrivals) : "memory");
+                         "r"(arrivals)
+                         : "memory");
     STEPFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) {
-    STEPFUSE_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                         "r"(bytes) : "memory");
+    STEPFUSE_CLUSTER_ASM(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   __device__ __forceinline__ void arrive(unsigned rank) {
-    STEPFUSE_CLUSTER_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank)) : "memory");
+    STEPFUSE_CLUSTER_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank))
+                         : "memory");
   }
 
   // Stores a packet, whose bytes count towards the phase.
@@ -48,7 +53,8 @@ class Barrier {
     STEPFUSE_CLUSTER_ASM(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4},"
         " [%5];" ::"r"(in_block(to, rank)),
-        "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(this, rank)) : "memory");
+        "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(this, rank))
+        : "memory");
   }
 
   // Waits for the end of the latest phase whose number has this parity. Phase -1 has ended.
@@ -56,7 +62,8 @@ class Barrier {
     STEPFUSE_CLUSTER_ASM(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
         " @!done bra again; }" ::"r"(shared_address(this)),
-        "r"(parity) : "memory");
+        "r"(parity)
+        : "memory");
   }
 
  private:

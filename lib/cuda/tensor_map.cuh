@@ -34,13 +34,14 @@ CUtensorMap map_matrix(const Rows& matrix, int64_t width, int box_width,
   const int row_bytes = box_width * element;
   CUtensorMap map;
   const CUresult status = driver().cuTensorMapEncodeTiled(
-      &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes + 1,
-      matrix.data, sizes.data(), strides.data(), box.data(), steps.data(),
+      &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      kAxes + 1, matrix.data, sizes.data(), strides.data(), box.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
       : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                         : CU_TENSOR_MAP_SWIZZLE_32B,
-      row_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      row_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     fail(STEPFUSE_BACKEND_FAILURE, "CUDA failed while describing a matrix: error ", status);
   return map;
@@ -50,6 +51,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   STEPFUSE_CLUSTER_ASM("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Starts bringing whole, aligned packets into the L2 cache.
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+  STEPFUSE_CLUSTER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Orders this thread's stores to shared memory before copies that start after the next barrier.
 __device__ __forceinline__ void fence_before_copy() {
   STEPFUSE_CLUSTER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
@@ -57,7 +63,8 @@ __device__ __forceinline__ void fence_before_copy() {
 
 // These copy the box at these coordinates, and its bytes count towards `barrier`.
 
-__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int2 at, Barrier& barrier) {
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int2 at,
+                                         Barrier& barrier) {
   STEPFUSE_CLUSTER_ASM(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared_address(to)),
@@ -65,7 +72,8 @@ __device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int2 
       : "memory");
 }
 
-__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& barrier) {
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& map, int3 at,
+                                         Barrier& barrier) {
   STEPFUSE_CLUSTER_ASM(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),

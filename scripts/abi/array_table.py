@@ -62,6 +62,7 @@ DEPARTURES = {
         positional="x groups weight bias",
         special={"y": "group_norm_result(call, out)"},
     ),
+    "int8_linear_backward": Departure(unreturned="dweight_norm"),
     "int8_quantize": Departure(off=_INT8_EXTRAS),
     "int8_rms_norm": Departure(off=_INT8_EXTRAS),
     "int8_swiglu_backward": Departure(off=f"{_INT8_EXTRAS} y_transposed"),

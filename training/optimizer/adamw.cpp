@@ -54,18 +54,16 @@ std::vector<StateShard> AdamW::state() const {
   return shards;
 }
 
-void AdamW::sum_squares(const std::vector<Tensor>& gradients, const Tensor& sums) {
-  for (size_t unit = 0; unit < states_.size(); ++unit) {
-    const Tensor sum = sums.select(0, static_cast<int64_t>(unit));
-    if (!gradients[unit].given()) {
-      fill(executor_, sum, 0);
-      continue;
-    }
-    auto args = default_args<stepfuse_sum_squares_args>();
-    args.x = gradients[unit];
-    args.out = sum;
+void AdamW::sum_squares(const std::vector<Tensor>& terms, const Tensor& sum) {
+  auto args = default_args<stepfuse_sum_squares_args>();
+  args.out = sum;
+  for (const Tensor& term : terms) {
+    if (!term.given()) continue;
+    args.x = term;
     executor_.run(args);
+    args.accumulate = 1;
   }
+  if (args.accumulate == 0) fill(executor_, sum, 0);
 }
 
 void AdamW::update(const std::vector<Tensor>& gradients, const Tensor& sums, double learning_rate,

@@ -30,8 +30,9 @@ class AdamW : Immovable {
   [[nodiscard]] std::vector<StateShard> state() const;
   [[nodiscard]] const Tensor& updates_made() const { return updates_made_; }
 
-  // Both take one gradient for each unit, and `sums` has one F32 for each.
-  void sum_squares(const std::vector<Tensor>& gradients, const Tensor& sums);
+  // Of all the terms' elements, into one F32. A term that is not given counts as zero.
+  void sum_squares(const std::vector<Tensor>& terms, const Tensor& sum);
+  // Takes a gradient and a sum for each unit.
   // The sums must by now cover all ranks. Writes the norm before clipping (one F32), and whether it
   // was not finite, in which case nothing changes (one I32).
   void update(const std::vector<Tensor>& gradients, const Tensor& sums, double learning_rate,

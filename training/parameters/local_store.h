@@ -22,6 +22,7 @@ class LocalStore final : public ParameterStore {
   void release_weights(size_t /*unit*/) override {}
   Gradient acquire_gradients(size_t unit) override;
   void release_gradients(size_t unit) override;
+  Tensor place_for_norm(size_t unit, const Range& range) override;
 
   [[nodiscard]] std::vector<OwnedWeights> owned() const override { return owned_; }
   void begin_micro_batch(int64_t step, int64_t micro_batch) override {
@@ -30,14 +31,22 @@ class LocalStore final : public ParameterStore {
   void end_micro_batch() override {}
   void begin_forward_only() override {}
   [[nodiscard]] std::vector<Tensor> gradients() const override;
+  [[nodiscard]] std::vector<Tensor> norm_terms(size_t unit, const Tensor& gradient) const override;
   void end_step() override;
 
  private:
+  // The norms of those parts of a unit's gradient whose operators have found them.
+  struct KnownNorms {
+    Buffer values;
+    std::vector<Range> ranges;
+  };
+
   Executor& executor_;
   GradientAdder adder_;
   std::vector<OwnedWeights> owned_;
   std::vector<Tensor> accumulators_;  // empty with one micro-batch a step
   std::vector<Buffer> fresh_;         // gradients of the current micro-batch alone
+  std::vector<KnownNorms> norms_;
 };
 
 }  // namespace trainer

@@ -35,6 +35,9 @@ class ParameterStore : Immovable {
   // Once for each trained unit in each micro-batch. The release says that the gradient is complete.
   virtual Gradient acquire_gradients(size_t unit) = 0;
   virtual void release_gradients(size_t unit) = 0;
+  // For an operator that finds a gradient's L2 norm as it writes this range. If what it writes is
+  // the step's whole gradient, this gives it one F32 for the norm, and the range is not read again.
+  virtual Tensor place_for_norm(size_t /*unit*/, const Range& /*range*/) { return {}; }
 
   // For the step. `micro_batch` counts from 0 in each step.
   virtual void begin_micro_batch(int64_t step, int64_t micro_batch) = 0;
@@ -47,6 +50,11 @@ class ParameterStore : Immovable {
   // That of a frozen unit is not given.
   [[nodiscard]] virtual std::vector<OwnedWeights> owned() const = 0;
   [[nodiscard]] virtual std::vector<Tensor> gradients() const = 0;
+  // Tensors whose squares add up to those of a unit's gradient.
+  [[nodiscard]] virtual std::vector<Tensor> norm_terms(size_t /*unit*/,
+                                                       const Tensor& gradient) const {
+    return {gradient};
+  }
 };
 
 }  // namespace trainer

@@ -46,6 +46,12 @@ Gradient Weight::gradient() const {
   return {view_in(flat), accumulate};
 }
 
+Tensor Weight::place_for_gradient_norm() const {
+  if (!exists()) return {};
+  return groups_.store_.place_for_norm(
+      place_->unit, {place_->offset, place_->offset + element_count(place_->shape)});
+}
+
 Tensor Weight::view_in(const Tensor& flat) const {
   if (!flat.given()) return flat;
   return flat.slice(0, place_->offset, element_count(place_->shape)).unflatten(0, place_->shape);

@@ -38,6 +38,8 @@ class Weight {
   [[nodiscard]] Tensor value() const;
   // Its tensor is not given if the weight is frozen, or in a pass that makes no gradients.
   [[nodiscard]] Gradient gradient() const;
+  // See ParameterStore::place_for_norm.
+  [[nodiscard]] Tensor place_for_gradient_norm() const;
 
  private:
   [[nodiscard]] Tensor view_in(const Tensor& flat) const;

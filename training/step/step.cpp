@@ -96,10 +96,9 @@ void TrainingStep::evaluate(const Batch& batch, int64_t micro_batch, const Reque
 Tensor TrainingStep::sum_squared_weights(const Requests* requests) {
   const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
   executor_.arena().run_pass("the weights' norm", [&] {
-    std::vector<Tensor> weights;
-    for (const StateShard& shard : state()) weights.push_back(shard.weights);
     fill(executor_, result_, 0);
-    optimizer_.sum_squares(weights, sums);
+    for (const StateShard& shard : state())
+      optimizer_.sum_squares({shard.weights}, sums.select(0, static_cast<int64_t>(shard.unit)));
     sum_over_ranks(0, requests);
   });
   return sums;
@@ -160,7 +159,10 @@ void TrainingStep::update(double learning_rate, const Requests* requests,
   const TraceRange range("update");
   const std::vector<Tensor> gradients = store_->gradients();
   const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
-  optimizer_.sum_squares(gradients, sums);
+  for (size_t unit = 0; unit < gradients.size(); ++unit) {
+    optimizer_.sum_squares(store_->norm_terms(unit, gradients[unit]),
+                           sums.select(0, static_cast<int64_t>(unit)));
+  }
   sum_over_ranks(0, requests);
   on_summed(request_fields());
   optimizer_.update(gradients, sums, learning_rate,

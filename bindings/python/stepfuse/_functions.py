@@ -1209,7 +1209,8 @@ def int8_quantize(
 
     balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
     NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-    match. Each row's q then depends a little on the other rows.
+    match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+    little on the other rows.
 
     Args:
         x: [rows, width] float
@@ -1269,7 +1270,8 @@ def int8_rms_norm(
 
     balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
     NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-    match. Each row's q then depends a little on the other rows.
+    match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+    little on the other rows.
 
     Args:
         x: [rows, width] float
@@ -1329,7 +1331,8 @@ def int8_swiglu_forward(
 
     balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
     NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-    match. Each row's q then depends a little on the other rows.
+    match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+    little on the other rows.
 
     Args:
         gate_up: [rows, 2 * width] float: gate, then up
@@ -1463,7 +1466,8 @@ def int8_matmul(
 
     balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
     NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-    match. Each row's q then depends a little on the other rows.
+    match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+    little on the other rows.
 
     Args:
         a: [m, k] I8
@@ -1514,7 +1518,8 @@ def int8_linear_forward(
 
     balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
     NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-    match. Each row's q then depends a little on the other rows.
+    match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+    little on the other rows.
 
     Args:
         q: [rows, padded inputs] I8
@@ -1554,6 +1559,7 @@ def int8_linear_backward(
     dtype: DType | None = None,
     dx: Output = True,
     dweight: Output = True,
+    dweight_norm: Array | None = None,
     accumulate: bool = False,
 ) -> tuple[MaybeArray, MaybeArray]:
     """Runs `stepfuse_int8_linear_backward`, and returns `dx, dweight`.
@@ -1562,7 +1568,8 @@ def int8_linear_backward(
 
     The first five tensors are dy, quantised. x_transposed and x_scale are x's q_transposed and
     scale_transposed. The bias's gradient is the sum of dy's rows, as stepfuse_modulate_backward
-    gives it in dshift.
+    gives it in dshift. dweight_norm is the L2 norm of dweight before it is rounded, which saves
+    reading it again to clip the gradient.
 
     Args:
         q: [rows, padded outputs] I8
@@ -1577,6 +1584,7 @@ def int8_linear_backward(
         dtype: of a new result; default weight's
         dx: optional out [rows, inputs] float; may be dsum
         dweight: optional out [outputs, inputs] float
+        dweight_norm: optional out, one F32; needs dweight
         accumulate: add to dweight
     """
     call = Call(
@@ -1591,6 +1599,7 @@ def int8_linear_backward(
         weight=weight,
         dsum=dsum,
     )
+    call.write(dweight_norm=dweight_norm)
     dx = call.optional("dx", dx, weight, (*shape_of(q)[:1], *shape_of(weight)[-1:]), dtype=dtype)
     dweight = call.optional("dweight", dweight, weight)
     call.accumulate(accumulate, "dweight")

@@ -806,6 +806,7 @@ class stepfuse_int8_linear_backward_args(ctypes.Structure):
         ("dx", stepfuse_tensor),
         ("dweight", stepfuse_tensor),
         ("accumulate", stepfuse_flag),
+        ("dweight_norm", stepfuse_tensor),
     )
 
 

@@ -15,7 +15,8 @@
  *
  * balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
  * NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
- * match. Each row's q then depends a little on the other rows. */
+ * match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+ * little on the other rows. */
 #ifndef STEPFUSE_INT8_H
 #define STEPFUSE_INT8_H
 
@@ -161,7 +162,8 @@ stepfuse_status stepfuse_int8_linear_forward(const stepfuse_launch* launch,
  *
  * The first five tensors are dy, quantised. x_transposed and x_scale are x's q_transposed and
  * scale_transposed. The bias's gradient is the sum of dy's rows, as stepfuse_modulate_backward
- * gives it in dshift. */
+ * gives it in dshift. dweight_norm is the L2 norm of dweight before it is rounded, which saves
+ * reading it again to clip the gradient. */
 typedef struct stepfuse_int8_linear_backward_args {
   uint64_t struct_size;
   stepfuse_tensor q;                /* [rows, padded outputs] I8 */
@@ -172,10 +174,11 @@ typedef struct stepfuse_int8_linear_backward_args {
   stepfuse_tensor x_transposed;     /* [inputs, padded rows] I8; needed only for dweight */
   stepfuse_tensor x_scale;          /* [inputs] F32; needed only for dweight */
   stepfuse_tensor weight;           /* as in the forward pass */
-  stepfuse_tensor dsum;     /* optional, like dx: the gradient that reaches x by other paths */
-  stepfuse_tensor dx;       /* optional out [rows, inputs] float; may be dsum */
-  stepfuse_tensor dweight;  /* optional out [outputs, inputs] float */
-  stepfuse_flag accumulate; /* add to dweight */
+  stepfuse_tensor dsum;         /* optional, like dx: the gradient that reaches x by other paths */
+  stepfuse_tensor dx;           /* optional out [rows, inputs] float; may be dsum */
+  stepfuse_tensor dweight;      /* optional out [outputs, inputs] float */
+  stepfuse_flag accumulate;     /* add to dweight */
+  stepfuse_tensor dweight_norm; /* optional out, one F32; needs dweight */
 } stepfuse_int8_linear_backward_args;
 
 stepfuse_status stepfuse_int8_linear_backward_init(stepfuse_int8_linear_backward_args* args,

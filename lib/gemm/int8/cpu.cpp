@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "cpu/floats.h"
@@ -41,7 +43,8 @@ void add_products(const int16_t* a, const int16_t* b, int64_t depth, int32_t* su
   }
 }
 
-void multiply_tile(const Int8Gemm& gemm, int64_t top, int64_t left) {
+// Returns the sum of the results' squares.
+double multiply_tile(const Int8Gemm& gemm, int64_t top, int64_t left) {
   const int64_t rows = std::min(kTile, gemm.m - top);
   const int64_t columns = std::min(kTile, gemm.n - left);
   std::vector<int32_t> sums(kTile * kTile);
@@ -57,22 +60,29 @@ void multiply_tile(const Int8Gemm& gemm, int64_t top, int64_t left) {
 
   const cpu::Floats b_scale = cpu::load(gemm.b.scale.from(left), columns);
   const cpu::Floats bias = cpu::load(gemm.bias.from(left), columns);
+  double squares = 0;
   for (int64_t row = 0; row < rows; ++row) {
     const float a_scale = gemm.a.scale.get(top + row);
     const cpu::Floats addend = cpu::load(gemm.addend.from(top + row, left)[0], columns);
     cpu::store(gemm.out.from(top + row, left)[0], columns, [&](int64_t i) {
-      return scaled_sum(sums[row * kTile + i], a_scale, b_scale[i]) + bias[i] + addend[i];
+      const float value =
+          scaled_sum(sums[row * kTile + i], a_scale, b_scale[i]) + bias[i] + addend[i];
+      squares += value * value;
+      return value;
     });
   }
+  return squares;
 }
 
 }  // namespace
 
 void run_bounded(CpuCall /*call*/, const Int8Gemm& gemm) {
   const int64_t across = ceil_div(gemm.n, kTile);
-  cpu::for_each_row(ceil_div(gemm.m, kTile) * across, kTile * (gemm.k + kTile), [&](int64_t tile) {
-    multiply_tile(gemm, tile / across * kTile, tile % across * kTile);
+  std::vector<double> squares(ceil_div(gemm.m, kTile) * across);
+  cpu::for_each_row(std::ssize(squares), kTile * (gemm.k + kTile), [&](int64_t tile) {
+    squares[tile] = multiply_tile(gemm, tile / across * kTile, tile % across * kTile);
   });
+  gemm.norm.set(0, static_cast<float>(std::sqrt(std::reduce(squares.begin(), squares.end()))));
 }
 
 }  // namespace stepfuse

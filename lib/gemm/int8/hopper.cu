@@ -5,7 +5,6 @@
 // tiles from a counter, so none is held up by multiprocessors that another kernel has, as NCCL's
 // do.
 #include "cuda/lift_limits.cuh"
-#include "cuda/reduce.cuh"
 #include "gemm/int8/hopper_instructions.cuh"
 #include "gemm/int8/tiles.cuh"
 
@@ -32,6 +31,9 @@ struct Job {
   TileOrder order;
   int steps;
   unsigned* claimed_tiles;
+  float* squares;
+  // The kernel before is a product that has waited for all of this one's inputs.
+  bool overlaps;
 };
 
 struct Stage {
@@ -67,7 +69,8 @@ __device__ __forceinline__ void feed(const Job& job, Shared& shared) {
     shared.claimed[slot].arrive_expecting(sizeof(Packet));
     if (rank == 0) {
       const Packet claim{atomicAdd(job.claimed_tiles, 1)};
-      unrolled<kPair>([&](int to) { shared.claimed[slot].deliver(to, &shared.tiles[slot], claim); });
+      unrolled<kPair>(
+          [&](int to) { shared.claimed[slot].deliver(to, &shared.tiles[slot], claim); });
     }
     const unsigned index = shared.await_claim(turn);
     if (index >= job.order.count()) return;
@@ -126,11 +129,14 @@ class Results {
     });
   }
 
-  __device__ __forceinline__ void put(const Int8Gemm& /*gemm*/, const Place& place, int group,
-                                      int half, const Octet& values) {
+  // Returns the values with the addend's.
+  __device__ __forceinline__ Octet put(const Int8Gemm& /*gemm*/, const Place& place, int group,
+                                       int half, Octet values) {
     Packet& held = held_[group][half];
-    held = pack<T>(kAdds ? Add{}(values, unpack<T>(held)) : values);
+    if (kAdds) values = Add{}(values, unpack<T>(held));
+    held = pack<T>(values);
     place_ = place;
+    return values;
   }
 
  private:
@@ -150,14 +156,15 @@ class Results<float, kAdds> {
     });
   }
 
-  __device__ __forceinline__ void put(const Int8Gemm& gemm, const Place& place, int group, int half,
-                                      Octet values) {
-    if (!place.has(gemm, group, half)) return;
+  __device__ __forceinline__ Octet put(const Int8Gemm& gemm, const Place& place, int group,
+                                       int half, Octet values) {
+    if (!place.has(gemm, group, half)) return values;
     if (kAdds) values = Add{}(values, load_octet(place.in<float>(gemm.addend, group, half)));
     unrolled<2>([&](int part) {
       place.in<float>(gemm.out, group, half)[part] =
           pack<float>(generate<4>([&](int i) { return values[4 * part + i]; }));
     });
+    return values;
   }
 };
 
@@ -184,12 +191,14 @@ __device__ __forceinline__ Floats<2> request_scales(const Int8Gemm& gemm, const 
   });
 }
 
+// Returns the sum of the lane's squares.
 template <class Results>
-__device__ __forceinline__ void finish_tile(const Int8Gemm& gemm, const Place& place,
-                                            const WarpgroupSums& product, Floats<2> row_scales,
-                                            const Columns& columns, Results& results) {
+__device__ __forceinline__ float finish_tile(const Int8Gemm& gemm, const Place& place,
+                                             const WarpgroupSums& product, Floats<2> row_scales,
+                                             const Columns& columns, Results& results) {
   await_copies();
   __syncwarp();
+  float squares = 0;
   unrolled<kGroups>([&](int group) {
     const int first = group * kShuffledRows + threadIdx.x % 4 * kOctet;
     const Octet scales = load_octet(&columns.scales[first]);
@@ -199,13 +208,16 @@ __device__ __forceinline__ void finish_tile(const Int8Gemm& gemm, const Place& p
         const int32_t sum = sum_at(product.sums, group, half, i);
         return scaled_sum(sum, row_scales[half], scales[i]) + bias[i];
       };
-      results.put(gemm, place, group, half, generate<kOctet>(value));
+      const float own =
+          sum_of_squares(results.put(gemm, place, group, half, generate<kOctet>(value)));
+      squares += place.has(gemm, group, half) ? own : 0;
     });
     __syncwarp();  // also keeps the next group's loads from taking registers early
   });
+  return squares;
 }
 
-template <class T, bool kAdds>
+template <class T, bool kAdds, bool kNorm>
 __device__ __forceinline__ void multiply(const Job& job, Shared& shared) {
   const Int8Gemm& gemm = job.gemm;
   const int lane = threadIdx.x % kWarp;
@@ -240,7 +252,8 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared) {
 
     const int steps = done ? 0 : job.steps;
 #pragma unroll 1
-    for (int step = 0; step < min(steps, kGroups); ++step) multiply_step(step, [&] { store(step); });
+    for (int step = 0; step < min(steps, kGroups); ++step)
+      multiply_step(step, [&] { store(step); });
 #pragma unroll 1
     for (int group = steps; group < kGroups; ++group) store(group);
     if (done) return;
@@ -248,11 +261,15 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared) {
     if (kAdds) results.request_addend(gemm, place);
 #pragma unroll 1
     for (int step = kGroups; step < steps; ++step) multiply_step(step, [] {});
-    finish_tile(gemm, place, product, row_scales, columns, results);
+    const float squares = finish_tile(gemm, place, product, row_scales, columns, results);
+    if (kNorm)
+      store_warp_squares(
+          job.squares + (size_t{index} * kPair + rank_in_cluster()) * kMultiplyingWarps + warp,
+          squares);
   }
 }
 
-template <class T, bool kAdds>
+template <class T, bool kAdds, bool kNorm>
 __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) Packet memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -266,7 +283,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
   __syncwarp();
   arrive_in_cluster();
   await_cluster();
-  await_earlier_kernels();
+  if (!job.overlaps) await_earlier_kernels();
   admit_next_kernel();
 
   if (threadIdx.x < kWarpgroup) {
@@ -275,50 +292,86 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
     __syncwarp();
   } else {
     grow_registers_to<240>();
-    multiply<T, kAdds>(job, shared);
+    multiply<T, kAdds, kNorm>(job, shared);
   }
+  // The next kernel takes the end of this one for the end of all before it.
+  if (job.overlaps) await_earlier_kernels();
   // The other block may still arrive at this one's barriers.
   arrive_in_cluster();
   await_cluster();
 }
 
-__global__ void clear_kernel(unsigned* counter) {
+__global__ void clear_kernel(unsigned* counters) {
   admit_next_kernel();
   await_earlier_kernels();
-  *counter = 0;
+  counters[0] = counters[1] = 0;
 }
 
-template <class T, bool kAdds>
-void launch_hopper(const CudaCall& call, const Job& job) {
-  constexpr auto kKernel = hopper_kernel<T, kAdds>;
+template <auto kKernel>
+void launch_kernel(const CudaCall& call, const Job& job) {
   lift_limits<kKernel>(call.device);
   LaunchShape shape{kPair, kThreads, sizeof(Shared), kPair};
   shape.grid.x = kPair * std::min(job.order.count(), resident_count(call, kKernel, shape));
-  launch(call, clear_kernel, {1, 1}, job.claimed_tiles);
   launch(call, kKernel, shape, job);
+}
+
+void launch_product(const CudaCall& call, const Int8Gemm& gemm, unsigned* counter, float* squares,
+                    bool overlaps) {
+  const int64_t groups = gemm.n / kShuffledRows;
+  const Job job{
+      map_matrix<1>(gemm.a.q, gemm.k, kStep, {{{gemm.m, 1, kHalfTile}}}),
+      // The copy engine does what shuffled_row describes.
+      map_matrix<4>(
+          gemm.b.q, gemm.k, kStep,
+          {{{2, 1, 2}, {4, 8, 4}, {4, 2, 4}, {groups, kShuffledRows, kHalfTile / kShuffledRows}}}),
+      gemm,
+      {static_cast<int>(ceil_div(gemm.m, kTile)), static_cast<int>(ceil_div(gemm.n, kTile)),
+       kBandHeight},
+      static_cast<int>(ceil_div(gemm.k, kStep)),
+      counter,
+      squares,
+      overlaps};
+  dispatch_float(gemm.out.dtype, [&]<class T>(T) {
+    dispatch_bool(static_cast<bool>(gemm.addend), [&]<class Adds>(Adds) {
+      dispatch_bool(static_cast<bool>(gemm.norm), [&]<class Norm>(Norm) {
+        launch_kernel<hopper_kernel<T, Adds::value, Norm::value>>(call, job);
+      });
+    });
+  });
+  finish_norm(call, gemm, squares, gemm.tiles() * Int8Gemm::kTileWarps);
+}
+
+// `before` is optional.
+void run_products(CudaCall call, const Int8Gemm* before, const Int8Gemm& gemm) {
+  float* const squares = gemm.take_squares(call.workspace);
+  unsigned* const counters = Int8Gemm::take_counters(call.workspace);
+  launch(call, clear_kernel, {1, 1}, counters);
+  if (before != nullptr) launch_product(call, *before, counters + 1, nullptr, /*overlaps=*/false);
+  launch_product(call, gemm, counters, squares, /*overlaps=*/before != nullptr);
 }
 
 }  // namespace
 
 bool suits_hopper(const Device& device, const Int8Gemm& gemm) {
-  return device.limits().has_warpgroup_products && gemm.k > 0 && gemm.n % kShuffledRows == 0 &&
+  return device.limits().has_warpgroup_products && gemm.out &&
+         std::min({gemm.m, gemm.n, gemm.k}) > 0 && gemm.k <= Int8Gemm::kMaxDepth &&
+         gemm.n % kShuffledRows == 0 &&
          std::max(gemm.m, gemm.n) <= std::numeric_limits<int>::max() - kTile &&
          all_aligned(gemm.b.scale, gemm.addend, gemm.out);
 }
 
-void run_on_hopper(CudaCall call, const Int8Gemm& gemm) {
-  const Job job{
-      map_matrix<1>(gemm.a.q, gemm.k, kStep, {{{gemm.m, 1, kHalfTile}}}),
-      // The copy engine does what shuffled_row describes.
-      map_matrix<4>(gemm.b.q, gemm.k, kStep, {{{2, 1, 2}, {4, 8, 4}, {4, 2, 4}, {gemm.n / kShuffledRows, kShuffledRows, kHalfTile / kShuffledRows}}}),
-      gemm,
-      {static_cast<int>(ceil_div(gemm.m, kTile)), static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight},
-      static_cast<int>(ceil_div(gemm.k, kStep)),
-      Int8Gemm::take_counter(call.workspace)};
-  dispatch_float(gemm.out.dtype, [&]<class T>(T) {
-    dispatch_bool(static_cast<bool>(gemm.addend),
-                  [&]<class Adds>(Adds) { launch_hopper<T, Adds::value>(call, job); });
-  });
-}
+void run_on_hopper(CudaCall call, const Int8Gemm& gemm) { run_products(call, nullptr, gemm); }
 
 }  // namespace stepfuse::cuda
+
+namespace stepfuse {
+
+bool run_overlapped(CudaCall call, const Int8Gemm& first, const Int8Gemm& second) {
+  if (!cuda::suits_hopper(call.device, first) || !cuda::suits_hopper(call.device, second) ||
+      getenv("SF_APART"))
+    return false;
+  cuda::run_products(call, &first, second);
+  return true;
+}
+
+}  // namespace stepfuse

@@ -25,7 +25,8 @@ __device__ __forceinline__ void grow_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// As copy_box, from a tensor of rank 5, whole in its middle dimensions, to both blocks of a cluster.
+// As copy_box, from a tensor of rank 5, whole in its middle dimensions, to both blocks of a
+// cluster.
 __device__ __forceinline__ void copy_box_to_pair(void* to, const CUtensorMap& map, int innermost,
                                                  int outermost, Barrier& barrier) {
   asm volatile(

@@ -86,26 +86,28 @@ __device__ __forceinline__ void multiply_stage(Stage& stage, int top, int left, 
   });
 }
 
-// Adds the addend to those of eight adjacent results that exist, and stores them.
-__device__ __noinline__ void store_octet(const Int8Gemm& gemm, bool whole_packets, int64_t row,
-                                         int64_t column, Octet values) {
+// Adds the addend to those of eight adjacent results that exist, and stores them. Returns the sum
+// of their squares.
+__device__ __noinline__ float store_octet(const Int8Gemm& gemm, bool whole_packets, int64_t row,
+                                          int64_t column, Octet values) {
   const Values out = gemm.out[row].from(column);
   const Values addend = gemm.addend[row].from(column);
   if (whole_packets) {
-    if (addend) {
-      const Octet earlier = cuda::AnyPacket<kOctet>::load_floats(addend);
-      unrolled<kOctet>([&](int i) { values[i] += earlier[i]; });
-    }
-    return cuda::AnyPacket<kOctet>::store_floats(out, values);
+    if (addend) values = cuda::Add{}(values, cuda::AnyPacket<kOctet>::load_floats(addend));
+    cuda::AnyPacket<kOctet>::store_floats(out, values);
+  } else {
+    unrolled<kOctet>([&](int i) {
+      values[i] = column + i < gemm.n ? values[i] + addend.get_or(i, 0) : 0;
+      if (column + i < gemm.n) out.set(i, values[i]);
+    });
   }
-  unrolled<kOctet>([&](int i) {
-    if (column + i < gemm.n) out.set(i, values[i] + addend.get_or(i, 0));
-  });
+  return cuda::sum_of_squares(values);
 }
 
-// `top` and `left` are of the lane's first result.
-__device__ __forceinline__ void store_sums(const Int8Gemm& gemm, bool whole_packets, int64_t top,
-                                           int64_t left, const Sums& sums) {
+// `top` and `left` are of the lane's first result. Returns the sum of its results' squares.
+__device__ __forceinline__ float store_sums(const Int8Gemm& gemm, bool whole_packets, int64_t top,
+                                            int64_t left, const Sums& sums) {
+  float squares = 0;
   unrolled<kWarpTile / cuda::kShuffledRows>([&](int group) {
     const int64_t column = left + group * cuda::kShuffledRows;
     if (column >= gemm.n) return;
@@ -118,17 +120,19 @@ __device__ __forceinline__ void store_sums(const Int8Gemm& gemm, bool whole_pack
       const int64_t row = top + 8 * eighth;
       if (row >= gemm.m) return;
       const float a_scale = gemm.a.scale.at<float>(row);
-      store_octet(gemm, whole_packets, row, column, cuda::generate<kOctet>([&](int i) {
-                    const int32_t sum = cuda::sum_at(sums[eighth / 2], group, eighth % 2, i);
-                    return scaled_sum(sum, a_scale, b_scale[i]) + bias[i];
-                  }));
+      squares += store_octet(gemm, whole_packets, row, column, cuda::generate<kOctet>([&](int i) {
+                               const int32_t sum =
+                                   cuda::sum_at(sums[eighth / 2], group, eighth % 2, i);
+                               return scaled_sum(sum, a_scale, b_scale[i]) + bias[i];
+                             }));
     });
   });
+  return squares;
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
     portable_kernel(const __grid_constant__ Int8Gemm gemm, cuda::TileOrder order,
-                    bool whole_packets) {
+                    bool whole_packets, float* squares) {
   __shared__ Stage stages[kStages];
   cuda::await_earlier_kernels();
   const int2 tile = order[blockIdx.x];
@@ -157,8 +161,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   const int lane = threadIdx.x % kWarp;
-  store_sums(gemm, whole_packets, top + warp_top + lane / 4, left + warp_left + lane % 4 * kOctet,
-             sums);
+  const float own = store_sums(gemm, whole_packets, top + warp_top + lane / 4,
+                               left + warp_left + lane % 4 * kOctet, sums);
+  if (gemm.norm)
+    cuda::store_warp_squares(squares + int64_t{blockIdx.x} * (kThreads / kWarp) + warp, own);
 }
 
 }  // namespace
@@ -168,8 +174,10 @@ void run_bounded(CudaCall call, const Int8Gemm& gemm) {
   const cuda::TileOrder order{static_cast<int>(ceil_div(gemm.m, kTile)),
                               static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight};
   const bool whole_packets = cuda::any_packet_lanes(gemm.n, {gemm.addend, gemm.out}) == kOctet;
+  float* const squares = gemm.take_squares(call.workspace);
   cuda::launch(call, portable_kernel, {static_cast<unsigned>(order.count()), kThreads}, gemm, order,
-               whole_packets);
+               whole_packets, squares);
+  cuda::finish_norm(call, gemm, squares, order.count() * (kThreads / kWarp));
 }
 
 }  // namespace stepfuse

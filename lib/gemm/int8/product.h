@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/call.h"
+#include "core/move_rows.h"
 #include "core/views.h"
 
 namespace stepfuse {
@@ -31,13 +32,23 @@ struct Int8Gemm {
   Values bias{};  // optional
   Rows addend{};  // optional, of out's dtype
   Rows out{};
+  Values norm{};  // optional, one F32: of out, before it is rounded
 
-  // On a GPU, the count of tiles that have been claimed.
-  static unsigned* take_counter(Workspace& workspace) { return workspace.take<unsigned>(1); }
+  // On a GPU, each warp leaves the sum of its squares. There are this many in 256 by 256 results.
+  static constexpr int kTileWarps = 16;
 
-  static WorkspaceSize workspace(Backend backend) {
+  int64_t tiles() const { return ceil_div(m, 256) * ceil_div(n, 256); }
+  float* take_squares(Workspace& workspace) const {
+    return workspace.take<float>(norm ? tiles() * kTileWarps : 0);
+  }
+  // For each of two products, the count of tiles that have been claimed.
+  static unsigned* take_counters(Workspace& workspace) { return workspace.take<unsigned>(2); }
+
+  WorkspaceSize workspace(Backend backend) const {
+    if (backend != Backend::kCuda) return {};
     Workspace counter;
-    if (backend == Backend::kCuda) take_counter(counter);
+    take_squares(counter);
+    take_counters(counter);
     return WorkspaceSize::exactly(counter.used());
   }
 };
@@ -50,9 +61,21 @@ STEPFUSE_HOST_DEVICE float scaled_sum(int32_t sum, float a_scale, float b_scale)
 void run_bounded(CpuCall call, const Int8Gemm& gemm);
 void run_bounded(CudaCall call, const Int8Gemm& gemm);
 
+// Runs two independent products so that the second fills the first one's last wave, if it can. The
+// first has no norm.
+bool run_overlapped(CudaCall call, const Int8Gemm& first, const Int8Gemm& second);
+inline bool run_overlapped(CpuCall /*call*/, const Int8Gemm& /*first*/,
+                           const Int8Gemm& /*second*/) {
+  return false;
+}
+
+// Does nothing if there is no `out`.
 template <class Call>
 void run(Call call, const Int8Gemm& gemm) {
-  if (gemm.m == 0 || gemm.n == 0) return;
+  if (!gemm.out || gemm.m == 0 || gemm.n == 0) {
+    if (gemm.norm) run(call, MoveRows::fill({gemm.norm.data, DType::kF32}, 1, 1, 0));
+    return;
+  }
   Int8Gemm piece = gemm;
   for (int64_t first = 0; first == 0 || first < gemm.k; first += Int8Gemm::kMaxDepth) {
     piece.k = std::min(gemm.k - first, Int8Gemm::kMaxDepth);

@@ -5,8 +5,7 @@
 // eight adjacent columns of the result, and stores them with no exchange between lanes.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "cuda/packet.cuh"
+#include "cuda/reduce.cuh"
 #include "gemm/int8/product.h"
 
 namespace stepfuse::cuda {
@@ -47,5 +46,20 @@ struct TileOrder {
 // Whether the Hopper kernel serves this product, on this device.
 bool suits_hopper(const Device& device, const Int8Gemm& gemm);
 void run_on_hopper(CudaCall call, const Int8Gemm& gemm);
+
+__device__ __forceinline__ float sum_of_squares(const Octet& values) {
+  float sum = 0;
+  unrolled<kOctet>([&](int i) { sum += values[i] * values[i]; });
+  return sum;
+}
+
+// The whole warp calls, with its lanes' sums.
+__device__ __forceinline__ void store_warp_squares(float* to, float squares) {
+  squares = reduce_lanes(squares, kWarp, Add{});
+  if (threadIdx.x % kWarp == 0) *to = squares;
+}
+
+// Writes gemm.norm, if it is wanted, from the sums of this many warps, a multiple of 4.
+void finish_norm(const CudaCall& call, const Int8Gemm& gemm, const float* squares, int64_t warps);
 
 }  // namespace stepfuse::cuda

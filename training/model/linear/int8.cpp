@@ -11,7 +11,6 @@ namespace trainer {
 
 TRAINER_OPERATOR(int8_linear_backward);
 TRAINER_OPERATOR(int8_linear_forward);
-TRAINER_OPERATOR(int8_matmul);
 TRAINER_OPERATOR(int8_quantize);
 TRAINER_OPERATOR(int8_rms_norm);
 TRAINER_OPERATOR(int8_swiglu_backward);
@@ -24,12 +23,13 @@ WorkDetail detail_of(const stepfuse_int8_linear_forward_args& args) {
 
 template <>
 WorkDetail detail_of(const stepfuse_int8_linear_backward_args& args) {
-  return product_detail(args.q.shape[0], args.weight.shape[1], args.weight.shape[0]);
-}
-
-template <>
-WorkDetail detail_of(const stepfuse_int8_matmul_args& args) {
-  return product_detail(args.a.shape[0], args.b.shape[0], args.a.shape[1]);
+  const int64_t tokens = args.q.shape[0];
+  const int64_t outputs = args.weight.shape[0];
+  const int64_t inputs = args.weight.shape[1];
+  if (args.dx.dtype == STEPFUSE_DTYPE_NONE) return product_detail(outputs, inputs, tokens);
+  WorkDetail detail = product_detail(tokens, inputs, outputs);
+  if (args.dweight.dtype != STEPFUSE_DTYPE_NONE) detail.flops *= 2;
+  return detail;
 }
 
 template <>
@@ -89,38 +89,52 @@ class Int8BackwardLinear : public Linear {
     return x;
   }
 
-  void multiply(Gemm gemm, const OperandLayout& a, const OperandLayout& b, const Tensor& addend,
+  // Only the forward pass comes here.
+  void multiply(Gemm /*gemm*/, const OperandLayout& a, const OperandLayout& b, const Tensor& addend,
                 const Tensor& out) const override {
-    if (gemm == Gemm::kForward) {
-      matmul(executor(), a.values, transposed(b.values), out, addend);
-    } else if (gemm == Gemm::kInputGradient) {
-      auto args = with_operands<stepfuse_int8_linear_backward_args>(a, b);
-      args.dsum = addend;
-      args.dx = out;
-      executor().run(args);
-    } else {
-      auto args = default_args<stepfuse_int8_matmul_args>();
-      args.a = a.values;
-      args.a_scale = a.scale;
-      args.b = b.values;
-      args.b_scale = b.scale;
-      args.addend = addend;
-      args.out = out;
-      executor().run(args);
-    }
+    matmul(executor(), a.values, transposed(b.values), out, addend);
   }
 
   template <class Args>
-  static Args with_operands(const OperandLayout& quantized, const OperandLayout& weight) {
+  static Args with_operands(const OperandLayout& quantized, const Tensor& weight) {
     auto args = default_args<Args>();
     args.q = quantized.values;
     args.scale = quantized.scale;
     args.balance = quantized.balance;
-    args.weight = weight.values;
+    args.weight = weight;
     return args;
   }
 
  private:
+  // Makes dweight if there is an `x`, and returns dx if that is wanted.
+  Buffer run_backward(const Operand& dy, const Operand* x, bool wants_dx) const {
+    const Tensor value = weight().value();
+    auto args = with_operands<stepfuse_int8_linear_backward_args>(dy.rowwise, value);
+    Buffer dx;
+    if (wants_dx) dx = executor().arena().allocate(value.dtype, {args.q.shape[0], value.shape[1]});
+    args.dx = dx;
+    if (x != nullptr) {
+      const auto [dweight, accumulate] = weight().gradient();
+      args.q_transposed = dy.columnwise.values;
+      args.scale_transposed = dy.columnwise.scale;
+      args.x_transposed = x->columnwise.values;
+      args.x_scale = x->columnwise.scale;
+      args.dweight = dweight;
+      args.accumulate = accumulate;
+      args.dweight_norm = weight().place_for_gradient_norm();
+    }
+    executor().run(args);
+    return dx;
+  }
+
+  Buffer input_gradient(const Operand& dy) override { return run_backward(dy, nullptr, true); }
+  void weight_gradient(const Operand& dy, const Operand& x) override {
+    run_backward(dy, &x, false);
+  }
+  Buffer both_gradients(const Operand& dy, Operand x) override {
+    return run_backward(dy, &x, true);
+  }
+
   [[nodiscard]] SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
                                                  const Linear& /*source*/) const override {
     Operand y = allocate(dy.sizes(), Layouts::kColumnwise);
@@ -145,7 +159,7 @@ class Int8Linear final : public Int8BackwardLinear {
 
   void write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
                     const Tensor& residual, const Tensor& y) const override {
-    auto args = with_operands<stepfuse_int8_linear_forward_args>(x, weight);
+    auto args = with_operands<stepfuse_int8_linear_forward_args>(x, weight.values);
     args.bias = bias;
     args.addend = residual;
     args.y = y;

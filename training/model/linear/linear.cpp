@@ -67,8 +67,14 @@ Buffer Linear::backward(const Tensor& dy) {
 }
 
 Buffer Linear::backward(const Operand& dy) {
-  if (weight_.gradient().tensor.given()) weight_gradient(dy, x_columnwise_.get());
+  if (weight_.gradient().tensor.given()) return both_gradients(dy, x_columnwise_.take());
   x_columnwise_.discard();
+  return input_gradient(dy);
+}
+
+Buffer Linear::both_gradients(const Operand& dy, Operand x) {
+  weight_gradient(dy, x);
+  x = {};
   return input_gradient(dy);
 }
 

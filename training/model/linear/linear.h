@@ -78,11 +78,16 @@ class Linear : Immovable {
   [[nodiscard]] virtual SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
                                                          const Linear& source) const;
 
+  // Unless a subclass has operators for them, these are calls of multiply().
+  virtual Buffer input_gradient(const Operand& dy);
+  virtual void weight_gradient(const Operand& dy, const Operand& x);
+  // Of a weight that is trained. Returns dx.
+  virtual Buffer both_gradients(const Operand& dy, Operand x);
+  [[nodiscard]] const Weight& weight() const { return weight_; }
+
  private:
   Operand input_operand(Layouts layouts);
   Buffer compute_output(Layouts weight_layouts);
-  Buffer input_gradient(const Operand& dy);
-  void weight_gradient(const Operand& dy, const Operand& x);
   void bias_gradient(const Tensor& dy);
 
   LayerContext& context_;

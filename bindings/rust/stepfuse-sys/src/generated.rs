@@ -851,8 +851,9 @@ pub struct stepfuse_int8_linear_backward_args {
     pub dx: stepfuse_tensor,
     pub dweight: stepfuse_tensor,
     pub accumulate: stepfuse_flag,
+    pub dweight_norm: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() == 1952);
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() == 2128);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

@@ -16,8 +16,10 @@ struct ColumnOutputs {
 
   template <class Formula>
   ColumnOutputs(Workspace workspace, const QuantizeColumns<Formula>& op, const Reader& reader)
-      : balance(op.balance), scratch(ColumnScratch::take(workspace, op.source)),
-        width(reader.width()), results(Reader::kParts) {
+      : balance(op.balance),
+        scratch(ColumnScratch::take(workspace, op.source)),
+        width(reader.width()),
+        results(Reader::kParts) {
     for (int part = 0; part < Reader::kParts; ++part) {
       const int64_t first = int64_t{part} * width;
       operands[part] = {op.out.q.from(first), op.out.scale.from(first)};
@@ -28,7 +30,9 @@ struct ColumnOutputs {
     }
   }
 
-  __device__ __forceinline__ bool makes(int result) const { return result < Reader::kParts || result < results; }
+  __device__ __forceinline__ bool makes(int result) const {
+    return result < Reader::kParts || result < results;
+  }
 
   __device__ __forceinline__ void store_scale(int result, int column, float scale) const {
     if (operands[result]) operands[result].scale.template at<float>(column) = scale;
@@ -44,8 +48,11 @@ struct ColumnOutputs {
 };
 
 // The values of two rows in one of their eight columns.
-__device__ __forceinline__ uint32_t pair_down(const Packet& upper, const Packet& lower, int column) {
-  const auto word = [&](const Packet& row) { return std::array{row.x, row.y, row.z, row.w}[column / 2]; };
+__device__ __forceinline__ uint32_t pair_down(const Packet& upper, const Packet& lower,
+                                              int column) {
+  const auto word = [&](const Packet& row) {
+    return std::array{row.x, row.y, row.z, row.w}[column / 2];
+  };
   return __byte_perm(word(upper), word(lower), column % 2 == 0 ? 0x5410 : 0x7632);
 }
 

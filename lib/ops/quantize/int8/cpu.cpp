@@ -22,7 +22,7 @@ cpu::Floats source_row(const Int8Source<Formula>& source, int64_t row) {
   for (int64_t column = 0; column < source.part_width; ++column) {
     std::array<float, Formula::kInputs> elements{};
     for (int i = 0; i < Formula::kInputs; ++i) elements[i] = inputs[i][column];
-    const auto results = source.results(row, elements);
+    const auto results = source.results(row, column, elements);
     for (int i = 0; i < Formula::kParts; ++i) values[i * source.part_width + column] = results[i];
   }
   round_to_bf16(values);
@@ -56,8 +56,8 @@ float quantize_line(cpu::Floats v, const Int8Rows& out, int64_t index) {
 template <class Formula>
 void quantize(CpuCall /*call*/, const QuantizeRows<Formula>& op) {
   const int64_t width = op.source.width();
-  cpu::Floats multipliers = cpu::load(op.column_factor, width, 1);
-  for (float& factor : multipliers) factor = op.divides ? 1 / factor : factor;
+  cpu::Floats multipliers = cpu::load(op.balance, width, 1);
+  for (float& factor : multipliers) factor = 1 / factor;
   cpu::for_each_row(op.source.rows, width, [&](int64_t row) {
     cpu::Floats values = source_row(op.source, row);
     for (int64_t i = 0; i < width; ++i) values[i] *= multipliers[i];

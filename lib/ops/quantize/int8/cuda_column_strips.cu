@@ -1,10 +1,9 @@
 // Quantising columns in one pass, on Hopper and later.
 //
 // A column's scale needs all of its rows. So a cluster holds a strip of columns in its registers
-// while its warps exchange their maxima, and the copy engine fills shared memory with the next strip.
-// A tile is one run of a strip's rows. A team of warps takes up to three tiles, with eight columns
-// to a warp, and each lane transposes a square of 8 by 8.
-#include <cstdlib>
+// while its warps exchange their maxima, and the copy engine fills shared memory with the next
+// strip. A tile is one run of a strip's rows. A team of warps takes up to three tiles, with eight
+// columns to a warp, and each lane transposes a square of 8 by 8.
 #include <utility>
 
 #include "cuda/lift_limits.cuh"
@@ -19,7 +18,9 @@ constexpr int kTeamWarps = 4;
 constexpr int kWarps = kTeams * kTeamWarps;
 constexpr int kColumns = kTeamWarps * kHeld;
 constexpr int kSlots = 3;  // for tiles of inputs: a team's share of shared memory
-constexpr int kQuad = 4;   // the columns that a warp works on at once
+constexpr int kMaxStrips = 16;
+constexpr int kMaxGridHeight = 65535;
+constexpr int kQuad = 4;  // the columns that a warp works on at once
 
 // The inputs that have tiles. A norm's gain is the same in every row.
 template <class Formula>
@@ -64,7 +65,8 @@ class StripWarp {
 #pragma unroll 1
     for (int left = blockIdx.y * kColumns, turn = 0; left < job_.out.width; left += step, ++turn) {
       if (threadIdx.x == 0)
-        shared_.arrived[turn % 2].arrive_expecting(job_.out.results * inbox_words() * sizeof(unsigned));
+        shared_.arrived[turn % 2].arrive_expecting(job_.out.results * inbox_words() *
+                                                   sizeof(unsigned));
       const int column = left + member() * kHeld;
       unrolled<kTiles>([&](int tile) {
         shared_.filled[team()][tile].await(turn % 2);
@@ -72,7 +74,8 @@ class StripWarp {
         if (is_parked(tile, 0)) return;
         sync_team();
         unrolled<kInputs>([&](int input) {
-          if (const int slot = tile * kInputs + input; !kParks || slot != kParkingSlot) request(slot, left + step);
+          if (const int slot = tile * kInputs + input; !kParks || slot != kParkingSlot)
+            request(slot, left + step);
         });
       });
       unrolled<Reader::kResults>([&](int result) {
@@ -137,7 +140,8 @@ class StripWarp {
 
   // A pair of rows, in each column of one half of the warp's.
   __device__ __forceinline__ Packet& kept(int tile, int result, int half, int pair) {
-    return is_parked(tile, result) ? own_row(kParkingSlot, 2 * pair + half) : held_[tile + result][half][pair];
+    return is_parked(tile, result) ? own_row(kParkingSlot, 2 * pair + half)
+                                   : held_[tile + result][half][pair];
   }
 
   __device__ __forceinline__ void read(int tile, int column) {
@@ -149,19 +153,24 @@ class StripWarp {
       const T* gain = source.inputs[1].template pointer<T>(0) + min(column, job_.out.width - kHeld);
       loaded.packets[1][0] = *reinterpret_cast<const Packet*>(gain);
     }
-    const auto* const factors = reinterpret_cast<const float2*>(static_cast<const float*>(source.row_factor.data) + row);
+    const auto* const factors =
+        reinterpret_cast<const float2*>(static_cast<const float*>(source.row_factor.data) + row);
     unrolled<kHeld / 2>([&](int pair) {
       const float2 factor = job_.reader.has_row_factor() ? factors[pair] : float2{};
       std::array<std::array<Packet, Reader::kResults>, 2> rows;
       unrolled<2>([&](int i) {
-        unrolled<kInputs>([&](int input) { loaded.packets[input][0] = own_row(tile * kInputs + input, 2 * pair + i); });
+        unrolled<kInputs>([&](int input) {
+          loaded.packets[input][0] = own_row(tile * kInputs + input, 2 * pair + i);
+        });
         loaded.row_factor = i == 0 ? factor.x : factor.y;
         rows[i] = job_.reader.results(loaded);
       });
       unrolled<Reader::kResults * 2>([&](int i) {
         const int result = i / 2;
         const int half = i % 2;
-        const auto word = [&](int j) { return pair_down(rows[0][result], rows[1][result], half * kQuad + j); };
+        const auto word = [&](int j) {
+          return pair_down(rows[0][result], rows[1][result], half * kQuad + j);
+        };
         const Packet words{word(0), word(1), word(2), word(3)};
         kept(tile, result, half, pair) = words;
       });
@@ -176,7 +185,9 @@ class StripWarp {
       const Packet words = kept(tile, result, half, pair);
       pairs[pair] = {words.x, words.y, words.z, words.w};
     });
-    unrolled<kQuad>([&](int i) { body(i, rotate_({pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]})); });
+    unrolled<kQuad>([&](int i) {
+      body(i, rotate_({pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]}));
+    });
   }
 
   __device__ __forceinline__ static int inbox_words() { return gridDim.x * kWarps * kHeld; }
@@ -187,14 +198,17 @@ class StripWarp {
 
   __device__ __forceinline__ void send_maxima(int result, int turn) {
     const int lane = threadIdx.x % kWarp;
-    Packet* const to = reinterpret_cast<Packet*>(inbox(result, turn)) + 2 * (blockIdx.x * kWarps + warp_);
+    Packet* const to =
+        reinterpret_cast<Packet*>(inbox(result, turn)) + 2 * (blockIdx.x * kWarps + warp_);
     unrolled<2>([&](int half) {
       Floats<kQuad> largest{};
       unrolled<kTiles>([&](int tile) {
         if (!has_rows(tile)) return;
-        rotate_quad(tile, result, half, [&](int i, const Held& v) { largest[i] = largest_magnitude(v, largest[i]); });
+        rotate_quad(tile, result, half,
+                    [&](int i, const Held& v) { largest[i] = largest_magnitude(v, largest[i]); });
       });
-      const Packet own{warp_maximum(largest[0]), warp_maximum(largest[1]), warp_maximum(largest[2]), warp_maximum(largest[3])};
+      const Packet own{warp_maximum(largest[0]), warp_maximum(largest[1]), warp_maximum(largest[2]),
+                       warp_maximum(largest[3])};
       if (lane < gridDim.x) shared_.arrived[turn % 2].deliver(lane, to + half, own);
     });
   }
@@ -202,7 +216,8 @@ class StripWarp {
   // Gives lane l the scale of the warp's column l % 8. One team of the cluster stores it.
   __device__ __forceinline__ float settle_scale(int result, int column, int turn) const {
     const int lane = threadIdx.x % kWarp;
-    const unsigned* words = inbox(result, turn) + lane / kHeld * kColumns + member() * kHeld + lane % kHeld;
+    const unsigned* words =
+        inbox(result, turn) + lane / kHeld * kColumns + member() * kHeld + lane % kHeld;
     unsigned amax = 0;
 #pragma unroll 2
     for (int block = 0; block < gridDim.x; ++block) amax = max(amax, words[block * kWarps * kHeld]);
@@ -222,7 +237,8 @@ class StripWarp {
     int8_t* to = q.pointer<int8_t>(column) + top(tile) + place_in_run() * kHeld;
     unrolled<2>([&](int half) {
       rotate_quad(tile, result, half, [&](int i, const Held& values) {
-        *reinterpret_cast<uint2*>(to) = quantized(values, __shfl_sync(kWholeWarp, reciprocal, half * kQuad + i));
+        *reinterpret_cast<uint2*>(to) =
+            quantized(values, __shfl_sync(kWholeWarp, reciprocal, half * kQuad + i));
         to += q.stride;
       });
     });
@@ -242,7 +258,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(1024) Packet memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x < kTeams * kSlots) shared.filled[threadIdx.x / kSlots][threadIdx.x % kSlots].open(1);
+  if (threadIdx.x < kTeams * kSlots)
+    shared.filled[threadIdx.x / kSlots][threadIdx.x % kSlots].open(1);
   if (threadIdx.x < 2) shared.arrived[threadIdx.x].open(1);
   if (threadIdx.x < kStreamed<Formula>) prefetch_map(job.inputs[threadIdx.x]);
   __syncthreads();
@@ -258,12 +275,14 @@ template <class Formula, class T, int kTiles>
 void launch_strips(const CudaCall& call, const StripJob<Formula, T>& job, int blocks) {
   constexpr auto kKernel = strips_kernel<Formula, T, kTiles>;
   lift_limits<kKernel>(call.device, /*static_shared_bytes=*/0);
-  LaunchShape shape{static_cast<unsigned>(blocks), kWarps * kWarp, Shared::bytes(job.out.results, blocks), blocks};
+  LaunchShape shape{static_cast<unsigned>(blocks), kWarps * kWarp,
+                    Shared::bytes(job.out.results, blocks), blocks};
   const int64_t strips = ceil_div(job.out.width, kColumns);
-  const int64_t most = getenv("SF_K") ? atoi(getenv("SF_K")) : 100;
+  // A cluster takes many strips, since it reads each while it works on the last. But not too many:
+  // if another kernel holds some multiprocessors, as NCCL's do, their clusters start late.
   const int64_t rounds = ceil_div(strips, resident_count(call, kKernel, shape));
-  const int64_t each = ceil_div(rounds, ceil_div(rounds, most));
-  shape.grid.y = static_cast<unsigned>(std::min<int64_t>(ceil_div(strips, each), 65535));
+  const int64_t each = ceil_div(rounds, ceil_div(rounds, kMaxStrips));
+  shape.grid.y = static_cast<unsigned>(std::min<int64_t>(ceil_div(strips, each), kMaxGridHeight));
   launch(call, kKernel, shape, job);
 }
 
@@ -276,15 +295,18 @@ bool quantize_in_strips_of(const CudaCall& call, const QuantizeColumns<Formula>&
   constexpr int kMaxTiles = kSlots / kStreamed<Formula>;
   const int64_t runs = ceil_div(op.source.rows, kRotatedRun);
   const int64_t blocks = std::max<int64_t>(ceil_div(runs, kTeams * kMaxTiles), 2);
-  if (blocks > limits.max_cluster_blocks || std::cmp_greater(Shared::bytes(job.out.results, blocks), limits.max_shared_bytes))
+  if (blocks > limits.max_cluster_blocks ||
+      std::cmp_greater(Shared::bytes(job.out.results, blocks), limits.max_shared_bytes))
     return false;
 
   for (int input = 0; input < kStreamed<Formula>; ++input) {
-    job.inputs[input] = map_matrix<2>(op.source.inputs[input], reader.width(), kColumns,
-                                      {{{op.source.rows / kHeld, kHeld, kWarp}, {kHeld, 1, kHeld}}});
+    job.inputs[input] =
+        map_matrix<2>(op.source.inputs[input], reader.width(), kColumns,
+                      {{{op.source.rows / kHeld, kHeld, kWarp}, {kHeld, 1, kHeld}}});
   }
-  const auto launchers = std::array{launch_strips<Formula, T, 1>, launch_strips<Formula, T, std::min(2, kMaxTiles)>,
-                                    launch_strips<Formula, T, kMaxTiles>};
+  const auto launchers =
+      std::array{launch_strips<Formula, T, 1>, launch_strips<Formula, T, std::min(2, kMaxTiles)>,
+                 launch_strips<Formula, T, kMaxTiles>};
   launchers[ceil_div(runs, kTeams * blocks) - 1](call, job, static_cast<int>(blocks));
   return true;
 }
@@ -294,11 +316,13 @@ bool quantize_in_strips_of(const CudaCall& call, const QuantizeColumns<Formula>&
 template <class Formula>
 bool quantize_in_strips(CudaCall call, const QuantizeColumns<Formula>& op) {
   const Int8Source<Formula>& source = op.source;
-  if (call.device.limits().max_cluster_blocks == 1 || source.rows <= 2 * kRotatedRun || getenv("SF_TILES") || (!op.out && !op.last_result && kStreamed<Formula> > 1 && !getenv("SF_STRIPS")) ||
-      source.rows % kHeld != 0 || !is_aligned(source.row_factor) || !suits_packets(source) ||
-      source.inputs[0].stride == 0) {
-    return false;
-  }
+  const bool is_copyable = source.rows % kHeld == 0 && source.inputs[0].stride > 0 &&
+                           suits_packets(source) && is_aligned(source.row_factor);
+  // The tile kernel has one pass too for a single run, or for scales alone, where it gets through
+  // SwiGLU's arithmetic sooner.
+  const bool is_faster =
+      source.rows > kRotatedRun && (op.out || op.last_result || kStreamed<Formula> == 1);
+  if (call.device.limits().max_cluster_blocks == 1 || !is_copyable || !is_faster) return false;
   if (source.inputs[0].dtype == DType::kBF16) return quantize_in_strips_of<Formula, BF16>(call, op);
   return source.inputs[0].dtype == DType::kF16 && quantize_in_strips_of<Formula, F16>(call, op);
 }

@@ -26,10 +26,12 @@ class Tile {
   // A thread reads 8 columns of as many rows as its registers allow.
   __device__ __forceinline__ void read(const Reader& reader, int top, int left) {
     constexpr int kRows = Reader::kLoads == 1 ? 8 : Reader::kLoads == 2 ? 4 : 2;
-    using Word = std::conditional_t<kRows == 8, uint4, std::conditional_t<kRows == 4, uint2, uint32_t>>;
+    using Word =
+        std::conditional_t<kRows == 8, uint4, std::conditional_t<kRows == 4, uint2, uint32_t>>;
     const int first = threadIdx.x % kAcross * kHeld;
 #pragma unroll 1
-    for (unsigned row = threadIdx.x / kAcross * kRows; row < kRotatedRun; row += kThreads / kAcross * kRows) {
+    for (unsigned row = threadIdx.x / kAcross * kRows; row < kRotatedRun;
+         row += kThreads / kAcross * kRows) {
       const auto loaded = reader.template load<kRows, 1, 0>(top + row, left + first);
       std::array<std::array<Packet, Reader::kResults>, kRows> values;
       unrolled<kRows>([&](int i) { values[i] = reader.results(loaded[i]); });
@@ -109,11 +111,13 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // Returns whether it has also made the last result.
 template <class Formula, class Reader>
-bool quantize_in_tiles(const CudaCall& call, const QuantizeColumns<Formula>& op, const Reader& reader) {
+bool quantize_in_tiles(const CudaCall& call, const QuantizeColumns<Formula>& op,
+                       const Reader& reader) {
   const cuda::ColumnOutputs<Reader> out(call.workspace, op, reader);
   const auto launch = [&](Pass pass, int64_t runs) {
     const int64_t tiles = runs * ceil_div(out.width, Tile<Reader>::kColumns);
-    cuda::launch(call, tiles_kernel<Reader>, {static_cast<unsigned>(tiles), kThreads}, reader, out, pass);
+    cuda::launch(call, tiles_kernel<Reader>, {static_cast<unsigned>(tiles), kThreads}, reader, out,
+                 pass);
   };
   if (const int64_t runs = ceil_div(op.source.rows, kRotatedRun); runs == 1) {
     launch(Pass::kBoth, runs);
@@ -132,8 +136,9 @@ template <class Formula>
 void quantize(CudaCall call, const QuantizeColumns<Formula>& op) {
   if (cuda::quantize_in_strips(call, op)) return;
   [[maybe_unused]] bool made_last = false;
-  cuda::dispatch_reader(op.source, /*allows_packets=*/true,
-                        [&](const auto& reader) { made_last = quantize_in_tiles(call, op, reader); });
+  cuda::dispatch_reader(op.source, /*allows_packets=*/true, [&](const auto& reader) {
+    made_last = quantize_in_tiles(call, op, reader);
+  });
   if constexpr (Formula::kResults > Formula::kParts) {
     if (op.last_result && !made_last) quantize(call, last_result_of(op));
   }

@@ -18,12 +18,10 @@ template <class Reader>
 struct RowsJob {
   Reader reader;
   Int8Rows out;
-  // Either of these may be given.
-  Values column_factor;
-  void* reciprocals;  // a SplitVector
-  int padded_width;  // of each part
+  void* reciprocals;  // optional: a SplitVector of the balance's
+  int padded_width;   // of each part
   int tiles;
-  int ahead;
+  int rows_ahead;  // if not 0, that later row is brought into the L2 cache
 };
 
 // A warp's adjacent runs of each part.
@@ -38,33 +36,33 @@ class Runs {
                 cuda::place_in_run() * kHeld) {
     const Reader& reader = job.reader;
     const auto loaded = reader.template load<kCount, 0, kRotatedRun>(row, column_);
+    // Zeros beyond the row may take any column's factor.
+    const int last = (reader.width() - 1) / kHeld;
+    const auto packet_index = [&](int i) { return min(column_ / kHeld + i * kWarp, last); };
+    if constexpr (Reader::kCanScale) {
+      if (reader.source.column_factor) {
+        unrolled<kCount>(
+            [&](int i) { packets_[i][0] = reader.scaled(loaded[i], packet_index(i) * kHeld); });
+        return;
+      }
+    }
     unrolled<kCount>([&](int i) {
       const auto results = reader.results(loaded[i]);
       unrolled<Reader::kParts>([&](int part) { packets_[i][part] = results[part]; });
     });
-
-    // Zeros beyond the row may take any column's factor.
-    const int last = (reader.width() - 1) / kHeld;
-    const auto for_each_packet = [&](const auto& body) {
-      for_each([&](int i, int part) {
-        const int index = min(column_ / kHeld + i * kWarp, last);
-        packets_[i][part] = body(packets_[i][part], part * (last + 1) + index);
-      });
-    };
-    if (job.reciprocals != nullptr) {
-      const cuda::SplitVector reciprocals(job.reciprocals, reader.source.width());
-      for_each_packet([&](Packet packet, int index) { return reciprocals.packet(index).times(packet); });
-    } else if (std::is_same_v<decltype(reader.source.formula), Unchanged> && job.column_factor) {
-      for_each_packet([&](Packet packet, int index) {
-        const Held factors = reader.factors(job.column_factor, index * kHeld);
-        const Held values = cuda::unpack<BF16>(packet);
-        return cuda::pack<BF16>(cuda::generate<kHeld>([&](int j) { return values[j] * factors[j]; }));
-      });
-    }
+    if (job.reciprocals == nullptr) return;
+    const cuda::SplitVector reciprocals(job.reciprocals, reader.source.width());
+    for_each([&](int i, int part) {
+      packets_[i][part] =
+          reciprocals.packet(part * (last + 1) + packet_index(i)).times(packets_[i][part]);
+    });
   }
 
-  __device__ __forceinline__ float largest_magnitude(const cuda::Rotator& rotate, float so_far) const {
-    for_each([&](int i, int part) { so_far = cuda::largest_magnitude(rotate(packets_[i][part]), so_far); });
+  __device__ __forceinline__ float largest_magnitude(const cuda::Rotator& rotate,
+                                                     float so_far) const {
+    for_each([&](int i, int part) {
+      so_far = cuda::largest_magnitude(rotate(packets_[i][part]), so_far);
+    });
     return so_far;
   }
 
@@ -93,20 +91,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   __shared__ unsigned maxima[kLeastWarps][kMaxWarps];
   const int lane = threadIdx.x % kWarp;
   // Spare teams repeat the last row.
-  const int row = min(blockIdx.x * blockDim.y + threadIdx.y, static_cast<unsigned>(job.reader.source.rows) - 1);
+  const int row =
+      min(blockIdx.x * blockDim.y + threadIdx.y, static_cast<unsigned>(job.reader.source.rows) - 1);
   const cuda::Rotator rotate;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
 
-  if constexpr (Reader::kHasWholePackets) {
-    const auto& source = job.reader.source;
-    if (Reader::kIsGated && job.ahead > 0 && threadIdx.x < source.inputs.size() && row < source.rows - job.ahead) {
-      const Rows& in = source.inputs[threadIdx.x];
-#if __CUDA_ARCH__ >= 900
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(in.template pointer<BF16>(row + job.ahead)), "r"(job.reader.width() * 2));
-#endif
-    }
-  }
+  if (job.rows_ahead > 0) job.reader.prefetch_row(int64_t{row} + job.rows_ahead);
+
   float amax = 0;
   float reciprocal = 0;
   // Out through the tiles for the scale, and back for the values. The last is still at hand.
@@ -156,20 +148,22 @@ __global__ void __launch_bounds__(kNormWarps* kWarp)
 template <class Formula>
 void quantize(CudaCall call, const QuantizeRows<Formula>& op) {
   const bool runs_keep_to_parts = Formula::kParts == 1 || op.source.part_width % kRotatedRun == 0;
-  const Values column_factor = op.divides ? Values{} : op.column_factor;
-  void* const reciprocals = op.divides && op.column_factor
-                                ? ColumnScratch::take(call.workspace, op.source).reciprocals
-                                : nullptr;
-  const bool allows_packets = runs_keep_to_parts && cuda::is_aligned(column_factor);
-  cuda::dispatch_reader(op.source, allows_packets, [&]<class Reader>(const Reader& reader) {
+  void* const reciprocals =
+      op.balance ? ColumnScratch::take(call.workspace, op.source).reciprocals : nullptr;
+  cuda::dispatch_reader(op.source, runs_keep_to_parts, [&]<class Reader>(const Reader& reader) {
     const int runs = ceil_div(reader.width(), kRotatedRun);
     const int tiles = ceil_div(runs, kMaxWarps * Runs<Reader>::kCount);
     const unsigned team_warps = ceil_div(runs, tiles * Runs<Reader>::kCount);
     const unsigned teams = ceil_div<unsigned>(kLeastWarps, team_warps);
-    const RowsJob<Reader> job{reader, op.out, column_factor,
-                              reciprocals, runs * kRotatedRun, tiles, getenv("SF_AHEAD") ? atoi(getenv("SF_AHEAD")) : 0};
-    cuda::launch(call, rows_kernel<Reader>,
-                 {static_cast<unsigned>(ceil_div(op.source.rows, teams)), {team_warps * kWarp, teams}}, job);
+    // A block that waits for factors after its formula leaves memory idle, unless it reads ahead.
+    const cuda::DeviceLimits& limits = call.device.limits();
+    const bool reads_ahead =
+        Formula::kInputs > 1 && reciprocals != nullptr && limits.overlaps_launches;
+    const int rows_ahead = reads_ahead ? 3 * limits.multiprocessors / 2 : 0;
+    const RowsJob<Reader> job{reader, op.out, reciprocals, runs * kRotatedRun, tiles, rows_ahead};
+    cuda::launch(
+        call, rows_kernel<Reader>,
+        {static_cast<unsigned>(ceil_div(op.source.rows, teams)), {team_warps * kWarp, teams}}, job);
   });
 }
 

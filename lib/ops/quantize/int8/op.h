@@ -36,12 +36,18 @@ struct Int8Source {
   // Optional F32 factors of the first input's rows, and the dtype that the products are rounded to.
   Values row_factor{};
   DType product_dtype = DType::kF32;
+  // The same for its columns, only where rows are quantised and there is no formula. A weight is
+  // scaled before it is rounded: F32 weights that began as BF16 would otherwise round back to where
+  // they began, and hide small updates from the forward pass.
+  Values column_factor{};
 
   STEPFUSE_HOST_DEVICE int64_t width() const { return Formula::kParts * part_width; }
 
   // Of the inputs' elements at one place.
-  STEPFUSE_HOST_DEVICE auto results(int64_t row, std::array<float, Formula::kInputs> values) const {
+  STEPFUSE_HOST_DEVICE auto results(int64_t row, int64_t column,
+                                    std::array<float, Formula::kInputs> values) const {
     if (row_factor) values[0] = round_to(product_dtype, values[0] * row_factor.at<float>(row));
+    if (column_factor) values[0] *= column_factor.at<float>(column);
     return formula.of(values);
   }
 };
@@ -58,13 +64,12 @@ struct ColumnScratch {
   }
 };
 
-// Quantises each row, after applying an optional F32 factor to each column.
+// Quantises each row.
 template <class Formula>
 struct QuantizeRows {
   Int8Source<Formula> source;
   Int8Rows out;
-  Values column_factor{};
-  bool divides = false;  // by the balance that QuantizeColumns has just made, in this workspace
+  Values balance{};  // optional divisors, which QuantizeColumns has just made in this workspace
 };
 
 // Quantises each column. Every output is optional.

@@ -2,6 +2,7 @@
 // in BF16. Loading is apart from the arithmetic, so that a thread can have many loads in flight.
 #pragma once
 
+#include "cuda/tensor_map.cuh"
 #include "ops/quantize/int8/rotate.cuh"
 #include "ops/quantize/int8/split_factors.cuh"
 
@@ -13,7 +14,9 @@ struct PacketReader {
   static constexpr int kParts = Formula::kParts;
   static constexpr int kResults = Formula::kResults;
   static constexpr bool kHasWholePackets = true;
-  static constexpr bool kIsGated = !std::is_same_v<Formula, Unchanged> && !std::is_same_v<Formula, Gain>;
+  static constexpr bool kIsGated =
+      !std::is_same_v<Formula, Unchanged> && !std::is_same_v<Formula, Gain>;
+  static constexpr bool kCanScale = std::is_same_v<Formula, Unchanged>;
   static constexpr int kPackets = kHeld / kLanes<T>;
   static constexpr int kLoads = Formula::kInputs * kPackets;  // of 16 bytes, for each place
 
@@ -37,13 +40,17 @@ struct PacketReader {
   __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
     const int rows_left = static_cast<int>(source.rows) - row;
     const int columns_left = width() - column;
-    const auto is_inside = [&](int i) { return i * kDown < rows_left && i * kAcross < columns_left; };
+    const auto is_inside = [&](int i) {
+      return i * kDown < rows_left && i * kAcross < columns_left;
+    };
     const auto load_one = [&](int i) {
       Loaded one{};
       unrolled<Formula::kInputs>([&](int input) {
         const T* from = pointer(input, row, column) + i * kAcross +
                         int64_t{i * kDown} * static_cast<int>(source.inputs[input].stride);
-        unrolled<kPackets>([&](int j) { one.packets[input][j] = kIsGated ? stream_packet(from, j) : load_packet(from, j); });
+        unrolled<kPackets>([&](int j) {
+          one.packets[input][j] = kIsGated ? stream_packet(from, j) : load_packet(from, j);
+        });
       });
       if (has_row_factor())
         one.row_factor = static_cast<const float*>(source.row_factor.data)[row + i * kDown];
@@ -56,6 +63,12 @@ struct PacketReader {
       unrolled<kCount>([&](int i) { loaded[i] = is_inside(i) ? load_one(i) : Loaded{}; });
     }
     return loaded;
+  }
+
+  // Needs Hopper. The first threads each bring one input's row into the L2 cache.
+  __device__ __forceinline__ void prefetch_row(int64_t row) const {
+    if (!kIsGated || threadIdx.x >= Formula::kInputs || row >= source.rows) return;
+    prefetch_bytes(source.inputs[threadIdx.x].template pointer<T>(row), width() * sizeof(T));
   }
 
   __device__ __forceinline__ std::array<Packet, kResults> results(const Loaded& loaded) const {
@@ -85,10 +98,12 @@ struct PacketReader {
     return packets;
   }
 
-  // Eight of a dense F32 vector, from a place within it.
-  __device__ __forceinline__ Held factors(const Values& vector, int first) const {
-    const float* from = &vector.at<float>(first);
-    return widened<float>({load_packet(from, 0), load_packet(from, 1)});
+  // In place of results(), for a source with a column_factor. `column` lies within it.
+  __device__ __forceinline__ Packet scaled(const Loaded& loaded, int column) const {
+    const float* from = static_cast<const float*>(source.column_factor.data) + column;
+    const Held factors = widened<float>({load_packet(from, 0), load_packet(from, 1)});
+    const Held values = widened<T>(loaded.packets[0]);
+    return pack<BF16>(generate<kHeld>([&](int i) { return values[i] * factors[i]; }));
   }
 
  private:
@@ -123,7 +138,8 @@ struct ElementReader {
   static constexpr int kParts = 1;
   static constexpr int kResults = 1;
   static constexpr bool kHasWholePackets = false;
-  static constexpr int kLoads = 2;  // as far as registers go
+  static constexpr bool kCanScale = false;  // since its loads have
+  static constexpr int kLoads = 2;          // as far as registers go
   using Loaded = Packet;
 
   Int8Source<Formula> source;
@@ -133,15 +149,14 @@ struct ElementReader {
   template <int kCount, int kDown, int kAcross>
   __device__ __forceinline__ std::array<Loaded, kCount> load(int row, int column) const {
     std::array<Loaded, kCount> loaded;
-    unrolled<kCount>([&](int i) { loaded[i] = eight(int64_t{row} + i * kDown, column + i * kAcross); });
+    unrolled<kCount>(
+        [&](int i) { loaded[i] = eight(int64_t{row} + i * kDown, column + i * kAcross); });
     return loaded;
   }
 
-  __device__ std::array<Packet, 1> results(const Loaded& loaded) const { return {loaded}; }
+  __device__ void prefetch_row(int64_t /*row*/) const {}
 
-  __device__ __noinline__ Held factors(const Values& vector, int first) const {
-    return generate<kHeld>([&](int i) { return vector.at<float>(min(first + i, width() - 1)); });
-  }
+  __device__ std::array<Packet, 1> results(const Loaded& loaded) const { return {loaded}; }
 
  private:
   __device__ __noinline__ Packet eight(int64_t row, int column) const {
@@ -153,7 +168,7 @@ struct ElementReader {
   __device__ __noinline__ float element(int64_t row, int column) const {
     const int part = Formula::kParts > 1 && column >= source.part_width ? 1 : 0;
     const auto values =
-        source.results(row, generate<Formula::kInputs>([&](int input) {
+        source.results(row, column, generate<Formula::kInputs>([&](int input) {
                          return source.inputs[input][row].get(column - part * source.part_width);
                        }));
     return part == 0 ? values.front() : values[Formula::kParts - 1];
@@ -163,6 +178,7 @@ struct ElementReader {
 template <class Formula>
 bool suits_packets(const Int8Source<Formula>& source) {
   return source.part_width % kHeld == 0 && source.row_factor.stride == 1 &&
+         is_aligned(source.column_factor) &&
          std::ranges::all_of(source.inputs, [&](const Rows& input) {
            return input.dtype == source.inputs[0].dtype && is_aligned(input);
          });

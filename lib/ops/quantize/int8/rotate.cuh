@@ -31,7 +31,7 @@ class Rotator {
     // If the compiler could see that words are equal, it would keep two registers, and
     // copy them into four adjacent ones for every product.
     hadamard_ = {quarters, flipped, __shfl_sync(kWholeWarp, flipped, lane),
- __shfl_sync(kWholeWarp, quarters, lane)};
+                 __shfl_sync(kWholeWarp, quarters, lane)};
   }
 
   // The whole warp must call.

@@ -48,7 +48,8 @@ class SplitVector {
     const auto load = [](const Packet* from) {
       Packet words;
       asm volatile("ld.global.L1::evict_last.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from));
+                   : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                   : "l"(from));
       return words;
     };
     return {load(high_ + index), load(low_ + index)};

@@ -33,8 +33,7 @@ void run(Call call, const QuantizeColumns<Formula>& op) {
 template <class Call, class Formula>
 void run(Call call, const Int8Map<Formula>& op) {
   run(call, op.columns);
-  run(call, QuantizeRows<Formula>{op.columns.source, op.rowwise, op.columns.balance,
-                                  /*divides=*/true});
+  run(call, QuantizeRows<Formula>{op.columns.source, op.rowwise, op.columns.balance});
 }
 
 template <class Call>

@@ -72,12 +72,14 @@ Int8LinearBackward Int8LinearBackward::parse(const stepfuse_int8_linear_backward
 
   const bool accumulate = flag("accumulate", args.accumulate);
   const Tensor dweight = check.output("dweight", args.dweight);
+  const Tensor norm = check.output("dweight_norm", args.dweight_norm).needs(dweight);
   if (!dweight) return {op, {}};
   dweight.needs(q_transposed).needs(scale_transposed).needs(x_transposed).needs(x_scale);
   Int8Gemm gemm{.m = op.weight.rows, .n = op.weight.part_width, .k = padded_to_runs(op.gemm.m)};
   gemm.a = parse_operand(q_transposed, scale_transposed, gemm.m, gemm.k);
   gemm.b = parse_operand(x_transposed, x_scale, gemm.n, gemm.k);
   parse_result(gemm, dweight, accumulate ? dweight : Tensor());
+  gemm.norm = norm.f32().single().values();
   return {op, gemm};
 }
 

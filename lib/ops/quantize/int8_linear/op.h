@@ -26,7 +26,7 @@ struct WeightProduct {
     Workspace counter;
     if (gemm.out) take_operand(counter);
     const size_t for_columns = QuantizeColumns<Unchanged>{weight, {}}.workspace(backend).least;
-    return Int8Gemm::workspace(backend).plus(counter.used() + for_columns);
+    return gemm.workspace(backend).plus(counter.used() + for_columns);
   }
 };
 
@@ -39,6 +39,10 @@ struct Int8LinearForward : WeightProduct {
 struct Int8LinearBackward : WeightProduct {
   Int8Gemm weight_gradient;
 
+  WorkspaceSize workspace(Backend backend) const {
+    return WeightProduct::workspace(backend).plus(weight_gradient.workspace(backend).least);
+  }
+
   static stepfuse_int8_linear_backward_args defaults() { return {}; }
   static Int8LinearBackward parse(const stepfuse_int8_linear_backward_args& args, Arguments& check);
 };
@@ -47,20 +51,24 @@ template <class Call>
 void run(Call call, const Int8LinearForward& op) {
   Int8Gemm gemm = op.gemm;
   gemm.b = op.take_operand(call.workspace);
-  run(call, QuantizeRows<Unchanged>{op.weight, gemm.b, op.balance});
+  QuantizeRows<Unchanged> rows{op.weight, gemm.b};
+  rows.source.column_factor = op.balance;
+  run(call, rows);
   run(call, gemm);
 }
 
 template <class Call>
 void run(Call call, const Int8LinearBackward& op) {
-  if (op.weight_gradient.out) run(call, op.weight_gradient);
-  if (!op.gemm.out) return;
   Int8Gemm gemm = op.gemm;
-  gemm.b = op.take_operand(call.workspace);
-  QuantizeColumns<Unchanged> columns{op.weight, gemm.b};
-  columns.source.row_factor = op.balance;
-  run(call, columns);
+  if (gemm.out) {
+    gemm.b = op.take_operand(call.workspace);
+    QuantizeColumns<Unchanged> columns{op.weight, gemm.b};
+    columns.source.row_factor = op.balance;
+    run(call, columns);
+  }
+  if (run_overlapped(call, gemm, op.weight_gradient)) return;
   run(call, gemm);
+  run(call, op.weight_gradient);
 }
 
 }  // namespace stepfuse

@@ -20,7 +20,8 @@
 //!
 //! balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
 //! NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
-//! match. Each row's q then depends a little on the other rows.
+//! match. x is rounded to BF16 before that too, and the weight is not. Each row's q then depends a
+//! little on the other rows.
 //! ```
 
 operator! {
@@ -202,7 +203,8 @@ operator! {
     ///
     /// The first five tensors are dy, quantised. x_transposed and x_scale are x's q_transposed and
     /// scale_transposed. The bias's gradient is the sum of dy's rows, as stepfuse_modulate_backward
-    /// gives it in dshift.
+    /// gives it in dshift. dweight_norm is the L2 norm of dweight before it is rounded, which saves
+    /// reading it again to clip the gradient.
     /// ```
     struct Int8LinearBackward(stepfuse_int8_linear_backward_args);
     fn int8_linear_backward(stepfuse_int8_linear_backward_init, stepfuse_int8_linear_backward_workspace, stepfuse_int8_linear_backward);
@@ -233,4 +235,6 @@ operator! {
     output dweight();
     /// `accumulate`: add to dweight.
     flag accumulate();
+    /// `dweight_norm`: optional out, one F32; needs dweight.
+    output dweight_norm();
 }
