@@ -32,8 +32,6 @@ struct Job {
   int steps;
   unsigned* claimed_tiles;
   float* squares;
-  // The kernel before is a product that has waited for all of this one's inputs.
-  bool overlaps;
 };
 
 struct Stage {
@@ -283,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
   __syncwarp();
   arrive_in_cluster();
   await_cluster();
-  if (!job.overlaps) await_earlier_kernels();
+  await_earlier_kernels();
   admit_next_kernel();
 
   if (threadIdx.x < kWarpgroup) {
@@ -294,17 +292,15 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
     grow_registers_to<240>();
     multiply<T, kAdds, kNorm>(job, shared);
   }
-  // The next kernel takes the end of this one for the end of all before it.
-  if (job.overlaps) await_earlier_kernels();
   // The other block may still arrive at this one's barriers.
   arrive_in_cluster();
   await_cluster();
 }
 
-__global__ void clear_kernel(unsigned* counters) {
+__global__ void clear_kernel(unsigned* counter) {
   admit_next_kernel();
   await_earlier_kernels();
-  counters[0] = counters[1] = 0;
+  *counter = 0;
 }
 
 template <auto kKernel>
@@ -315,8 +311,17 @@ void launch_kernel(const CudaCall& call, const Job& job) {
   launch(call, kKernel, shape, job);
 }
 
-void launch_product(const CudaCall& call, const Int8Gemm& gemm, unsigned* counter, float* squares,
-                    bool overlaps) {
+}  // namespace
+
+bool suits_hopper(const Device& device, const Int8Gemm& gemm) {
+  return device.limits().has_warpgroup_products && gemm.k > 0 && gemm.n % kShuffledRows == 0 &&
+         std::max(gemm.m, gemm.n) <= std::numeric_limits<int>::max() - kTile &&
+         all_aligned(gemm.b.scale, gemm.addend, gemm.out);
+}
+
+void run_on_hopper(CudaCall call, const Int8Gemm& gemm) {
+  float* const squares = gemm.take_squares(call.workspace);
+  unsigned* const counter = Int8Gemm::take_counter(call.workspace);
   const int64_t groups = gemm.n / kShuffledRows;
   const Job job{
       map_matrix<1>(gemm.a.q, gemm.k, kStep, {{{gemm.m, 1, kHalfTile}}}),
@@ -329,8 +334,8 @@ void launch_product(const CudaCall& call, const Int8Gemm& gemm, unsigned* counte
        kBandHeight},
       static_cast<int>(ceil_div(gemm.k, kStep)),
       counter,
-      squares,
-      overlaps};
+      squares};
+  launch(call, clear_kernel, {1, 1}, counter);
   dispatch_float(gemm.out.dtype, [&]<class T>(T) {
     dispatch_bool(static_cast<bool>(gemm.addend), [&]<class Adds>(Adds) {
       dispatch_bool(static_cast<bool>(gemm.norm), [&]<class Norm>(Norm) {
@@ -341,37 +346,4 @@ void launch_product(const CudaCall& call, const Int8Gemm& gemm, unsigned* counte
   finish_norm(call, gemm, squares, gemm.tiles() * Int8Gemm::kTileWarps);
 }
 
-// `before` is optional.
-void run_products(CudaCall call, const Int8Gemm* before, const Int8Gemm& gemm) {
-  float* const squares = gemm.take_squares(call.workspace);
-  unsigned* const counters = Int8Gemm::take_counters(call.workspace);
-  launch(call, clear_kernel, {1, 1}, counters);
-  if (before != nullptr) launch_product(call, *before, counters + 1, nullptr, /*overlaps=*/false);
-  launch_product(call, gemm, counters, squares, /*overlaps=*/before != nullptr);
-}
-
-}  // namespace
-
-bool suits_hopper(const Device& device, const Int8Gemm& gemm) {
-  return device.limits().has_warpgroup_products && gemm.out &&
-         std::min({gemm.m, gemm.n, gemm.k}) > 0 && gemm.k <= Int8Gemm::kMaxDepth &&
-         gemm.n % kShuffledRows == 0 &&
-         std::max(gemm.m, gemm.n) <= std::numeric_limits<int>::max() - kTile &&
-         all_aligned(gemm.b.scale, gemm.addend, gemm.out);
-}
-
-void run_on_hopper(CudaCall call, const Int8Gemm& gemm) { run_products(call, nullptr, gemm); }
-
 }  // namespace stepfuse::cuda
-
-namespace stepfuse {
-
-bool run_overlapped(CudaCall call, const Int8Gemm& first, const Int8Gemm& second) {
-  if (!cuda::suits_hopper(call.device, first) || !cuda::suits_hopper(call.device, second) ||
-      getenv("SF_APART"))
-    return false;
-  cuda::run_products(call, &first, second);
-  return true;
-}
-
-}  // namespace stepfuse

@@ -41,14 +41,14 @@ struct Int8Gemm {
   float* take_squares(Workspace& workspace) const {
     return workspace.take<float>(norm ? tiles() * kTileWarps : 0);
   }
-  // For each of two products, the count of tiles that have been claimed.
-  static unsigned* take_counters(Workspace& workspace) { return workspace.take<unsigned>(2); }
+  // The count of tiles that have been claimed.
+  static unsigned* take_counter(Workspace& workspace) { return workspace.take<unsigned>(1); }
 
   WorkspaceSize workspace(Backend backend) const {
     if (backend != Backend::kCuda) return {};
     Workspace counter;
     take_squares(counter);
-    take_counters(counter);
+    take_counter(counter);
     return WorkspaceSize::exactly(counter.used());
   }
 };
@@ -60,14 +60,6 @@ STEPFUSE_HOST_DEVICE float scaled_sum(int32_t sum, float a_scale, float b_scale)
 // m and n are not 0, and k is at most kMaxDepth.
 void run_bounded(CpuCall call, const Int8Gemm& gemm);
 void run_bounded(CudaCall call, const Int8Gemm& gemm);
-
-// Runs two independent products so that the second fills the first one's last wave, if it can. The
-// first has no norm.
-bool run_overlapped(CudaCall call, const Int8Gemm& first, const Int8Gemm& second);
-inline bool run_overlapped(CpuCall /*call*/, const Int8Gemm& /*first*/,
-                           const Int8Gemm& /*second*/) {
-  return false;
-}
 
 // Does nothing if there is no `out`.
 template <class Call>

@@ -1,5 +1,6 @@
 // The INT8 linear layer: each call against its operands, and the whole against the exact layer.
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "ops/quantize/int8_suite.h"
@@ -21,6 +22,18 @@ void VerifyBackward(OpTester& test, const BackwardArgs& args) {
   ExpectProduct(test, args.dweight,
                 test.StartOfSum(args.dweight, Count(args.dweight), args.accumulate != 0),
                 {args.q_transposed, args.scale_transposed}, {args.x_transposed, args.x_scale});
+  if (!IsGiven(args.dweight_norm)) return;
+  const Values dweight = test.After(args.dweight);
+  const double norm =
+      std::sqrt(std::inner_product(dweight.begin(), dweight.end(), dweight.begin(), 0.0));
+  const double got = test.After(args.dweight_norm)[0];
+  // Rounding dweight moves its norm by at most half an ulp. F16 can also underflow and overflow.
+  if (args.dweight.dtype == kF16 && !(norm > 1e-2 && norm < 1e5)) return;
+  if (std::isfinite(norm) && norm < 1e18) {
+    EXPECT_NEAR(got, norm, norm * (args.dweight.dtype == kF32 ? 1e-5 : 0x1p-8) + 1e-18);
+  } else if (!std::isfinite(norm)) {
+    EXPECT_FALSE(std::isfinite(got));
+  }
 }
 
 const auto kForward =
@@ -29,7 +42,8 @@ const auto kForward =
 const auto kBackward =
     OPERATOR(int8_linear_backward, VerifyBackward, INPUT(q), INPUT(scale), INPUT(balance),
              INPUT(q_transposed), INPUT(scale_transposed), INPUT(x_transposed), INPUT(x_scale),
-             INPUT(weight), INPUT(dsum), OUTPUT(dx), OUTPUT(dweight), OPTION(accumulate, 0));
+             INPUT(weight), INPUT(dsum), OUTPUT(dx), OUTPUT(dweight), OPTION(accumulate, 0),
+             OUTPUT(dweight_norm));
 
 struct Layer {
   Tensor x;
@@ -78,6 +92,7 @@ Passes DrawPasses(OpTester& test, Dtype dtype, const Shape& size) {
     backward.accumulate = test.random().Chance();
     backward.dweight =
         test.ParameterGradient(dtype, ShapeOf(layer.weight), backward.accumulate != 0);
+    if (test.Gives(0.5)) backward.dweight_norm = test.Output(kF32, {});
   } else {
     backward.q_transposed = backward.scale_transposed = kAbsent;
     backward.x_transposed = backward.x_scale = kAbsent;
@@ -105,6 +120,18 @@ TEST_P(Int8Linear, TakesSeveralRunsInEachSum) {
   }
 }
 
+// Whole and partial tiles, by the kernel for each width.
+TEST_P(Int8Linear, FindsTheNormOfSeveralTiles) {
+  uint64_t seed = 0;
+  for (const Shape& size : {Shape{4, 288, 300}, {4, 259, 130}, {4, 288, 300}}) {
+    OpTester test = MakeTester({.seed = ++seed});
+    BackwardArgs args = DrawPasses(test, kFloatDtypes[seed % 3], size).backward;
+    args.dx = args.dsum = kAbsent;
+    args.dweight_norm = test.Output(kF32, {});
+    test.Check(kBackward(args));
+  }
+}
+
 TEST_P(Int8Linear, TakesALayerOfNoInputsOrOutputs) {
   for (const Shape& size : {Shape{3, 0, 32}, {3, 32, 0}}) {
     OpTester test = MakeTester();
@@ -120,7 +147,7 @@ TEST_P(Int8Linear, TakesALargeNumberOfOutputsOrRows) {
     BackwardArgs args = DrawPasses(test, kF32, size).backward;
     // The other result has only short sums, and would take the reference most of a minute.
     if (size[0] > size[2]) args.dx = args.dsum = kAbsent;
-    if (size[0] < size[2]) args.dweight = kAbsent;
+    if (size[0] < size[2]) args.dweight = args.dweight_norm = kAbsent;
     test.Check(kBackward(args));
   }
 }
@@ -227,6 +254,24 @@ TEST_P(Int8Linear, ErrsOnAShortLastRunAsOnAFullOne) {
   const Layer layer = DrawLayer(test, kBF16, {70, 288, 45});
   EXPECT_LT(RelativeError(RunLayer(test, layer)[kY], ExactResults(test, layer)[kY]),
             kInt8Error * std::sqrt(512.0 / 288));
+}
+
+// Fine-tuning in F32 from a BF16 model starts with updates that rounding to BF16 would undo.
+TEST_P(Int8Linear, SeesAnUpdateOfLessThanAnUlpOfBf16) {
+  constexpr double kUpdate = 0x1p-10;
+  OpTester test = MakeTester();
+  Layer layer = DrawLayer(test, kBF16, {64, 512, 96});
+  layer.weight = test.Normal(kF32, ShapeOf(layer.weight));
+  Values weights = test.After(layer.weight);
+  for (double& weight : weights) weight = Round(kBF16, weight);
+  test.Write(layer.weight, weights);
+  const Values before = RunLayer(test, layer)[kY];
+  Multiply(test, layer.weight, 1 + kUpdate);
+  const Values after = RunLayer(test, layer)[kY];
+  const auto dot = [&](const Values& y) {
+    return std::inner_product(y.begin(), y.end(), before.begin(), 0.0);
+  };
+  EXPECT_NEAR(dot(after) / dot(before) - 1, kUpdate, kUpdate / 2);
 }
 
 TEST_P(Int8Linear, GivesZerosForZeros) {

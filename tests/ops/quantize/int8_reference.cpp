@@ -178,12 +178,7 @@ void ExpectWeightProduct(OpTester& test, const Tensor& out, Refs start, const In
   const int64_t n = Width(out), k = Width(a.q);
   for (int64_t j = 0; j < n; ++j) {
     Refs line = summed == 1 ? w.Row(j) : w.Column(j);
-    for (size_t p = 0; p < line.size(); ++p) {
-      // The header leaves open whether the weight is also rounded before it is multiplied.
-      const Ref once = RoundBothEnds(kBF16, line[p] * factors[p]);
-      const Ref twice = RoundBothEnds(kBF16, Round(kBF16, line[p]) * factors[p]);
-      line[p] = Between(std::min(Least(once), Least(twice)), std::max(Most(once), Most(twice)));
-    }
+    for (size_t p = 0; p < line.size(); ++p) line[p] = RoundBothEnds(kBF16, line[p] * factors[p]);
     const Refs b = Dequantized(line);
     for (int64_t i = 0; i < std::ssize(scale); ++i) {
       Ref sum;

@@ -38,7 +38,7 @@ TEST_P(Int8Shapes, TakesRowsThatFillABlock) {
   }
 }
 
-// A block holds 65,536 columns of one 16-bit input, and half as many of anything more.
+// A block holds 65,536 columns of one 16-bit input, and at most half as many of anything more.
 TEST_P(Int8Shapes, TakesRowsThatAreReadTwice) {
   SKIP_ON_CPU();
   for (const int64_t width : {33024, 65544, 65537, 131328}) {
@@ -83,7 +83,7 @@ TEST_P(Int8Shapes, FindsTheHighestValueInAnyRunOfALargeMatrix) {
   }
 }
 
-// 72 columns are a whole strip and a part of one, and 21 are read an element at a time.
+// 72 columns are whole tiles and a part of one, and 21 are read an element at a time.
 TEST_P(Int8Shapes, TakesColumnsInABlock) {
   for (const Dtype dtype : kFloatDtypes) {
     for (const int64_t width : {72, 21}) {
@@ -92,18 +92,19 @@ TEST_P(Int8Shapes, TakesColumnsInABlock) {
   }
 }
 
-// With 2, 6, 16 and 9 blocks. The last of the nine has half as many runs as the others.
+// On Hopper, with one, two and three tiles for each team, some of them empty. Rows that are no
+// multiple of 8 are read twice.
 TEST_P(Int8Shapes, TakesColumnsInACluster) {
   SKIP_ON_CPU();
-  for (const int64_t rows : {257, 1300, 4096, 4200}) {
+  for (const int64_t rows : {257, 264, 1304, 4096, 4200}) {
     CheckEachQuantizer(device(), kBF16, rows, rows < 4096 ? 72 : 24, kOnlyColumns);
   }
   CheckEachQuantizer(device(), kF32, 700, 21, kOnlyColumns);
 }
 
-TEST_P(Int8Shapes, TakesColumnsInNarrowStrips) {
+TEST_P(Int8Shapes, TakesColumnsInTheLargestClusters) {
   SKIP_ON_CPU();
-  for (const int64_t rows : {13000, 60000}) {
+  for (const int64_t rows : {13000, 49152}) {
     OpTester test = MakeTester();
     test.Check(DrawQuantize(test, kBF16, rows, 24, kOnlyColumns));
   }
@@ -116,7 +117,15 @@ TEST_P(Int8Shapes, TakesColumnsThatAreReadTwice) {
   test.Check(DrawSwiGluBackward(test, kBF16, 40000, 8, kOnlyColumns));
 }
 
-// Strips narrow from 64 columns to 16 as the rows grow, until none stays on chip.
+// A cluster goes on to further strips, with a third result and then a third tile parked.
+TEST_P(Int8Shapes, TakesSeveralStripsInEachCluster) {
+  SKIP_ON_CPU();
+  OpTester test = MakeTester();
+  test.Check(DrawSwiGluBackward(test, kBF16, 264, 4400, kOnlyColumns));
+  test.Check(DrawQuantize(test, kBF16, 4104, 2200, kOnlyColumns));
+}
+
+// Clusters grow with the rows, until no strip stays on chip.
 TEST_P(Int8Shapes, TakesALargeRangeOfColumnLengths) {
   SKIP_ON_CPU();
   for (const int64_t rows : {2048, 3000, 8192, 8200, 12500, 25000, 30000, 60000, 120000}) {

@@ -27,9 +27,7 @@ WorkDetail detail_of(const stepfuse_int8_linear_backward_args& args) {
   const int64_t outputs = args.weight.shape[0];
   const int64_t inputs = args.weight.shape[1];
   if (args.dx.dtype == STEPFUSE_DTYPE_NONE) return product_detail(outputs, inputs, tokens);
-  WorkDetail detail = product_detail(tokens, inputs, outputs);
-  if (args.dweight.dtype != STEPFUSE_DTYPE_NONE) detail.flops *= 2;
-  return detail;
+  return product_detail(tokens, inputs, outputs);
 }
 
 template <>
@@ -106,33 +104,27 @@ class Int8BackwardLinear : public Linear {
   }
 
  private:
-  // Makes dweight if there is an `x`, and returns dx if that is wanted.
-  Buffer run_backward(const Operand& dy, const Operand* x, bool wants_dx) const {
+  Buffer input_gradient(const Operand& dy) override {
     const Tensor value = weight().value();
+    Buffer dx =
+        executor().arena().allocate(value.dtype, {dy.rowwise.values.shape[0], value.shape[1]});
     auto args = with_operands<stepfuse_int8_linear_backward_args>(dy.rowwise, value);
-    Buffer dx;
-    if (wants_dx) dx = executor().arena().allocate(value.dtype, {args.q.shape[0], value.shape[1]});
     args.dx = dx;
-    if (x != nullptr) {
-      const auto [dweight, accumulate] = weight().gradient();
-      args.q_transposed = dy.columnwise.values;
-      args.scale_transposed = dy.columnwise.scale;
-      args.x_transposed = x->columnwise.values;
-      args.x_scale = x->columnwise.scale;
-      args.dweight = dweight;
-      args.accumulate = accumulate;
-      args.dweight_norm = weight().place_for_gradient_norm();
-    }
     executor().run(args);
     return dx;
   }
 
-  Buffer input_gradient(const Operand& dy) override { return run_backward(dy, nullptr, true); }
   void weight_gradient(const Operand& dy, const Operand& x) override {
-    run_backward(dy, &x, false);
-  }
-  Buffer both_gradients(const Operand& dy, Operand x) override {
-    return run_backward(dy, &x, true);
+    const auto [dweight, accumulate] = weight().gradient();
+    auto args = with_operands<stepfuse_int8_linear_backward_args>(dy.rowwise, weight().value());
+    args.q_transposed = dy.columnwise.values;
+    args.scale_transposed = dy.columnwise.scale;
+    args.x_transposed = x.columnwise.values;
+    args.x_scale = x.columnwise.scale;
+    args.dweight = dweight;
+    args.accumulate = accumulate;
+    args.dweight_norm = weight().place_for_gradient_norm();
+    executor().run(args);
   }
 
   [[nodiscard]] SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,

@@ -67,14 +67,8 @@ Buffer Linear::backward(const Tensor& dy) {
 }
 
 Buffer Linear::backward(const Operand& dy) {
-  if (weight_.gradient().tensor.given()) return both_gradients(dy, x_columnwise_.take());
+  if (weight_.gradient().tensor.given()) weight_gradient(dy, x_columnwise_.get());
   x_columnwise_.discard();
-  return input_gradient(dy);
-}
-
-Buffer Linear::both_gradients(const Operand& dy, Operand x) {
-  weight_gradient(dy, x);
-  x = {};
   return input_gradient(dy);
 }
 

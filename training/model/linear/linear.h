@@ -81,8 +81,6 @@ class Linear : Immovable {
   // Unless a subclass has operators for them, these are calls of multiply().
   virtual Buffer input_gradient(const Operand& dy);
   virtual void weight_gradient(const Operand& dy, const Operand& x);
-  // Of a weight that is trained. Returns dx.
-  virtual Buffer both_gradients(const Operand& dy, Operand x);
   [[nodiscard]] const Weight& weight() const { return weight_; }
 
  private:

@@ -59,16 +59,14 @@ void run(Call call, const Int8LinearForward& op) {
 
 template <class Call>
 void run(Call call, const Int8LinearBackward& op) {
-  Int8Gemm gemm = op.gemm;
-  if (gemm.out) {
-    gemm.b = op.take_operand(call.workspace);
-    QuantizeColumns<Unchanged> columns{op.weight, gemm.b};
-    columns.source.row_factor = op.balance;
-    run(call, columns);
-  }
-  if (run_overlapped(call, gemm, op.weight_gradient)) return;
-  run(call, gemm);
   run(call, op.weight_gradient);
+  if (!op.gemm.out) return;
+  Int8Gemm gemm = op.gemm;
+  gemm.b = op.take_operand(call.workspace);
+  QuantizeColumns<Unchanged> columns{op.weight, gemm.b};
+  columns.source.row_factor = op.balance;
+  run(call, columns);
+  run(call, gemm);
 }
 
 }  // namespace stepfuse
