@@ -1,5 +1,5 @@
 // Hopper's ways for the blocks of a cluster to wait for each other, and for copies. Code for
-// earlier GPUs may name them, but is never launched in clusters and so never calls them.
+// earlier GPUs may name them, but must not reach them, since there they do nothing.
 #pragma once
 
 #include <cstdint>

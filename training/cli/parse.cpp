@@ -97,7 +97,11 @@ class OptionsFile final : public CLI::ConfigTOML {
  private:
   // As --epochs on the command line overrides `steps` in the file.
   [[nodiscard]] bool is_excluded(const Flag& flag) const {
-    return std::ranges::any_of(app_.get_option(flag.name)->get_excludes(), &CLI::Option::count);
+    return std::ranges::any_of(app_.get_option(flag.name)->get_excludes(),
+                               [](const CLI::Option* other) {
+                                 const bool is_switch = other->get_expected_max() == 0;
+                                 return other->count() > 0 && (!is_switch || other->as<bool>());
+                               });
   }
 
   const CLI::App& app_;

@@ -11,7 +11,7 @@
  * The back ends add in different orders, so they can rarely differ by 1 in q, or by 1% in a scale.
  *
  * Tensor cores sum only along rows, so a sum down columns takes q_transposed, which is the
- * matrix's transpose quantised in the same way.
+ * matrix's transpose quantised in the same way. Each row of an I8 matrix starts on 16 bytes.
  *
  * balance evens out the columns before q is made. It is sqrt(scale_transposed), or 1 where that is
  * NaN. If it is asked for, q stands for x / balance, and the linear layer multiplies its weight to
@@ -163,7 +163,7 @@ stepfuse_status stepfuse_int8_linear_forward(const stepfuse_launch* launch,
  * The first five tensors are dy, quantised. x_transposed and x_scale are x's q_transposed and
  * scale_transposed. The bias's gradient is the sum of dy's rows, as stepfuse_modulate_backward
  * gives it in dshift. dweight_norm is the L2 norm of dweight before it is rounded, which saves
- * reading it again to clip the gradient. */
+ * reading it again to clip the gradient. It is refused with an F16 dweight, which can overflow. */
 typedef struct stepfuse_int8_linear_backward_args {
   uint64_t struct_size;
   stepfuse_tensor q;                /* [rows, padded outputs] I8 */

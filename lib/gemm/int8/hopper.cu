@@ -21,6 +21,7 @@ constexpr int kBandHeight = 8;
 constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kMultiplyingWarps = 8;
 constexpr int kThreads = kWarpgroup + kMultiplyingWarps * kWarp;
+static_assert(kTile == 256 && kPair * kMultiplyingWarps == Int8Gemm::kTileWarps);
 // No warp is more than kStages steps behind the thread that claims, so no slot is reused too soon.
 constexpr int kClaimSlots = 2 * kStages;
 
@@ -142,7 +143,7 @@ class Results {
   Place place_;
 };
 
-// These would not fit in registers.
+// F32 results would not fit in registers.
 template <bool kAdds>
 class Results<float, kAdds> {
  public:

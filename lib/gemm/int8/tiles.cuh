@@ -23,7 +23,7 @@ __device__ __forceinline__ int32_t sum_at(const Sums& sums, int group, int half,
   return sums[16 * group + 4 * (column / 2) + 2 * half + column % 2];
 }
 
-// Tiles in bands of rows, a column after a column, so that those which run at the same time share
+// Tiles in bands of rows, column by column, so that those which run at the same time share
 // their operands in the L2 cache.
 struct TileOrder {
   int down;

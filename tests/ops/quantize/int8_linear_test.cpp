@@ -27,8 +27,7 @@ void VerifyBackward(OpTester& test, const BackwardArgs& args) {
   const double norm =
       std::sqrt(std::inner_product(dweight.begin(), dweight.end(), dweight.begin(), 0.0));
   const double got = test.After(args.dweight_norm)[0];
-  // Rounding dweight moves its norm by at most half an ulp. F16 can also underflow and overflow.
-  if (args.dweight.dtype == kF16 && !(norm > 1e-2 && norm < 1e5)) return;
+  // Rounding dweight moves its norm by at most half an ulp.
   if (std::isfinite(norm) && norm < 1e18) {
     EXPECT_NEAR(got, norm, norm * (args.dweight.dtype == kF32 ? 1e-5 : 0x1p-8) + 1e-18);
   } else if (!std::isfinite(norm)) {
@@ -92,7 +91,8 @@ Passes DrawPasses(OpTester& test, Dtype dtype, const Shape& size) {
     backward.accumulate = test.random().Chance();
     backward.dweight =
         test.ParameterGradient(dtype, ShapeOf(layer.weight), backward.accumulate != 0);
-    if (test.Gives(0.5)) backward.dweight_norm = test.Output(kF32, {});
+    if (backward.dweight.dtype != kF16 && test.Gives(0.5))
+      backward.dweight_norm = test.Output(kF32, {});
   } else {
     backward.q_transposed = backward.scale_transposed = kAbsent;
     backward.x_transposed = backward.x_scale = kAbsent;
@@ -125,7 +125,7 @@ TEST_P(Int8Linear, FindsTheNormOfSeveralTiles) {
   uint64_t seed = 0;
   for (const Shape& size : {Shape{4, 288, 300}, {4, 259, 130}, {4, 288, 300}}) {
     OpTester test = MakeTester({.seed = ++seed});
-    BackwardArgs args = DrawPasses(test, kFloatDtypes[seed % 3], size).backward;
+    BackwardArgs args = DrawPasses(test, seed == 3 ? kF32 : kBF16, size).backward;
     args.dx = args.dsum = kAbsent;
     args.dweight_norm = test.Output(kF32, {});
     test.Check(kBackward(args));
@@ -176,6 +176,10 @@ TEST_P(Int8Linear, RefusesBadArguments) {
   EXPECT_REFUSAL(test, kBackward, backward, x_transposed, kAbsent, INVALID_ARGUMENT, COMBINATION,
                  dweight);
   EXPECT_REFUSAL(test, kBackward, backward, accumulate, 2, INVALID_ARGUMENT, VALUE, accumulate);
+  BackwardArgs with_norm = backward;
+  with_norm.dweight_norm = test.Output(kF32, {});
+  EXPECT_REFUSAL(test, kBackward, with_norm, dweight, test.Output(kF16, {24, 48}), INVALID_ARGUMENT,
+                 COMBINATION, dweight_norm);
 }
 
 // y, dx and dweight.

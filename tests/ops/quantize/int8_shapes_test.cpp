@@ -110,6 +110,14 @@ TEST_P(Int8Shapes, TakesColumnsInTheLargestClusters) {
   }
 }
 
+// The copy engine takes no rows that overlap.
+TEST_P(Int8Shapes, TakesColumnsOfARepeatedRow) {
+  OpTester test = MakeTester();
+  auto args = kInt8SwiGluBackward.From(DrawSwiGluBackward(test, kBF16, 512, 8, kOnlyColumns));
+  args.dy.strides[0] = 0;
+  test.Check(kInt8SwiGluBackward(args));
+}
+
 TEST_P(Int8Shapes, TakesColumnsThatAreReadTwice) {
   SKIP_ON_CPU();
   OpTester test = MakeTester();

@@ -37,13 +37,12 @@ struct ColumnOutputs {
   __device__ __forceinline__ void store_scale(int result, int column, float scale) const {
     if (operands[result]) operands[result].scale.template at<float>(column) = scale;
     if (!balance || result >= Reader::kParts) return;
-    const SplitVector reciprocals(scratch.reciprocals, Reader::kParts * width);
     int index = result * width + column;
     const float factor = balance.at<float>(index) = balance_for(scale);
-    reciprocals.set(index, fast_reciprocal(factor));
+    scratch.reciprocals[index] = 1 / factor;
     // A row's last packet may reach beyond the last column.
     while (!Reader::kHasWholePackets && column == width - 1 && ++index % kHeld != 0)
-      reciprocals.set(index, 1);
+      scratch.reciprocals[index] = 1;
   }
 };
 

@@ -1,4 +1,4 @@
-// Quantising columns in one pass, on Hopper and later.
+// Quantising columns in one pass, on GPUs with clusters and as much shared memory as Hopper.
 //
 // A column's scale needs all of its rows. So a cluster holds a strip of columns in its registers
 // while its warps exchange their maxima, and the copy engine fills shared memory with the next
@@ -20,7 +20,7 @@ constexpr int kColumns = kTeamWarps * kHeld;
 constexpr int kSlots = 3;  // for tiles of inputs: a team's share of shared memory
 constexpr int kMaxStrips = 16;
 constexpr int kMaxGridHeight = 65535;
-constexpr int kQuad = 4;  // the columns that a warp works on at once
+[[maybe_unused]] constexpr int kQuad = 4;  // the columns that a warp works on at once
 
 // The inputs that have tiles. A norm's gain is the same in every row.
 template <class Formula>
@@ -42,7 +42,9 @@ struct Shared {
   Barrier arrived[2];
 
   // They follow this, and hold each warp's largest magnitudes: [2][results][blocks][kWarps][kHeld].
-  __device__ __forceinline__ unsigned* inboxes() { return reinterpret_cast<unsigned*>(this + 1); }
+  [[maybe_unused]] __device__ __forceinline__ unsigned* inboxes() {
+    return reinterpret_cast<unsigned*>(this + 1);
+  }
 
   static size_t bytes(int results, int64_t blocks) {
     return sizeof(Shared) + 2 * results * blocks * kWarps * kHeld * sizeof(unsigned);
@@ -255,7 +257,7 @@ class StripWarp {
 template <class Formula, class T, int kTiles>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     strips_kernel(const __grid_constant__ StripJob<Formula, T> job) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 || !defined(__CUDA_ARCH__)
   extern __shared__ __align__(1024) Packet memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kTeams * kSlots)
@@ -316,8 +318,10 @@ bool quantize_in_strips_of(const CudaCall& call, const QuantizeColumns<Formula>&
 template <class Formula>
 bool quantize_in_strips(CudaCall call, const QuantizeColumns<Formula>& op) {
   const Int8Source<Formula>& source = op.source;
-  const bool is_copyable = source.rows % kHeld == 0 && source.inputs[0].stride > 0 &&
-                           suits_packets(source) && is_aligned(source.row_factor);
+  const auto has_own_rows = [&](const Rows& input) { return input.stride >= source.part_width; };
+  const bool is_copyable =
+      source.rows % kHeld == 0 && suits_packets(source) && is_aligned(source.row_factor) &&
+      std::all_of(source.inputs.begin(), source.inputs.begin() + kStreamed<Formula>, has_own_rows);
   // The tile kernel has one pass too for a single run, or for scales alone, where it gets through
   // SwiGLU's arithmetic sooner.
   const bool is_faster =

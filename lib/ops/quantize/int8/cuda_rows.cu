@@ -18,8 +18,8 @@ template <class Reader>
 struct RowsJob {
   Reader reader;
   Int8Rows out;
-  void* reciprocals;  // optional: a SplitVector of the balance's
-  int padded_width;   // of each part
+  const float* reciprocals;  // optional: of the balance
+  int padded_width;          // of each part
   int tiles;
   int rows_ahead;  // if not 0, that later row is brought into the L2 cache
 };
@@ -51,10 +51,9 @@ class Runs {
       unrolled<Reader::kParts>([&](int part) { packets_[i][part] = results[part]; });
     });
     if (job.reciprocals == nullptr) return;
-    const cuda::SplitVector reciprocals(job.reciprocals, reader.source.width());
     for_each([&](int i, int part) {
-      packets_[i][part] =
-          reciprocals.packet(part * (last + 1) + packet_index(i)).times(packets_[i][part]);
+      const float* factors = job.reciprocals + (part * (last + 1) + packet_index(i)) * kHeld;
+      packets_[i][part] = cuda::times(cuda::unpack<BF16>(packets_[i][part]), factors);
     });
   }
 
@@ -148,7 +147,7 @@ __global__ void __launch_bounds__(kNormWarps* kWarp)
 template <class Formula>
 void quantize(CudaCall call, const QuantizeRows<Formula>& op) {
   const bool runs_keep_to_parts = Formula::kParts == 1 || op.source.part_width % kRotatedRun == 0;
-  void* const reciprocals =
+  const float* const reciprocals =
       op.balance ? ColumnScratch::take(call.workspace, op.source).reciprocals : nullptr;
   cuda::dispatch_reader(op.source, runs_keep_to_parts, [&]<class Reader>(const Reader& reader) {
     const int runs = ceil_div(reader.width(), kRotatedRun);

@@ -54,8 +54,8 @@ struct Int8Source {
 
 // What a GPU keeps for each column.
 struct ColumnScratch {
-  unsigned* maxima;   // the bits of its largest magnitude, if it is too long to keep on chip
-  void* reciprocals;  // of the balance, in the form that is quickest for the rows to apply
+  unsigned* maxima;    // the bits of its largest magnitude, if it is too long to keep on chip
+  float* reciprocals;  // of the balance, which the rows multiply by
 
   template <class Formula>
   static ColumnScratch take(Workspace& workspace, const Int8Source<Formula>& source) {

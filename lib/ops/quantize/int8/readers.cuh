@@ -4,9 +4,20 @@
 
 #include "cuda/tensor_map.cuh"
 #include "ops/quantize/int8/rotate.cuh"
-#include "ops/quantize/int8/split_factors.cuh"
 
 namespace stepfuse::cuda {
+
+// Products in BF16, with eight aligned factors. Every row reads those, so they are kept in L1.
+__device__ __forceinline__ Packet times(const Held& values, const float* factors) {
+  Held loaded;
+  unrolled<2>([&](int half) {
+    float* const four = &loaded[4 * half];
+    asm volatile("ld.global.L1::evict_last.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+                 : "l"(factors + 4 * half));
+  });
+  return pack<BF16>(generate<kHeld>([&](int i) { return values[i] * loaded[i]; }));
+}
 
 // For aligned inputs of one dtype. Each part, and any last result, is a matrix of its own.
 template <class Formula, class T>
@@ -73,14 +84,8 @@ struct PacketReader {
 
   __device__ __forceinline__ std::array<Packet, kResults> results(const Loaded& loaded) const {
     if constexpr (std::is_same_v<Formula, Unchanged> && std::is_same_v<T, BF16>) {
-      const Packet values = loaded.packets[0][0];
-      return {source.row_factor ? SplitFactors::all(loaded.row_factor).times(values) : values};
-    } else {
-      return computed(loaded);
+      if (!source.row_factor) return {loaded.packets[0][0]};
     }
-  }
-
-  __device__ __forceinline__ std::array<Packet, kResults> computed(const Loaded& loaded) const {
     std::array<Held, Formula::kInputs> inputs;
     unrolled<Formula::kInputs>([&](int i) { inputs[i] = widened<T>(loaded.packets[i]); });
     if (has_row_factor()) {
@@ -100,10 +105,8 @@ struct PacketReader {
 
   // In place of results(), for a source with a column_factor. `column` lies within it.
   __device__ __forceinline__ Packet scaled(const Loaded& loaded, int column) const {
-    const float* from = static_cast<const float*>(source.column_factor.data) + column;
-    const Held factors = widened<float>({load_packet(from, 0), load_packet(from, 1)});
-    const Held values = widened<T>(loaded.packets[0]);
-    return pack<BF16>(generate<kHeld>([&](int i) { return values[i] * factors[i]; }));
+    return times(widened<T>(loaded.packets[0]),
+                 static_cast<const float*>(source.column_factor.data) + column);
   }
 
  private:
@@ -138,7 +141,7 @@ struct ElementReader {
   static constexpr int kParts = 1;
   static constexpr int kResults = 1;
   static constexpr bool kHasWholePackets = false;
-  static constexpr bool kCanScale = false;  // since its loads have
+  static constexpr bool kCanScale = false;  // element() applies a column_factor
   static constexpr int kLoads = 2;          // as far as registers go
   using Loaded = Packet;
 

@@ -79,6 +79,8 @@ Int8LinearBackward Int8LinearBackward::parse(const stepfuse_int8_linear_backward
   gemm.a = parse_operand(q_transposed, scale_transposed, gemm.m, gemm.k);
   gemm.b = parse_operand(x_transposed, x_scale, gemm.n, gemm.k);
   parse_result(gemm, dweight, accumulate ? dweight : Tensor());
+  // An F16 gradient could overflow and leave its norm finite.
+  if (dweight.dtype() == DType::kF16) norm.absent_because("dweight is F16");
   gemm.norm = norm.f32().single().values();
   return {op, gemm};
 }
