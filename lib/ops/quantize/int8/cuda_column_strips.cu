@@ -41,11 +41,8 @@ struct Shared {
   // A warp is never more than a strip ahead of another, so two inboxes are enough.
   Barrier arrived[2];
 
-  // They follow this, and hold each warp's largest magnitudes: [2][results][blocks][kWarps][kHeld].
-  [[maybe_unused]] __device__ __forceinline__ unsigned* inboxes() {
-    return reinterpret_cast<unsigned*>(this + 1);
-  }
-
+  // The inboxes follow this, with each warp's largest magnitudes:
+  // [2][results][blocks][kWarps][kHeld].
   static size_t bytes(int results, int64_t blocks) {
     return sizeof(Shared) + 2 * results * blocks * kWarps * kHeld * sizeof(unsigned);
   }
@@ -195,7 +192,8 @@ class StripWarp {
   __device__ __forceinline__ static int inbox_words() { return gridDim.x * kWarps * kHeld; }
 
   __device__ __forceinline__ unsigned* inbox(int result, int turn) const {
-    return shared_.inboxes() + (turn % 2 * job_.out.results + result) * inbox_words();
+    unsigned* const inboxes = reinterpret_cast<unsigned*>(&shared_ + 1);
+    return inboxes + (turn % 2 * job_.out.results + result) * inbox_words();
   }
 
   __device__ __forceinline__ void send_maxima(int result, int turn) {
