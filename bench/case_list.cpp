@@ -18,6 +18,11 @@ auto& registry() {
   return by_position;
 }
 
+const char* dtype_name(stepfuse_dtype dtype) {
+  if (dtype == STEPFUSE_DTYPE_I8) return "int8";
+  return dtype == kF32 ? "fp32" : "bf16";
+}
+
 }  // namespace
 
 bool CaseList::register_cases(int position, void (*add_cases)(CaseList&)) {
@@ -40,9 +45,8 @@ int64_t CaseList::shrunk(int64_t size) const {
 
 Case& CaseList::add(Group group, const char* op, const char* pass, stepfuse_dtype dtype,
                     int64_t rows, const std::string& row_shape, const Builder& build) {
-  const std::string name = std::string(kGroupNames.at(group)) + "/" + op + "/" + pass +
-                           (dtype == kF32 ? "/fp32/" : "/bf16/") + std::to_string(shrunk(rows)) +
-                           "x" + row_shape;
+  const std::string name = std::string(kGroupNames.at(group)) + "/" + op + "/" + pass + "/" +
+                           dtype_name(dtype) + "/" + std::to_string(shrunk(rows)) + "x" + row_shape;
   return cases_.emplace_back(Case{group, name, shrunk(rows), build});
 }
 

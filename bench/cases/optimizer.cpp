@@ -13,7 +13,7 @@ Work sum_squares(Workload& workload, stepfuse_dtype dtype, int64_t width) {
 
 BENCH_CASES(140) { list.one(kOther, "sum_squares", "forward", sum_squares, 49152, 4096); }
 
-// bf16 weights and gradients, with bf16 moments or with fp32 moments and master weights.
+// bf16 weights and gradients, with bf16 or 8-bit moments, or with fp32 moments and master weights.
 Work adamw(Workload& workload, stepfuse_dtype state, int64_t width) {
   auto args = BENCH_ARGS(adamw);
   if (state == kF32) {
@@ -25,6 +25,11 @@ Work adamw(Workload& workload, stepfuse_dtype state, int64_t width) {
   args.grad = workload.input(kBF16, {kRows, width});
   args.exp_avg = workload.updated(state, {kRows, width}, normal(0, 0.3));
   args.exp_avg_sq = workload.updated(state, {kRows, width}, uniform(0.001, 0.01));
+  if (state == STEPFUSE_DTYPE_I8) {
+    const int64_t blocks = width / STEPFUSE_ADAMW_BLOCK_SIZE;
+    args.exp_avg_scale = workload.updated(kF32, {kRows, blocks}, uniform(0.004, 0.008));
+    args.exp_avg_sq_scale = workload.updated(kF32, {kRows, blocks}, uniform(1e-6, 1e-5));
+  }
   args.step.value = 10;
   args.lr.value = 0.01;
   args.first_index = index_ending_at_zero(workload, width);
@@ -33,6 +38,7 @@ Work adamw(Workload& workload, stepfuse_dtype state, int64_t width) {
 
 BENCH_CASES(180) {
   list.one(kFused, "adamw", "update", adamw, 49152, 4096, kBF16);
+  list.one(kFused, "adamw", "update", adamw, 49152, 4096, STEPFUSE_DTYPE_I8);
   list.one(kFused, "adamw", "update", adamw, 49152, 4096, kF32);
   list.one(kHost, "adamw", "update", adamw, 8, 4096);
 }

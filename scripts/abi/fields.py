@@ -18,7 +18,7 @@ _NAMES = r"\w+(?:(?:, | or | and )\w+)*"
 _HEAD = re.compile(
     r"(?:(?P<optional>optional),? )?(?:(?P<updated>in and )?(?P<written>out),? )?"
     rf"(?:like (?P<like>\w+)|(?P<modulation>modulation)|(?:one|\[(?P<dims>{_SIZE}(?:, {_SIZE})*)\])"
-    rf" (?P<dtype>{ANY_DTYPE}|(?:{_DTYPE})(?: or (?:{_DTYPE}))?))"
+    rf" (?P<dtype>{ANY_DTYPE}|(?:{_DTYPE})(?: or (?:{_DTYPE}))*))"
 )
 # Each is keyed by the attribute of Field that gets the names in it.
 _TENSOR_CLAUSES = {

@@ -98,3 +98,12 @@ def test_a_gradient_that_overflowed_changes_nothing(xp, normal):
     )
     assert_equal(param, before)
     assert int(step) == 0
+
+
+def test_adamw_with_int8_moments(xp, normal):
+    param, grad = zeros(xp, 200), normal(200)
+    codes = [zeros(xp, 200, "int8") for _ in range(2)]
+    scales = {"exp_avg_scale": zeros(xp, 2), "exp_avg_sq_scale": zeros(xp, 2)}
+    for step in (1, 2):
+        stepfuse.adamw(param, grad, *codes, step=step, lr=1, weight_decay=0, **scales)
+    assert exact(param) == pytest.approx(-2 * np.sign(exact(grad)), abs=0.05)

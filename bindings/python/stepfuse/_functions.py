@@ -2670,6 +2670,8 @@ def adamw(
     skip: Scalar = False,
     seed: int = 0,
     first_index: int = 0,
+    exp_avg_scale: Array | None = None,
+    exp_avg_sq_scale: Array | None = None,
 ) -> None:
     """Runs `stepfuse_adamw`, and returns `None`.
 
@@ -2680,12 +2682,25 @@ def adamw(
 
     BF16 moments, and a BF16 param with no master, are rounded stochastically so that small updates
     are not lost. The noise is a hash of (seed, step, first_index + i), so a parameter gets the same
-    update whole or in shards. All tensors are dense and of one shape, of any size.
+    update whole or in shards. All tensors are dense and, but for the scales, of one shape, of any
+    size.
+
+    I8 moments are codes, with two scales for each block of 128 elements in row-major order. The last
+    block may be shorter. Codes and scales start as zeros. With codes a (exp_avg) and b (exp_avg_sq):
+
+      v = exp_avg_sq_scale * 2^floor(b / 8) * (1 + (b mod 8) / 8)
+      m = exp_avg_scale * a * sqrt(v)
+
+    The update uses the new moments before they are rounded. Then exp_avg_sq_scale becomes the least
+    power of two, from 2^-110, whose codes reach the block's largest v, and exp_avg_scale makes the
+    largest |a| 127. Both codes are rounded stochastically, but a v below the range of b is raised to
+    its least value. A moment that is not finite makes a scale NaN, and with it the whole block. A
+    shard must start where a block does.
 
     Args:
         param: in and out [...] float: F16 needs master. With master it receives round(p)
         grad: [...] float
-        exp_avg: in and out [...] F32 or BF16: m
+        exp_avg: in and out [...] F32 or BF16 or I8: m
         exp_avg_sq: in and out, like exp_avg: v
         step: from 1; default 1
         master: optional in and out [...] F32
@@ -2698,10 +2713,21 @@ def adamw(
         weight_decay: default 0.01
         grad_factor: default 1
         skip: when not 0, nothing is written; default 0
+        first_index: with I8 moments, a multiple of 128
+        exp_avg_scale: optional in and out [...] F32: one for each block, in any shape. I8 moments
+            need it, and others refuse it
+        exp_avg_sq_scale: optional in and out, like exp_avg_scale
     """
     call = Call("adamw", grad=grad)
     call.scalars(lr=lr, step=step, grad_factor=grad_factor, skip=skip)
-    call.write(param=param, master=master, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
+    call.write(
+        param=param,
+        master=master,
+        exp_avg=exp_avg,
+        exp_avg_sq=exp_avg_sq,
+        exp_avg_scale=exp_avg_scale,
+        exp_avg_sq_scale=exp_avg_sq_scale,
+    )
     call.run(
         beta1=beta1,
         beta2=beta2,

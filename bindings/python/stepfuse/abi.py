@@ -13,6 +13,7 @@ STEPFUSE_VERSION_MINOR = 1
 STEPFUSE_VERSION_PATCH = 0
 STEPFUSE_ABI_MAJOR = 1
 STEPFUSE_MAX_RANK = 8
+STEPFUSE_ADAMW_BLOCK_SIZE = 128
 
 stepfuse_status = ctypes.c_int32
 stepfuse_error_kind = ctypes.c_int32
@@ -939,6 +940,8 @@ class stepfuse_adamw_args(ctypes.Structure):
         ("seed", ctypes.c_uint64),
         ("first_index", ctypes.c_uint64),
         ("follow_param", stepfuse_flag),
+        ("exp_avg_scale", stepfuse_tensor),
+        ("exp_avg_sq_scale", stepfuse_tensor),
     )
 
 

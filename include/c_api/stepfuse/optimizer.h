@@ -47,6 +47,9 @@ stepfuse_status stepfuse_clip_factor_workspace(stepfuse_backend backend,
 stepfuse_status stepfuse_clip_factor(const stepfuse_launch* launch,
                                      const stepfuse_clip_factor_args* args);
 
+/* How many adjacent I8 moments share a scale. */
+#define STEPFUSE_ADAMW_BLOCK_SIZE 128
+
 /* One step of torch.optim.AdamW, in place. With p the master weight if given, and otherwise param:
  *
  *   g = grad * grad_factor      m = beta1 m + (1 - beta1) g      v = beta2 v + (1 - beta2) g^2
@@ -54,14 +57,27 @@ stepfuse_status stepfuse_clip_factor(const stepfuse_launch* launch,
  *
  * BF16 moments, and a BF16 param with no master, are rounded stochastically so that small updates
  * are not lost. The noise is a hash of (seed, step, first_index + i), so a parameter gets the same
- * update whole or in shards. All tensors are dense and of one shape, of any size. */
+ * update whole or in shards. All tensors are dense and, but for the scales, of one shape, of any
+ * size.
+ *
+ * I8 moments are codes, with two scales for each block of 128 elements in row-major order. The last
+ * block may be shorter. Codes and scales start as zeros. With codes a (exp_avg) and b (exp_avg_sq):
+ *
+ *   v = exp_avg_sq_scale * 2^floor(b / 8) * (1 + (b mod 8) / 8)
+ *   m = exp_avg_scale * a * sqrt(v)
+ *
+ * The update uses the new moments before they are rounded. Then exp_avg_sq_scale becomes the least
+ * power of two, from 2^-110, whose codes reach the block's largest v, and exp_avg_scale makes the
+ * largest |a| 127. Both codes are rounded stochastically, but a v below the range of b is raised to
+ * its least value. A moment that is not finite makes a scale NaN, and with it the whole block. A
+ * shard must start where a block does. */
 typedef struct stepfuse_adamw_args {
   uint64_t struct_size;
   /* in and out [...] float: F16 needs master. With master it receives round(p) */
   stepfuse_tensor param;
   stepfuse_tensor master;      /* optional in and out [...] F32 */
   stepfuse_tensor grad;        /* [...] float */
-  stepfuse_tensor exp_avg;     /* in and out [...] F32 or BF16: m */
+  stepfuse_tensor exp_avg;     /* in and out [...] F32 or BF16 or I8: m */
   stepfuse_tensor exp_avg_sq;  /* in and out, like exp_avg: v */
   stepfuse_scalar lr;          /* default 1e-3 */
   stepfuse_scalar step;        /* from 1; default 1 */
@@ -72,10 +88,14 @@ typedef struct stepfuse_adamw_args {
   double eps;                  /* default 1e-8 */
   double weight_decay;         /* default 0.01 */
   uint64_t seed;
-  uint64_t first_index;
+  uint64_t first_index; /* with I8 moments, a multiple of 128 */
   /* With master, param is read too. Where it is not round(master), something has written to it
    * since the last step, and p starts from param. */
   stepfuse_flag follow_param;
+  /* optional in and out [...] F32: one for each block, in any shape. I8 moments need it, and others
+   * refuse it */
+  stepfuse_tensor exp_avg_scale;
+  stepfuse_tensor exp_avg_sq_scale; /* optional in and out, like exp_avg_scale */
 } stepfuse_adamw_args;
 
 stepfuse_status stepfuse_adamw_init(stepfuse_adamw_args* args, size_t size);

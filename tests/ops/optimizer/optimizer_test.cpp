@@ -1,5 +1,6 @@
 // The sum of squares, the clip factor and AdamW.
 #include <numeric>
+#include <utility>
 
 #include "support/suite.h"
 
@@ -29,9 +30,68 @@ void VerifyClip(OpTester& test, const ClipArgs& args) {
   test.ExpectValues(args.step, {test.BeforeOr(args.step, 1, 0)[0] + (skip ? 0 : 1)});
 }
 
+constexpr int64_t kBlock = STEPFUSE_ADAMW_BLOCK_SIZE;
+
+struct Moments {
+  Values m;
+  Values v;
+};
+
+// What the moments stand for, in whatever dtype they are stored.
+Moments ReadMoments(const OpTester& test, const AdamwArgs& args, Moment moment = Moment::kAfter) {
+  const auto read = [&](const Tensor& view) {
+    return moment == Moment::kAfter ? test.After(view) : test.Before(view);
+  };
+  Values m = read(args.exp_avg), v = read(args.exp_avg_sq);
+  if (args.exp_avg.dtype != kI8) return {m, v};
+  const Values m_scale = read(args.exp_avg_scale), v_scale = read(args.exp_avg_sq_scale);
+  for (size_t i = 0; i < m.size(); ++i) {
+    const double octave = std::floor(v[i] / 8);
+    v[i] = v_scale[i / kBlock] * std::exp2(octave) * (1 + v[i] / 8 - octave);
+    m[i] *= m_scale[i / kBlock] * std::sqrt(v[i]);
+  }
+  return {m, v};
+}
+
+// Each moment is within a step of its code, and the scales leave no range unused.
+void VerifyInt8Moments(OpTester& test, const AdamwArgs& args, const Refs& m, const Refs& v) {
+  const Moments got = ReadMoments(test, args);
+  const Values m_codes = test.After(args.exp_avg), v_codes = test.After(args.exp_avg_sq);
+  const Values m_scales = test.After(args.exp_avg_scale);
+  const Values v_scales = test.After(args.exp_avg_sq_scale);
+  for (size_t block = 0; block < m_scales.size(); ++block) {
+    const double m_scale = m_scales[block], v_scale = v_scales[block];
+    const size_t begin = block * kBlock, end = std::min(begin + kBlock, m.size());
+    const auto fail = [&](const std::string& what) {
+      test.Fail(what + " in block " + std::to_string(block));
+    };
+    const auto finite = [](const Ref& ref) { return std::isfinite(static_cast<float>(ref.value)); };
+    if (!std::all_of(v.begin() + begin, v.begin() + end, finite)) {
+      if (!std::isnan(v_scale)) return fail("a v that is not finite is hidden");
+      continue;
+    }
+    double largest_m_code = 0, largest_v_code = -128;
+    for (size_t i = begin; i < end; ++i) {
+      const double want_v = std::max(v[i].value, v_scale * 0x1p-16);
+      const double v_step = std::exp2(std::floor(std::log2(want_v))) / 8;
+      const double m_step = m_scale * std::sqrt(got.v[i]);
+      if (!(std::abs(got.v[i] - want_v) <= v_step + kRelativeError * want_v))
+        return fail("exp_avg_sq is wrong");
+      if (!(std::abs(got.m[i] - m[i].value) <= m_step + kRelativeError * m[i].size))
+        return fail("exp_avg is wrong");
+      largest_m_code = std::max(largest_m_code, std::abs(m_codes[i]));
+      largest_v_code = std::max(largest_v_code, v_codes[i]);
+    }
+    if (std::exp2(std::ilogb(v_scale)) != v_scale || (largest_v_code < 119 && v_scale > 0x1p-110))
+      return fail("exp_avg_sq_scale is wrong");
+    if (largest_m_code != 127 && m_scale > 1e-30) return fail("exp_avg_scale is wrong");
+  }
+}
+
 void VerifyAdamw(OpTester& test, const AdamwArgs& args) {
   if (test.Before(args.skip) != 0) {
-    for (const Tensor& view : {args.param, args.master, args.exp_avg, args.exp_avg_sq}) {
+    for (const Tensor& view : {args.param, args.master, args.exp_avg, args.exp_avg_sq,
+                               args.exp_avg_scale, args.exp_avg_sq_scale}) {
       if (test.Bits(view) != test.Bits(view, Moment::kBefore)) test.Fail("a skipped step wrote");
     }
     return;
@@ -43,8 +103,9 @@ void VerifyAdamw(OpTester& test, const AdamwArgs& args) {
   const Tensor& weights = IsGiven(args.master) ? args.master : args.param;
   const Values grad = test.Before(args.grad);
   Refs p = AsRefs(test.Before(weights));
-  Refs m = AsRefs(test.Before(args.exp_avg));
-  Refs v = AsRefs(test.Before(args.exp_avg_sq));
+  const Moments before = ReadMoments(test, args, Moment::kBefore);
+  Refs m = AsRefs(before.m);
+  Refs v = AsRefs(before.v);
   const Values followed = args.follow_param != 0 ? test.Before(args.param) : Values{};
   for (size_t i = 0; i < followed.size(); ++i) {
     if (followed[i] != Round(args.param.dtype, p[i].value)) p[i] = followed[i];
@@ -60,8 +121,12 @@ void VerifyAdamw(OpTester& test, const AdamwArgs& args) {
     test.ExpectClose(view, want, view.dtype == kBF16 ? 1 : 0.5);
   };
   expect_state(weights, p);
-  expect_state(args.exp_avg, m);
-  expect_state(args.exp_avg_sq, v);
+  if (args.exp_avg.dtype == kI8) {
+    VerifyInt8Moments(test, args, m, v);
+  } else {
+    expect_state(args.exp_avg, m);
+    expect_state(args.exp_avg_sq, v);
+  }
   if (IsGiven(args.master)) {
     Values param = test.After(args.master);
     for (double& value : param) value = Round(args.param.dtype, value);
@@ -76,11 +141,12 @@ const auto kClip =
     OPERATOR(clip_factor, VerifyClip, INPUT(sum_squares), OPTION(grad_scale, 1),
              OPTION(max_norm, 0), OUTPUT(norm), OUTPUT(factor), OUTPUT(skip), OUTPUT(step));
 
-const auto kAdamw = OPERATOR(adamw, VerifyAdamw, OUTPUT(param), OUTPUT(master), INPUT(grad),
-                             OUTPUT(exp_avg), OUTPUT(exp_avg_sq), OPTION(lr, 1e-3), OPTION(step, 1),
-                             OPTION(grad_factor, 1), OPTION(skip, 0), OPTION(beta1, 0.9),
-                             OPTION(beta2, 0.999), OPTION(eps, 1e-8), OPTION(weight_decay, 0.01),
-                             OPTION(seed, 0), OPTION(first_index, 0), OPTION(follow_param, 0));
+const auto kAdamw =
+    OPERATOR(adamw, VerifyAdamw, OUTPUT(param), OUTPUT(master), INPUT(grad), OUTPUT(exp_avg),
+             OUTPUT(exp_avg_sq), OPTION(lr, 1e-3), OPTION(step, 1), OPTION(grad_factor, 1),
+             OPTION(skip, 0), OPTION(beta1, 0.9), OPTION(beta2, 0.999), OPTION(eps, 1e-8),
+             OPTION(weight_decay, 0.01), OPTION(seed, 0), OPTION(first_index, 0),
+             OPTION(follow_param, 0), OUTPUT(exp_avg_scale), OUTPUT(exp_avg_sq_scale));
 
 SumSquaresArgs DrawSumSquares(OpTester& test, Dtype dtype, const Shape& shape) {
   SumSquaresArgs args = kSumSquares.Defaults();
@@ -112,7 +178,7 @@ void ExerciseClip(OpTester& test, Dtype /*dtype*/, const Shape& shape) {
 }
 
 // The weights are small beside the update, so that a wrong update cannot hide in their error bound.
-void ExerciseAdamw(OpTester& test, Dtype dtype, const Shape& shape) {
+AdamwArgs DrawAdamw(OpTester& test, Dtype dtype, const Shape& shape, bool int8_moments) {
   Random& random = test.random();
   AdamwArgs args = kAdamw.Defaults();
   const auto state = [&](Dtype state_dtype, double mean, double deviation) {
@@ -125,9 +191,21 @@ void ExerciseAdamw(OpTester& test, Dtype dtype, const Shape& shape) {
   args.grad = state(random.FloatDtype(), 0, 0.1);
   const double step = random.OneOf({1, 2, 10, 5000});
   const double history = step > 1 ? 1 : 0;
-  const Dtype moment_dtype = random.OneOf({kF32, kBF16});
-  args.exp_avg = state(moment_dtype, 0, 0.03 * history);
-  args.exp_avg_sq = state(moment_dtype, 1e-3 * history, 2.5e-4 * history);
+  if (int8_moments) {
+    const Shape blocks{(Count(shape) + kBlock - 1) / kBlock};
+    for (Tensor* codes : {&args.exp_avg, &args.exp_avg_sq}) {
+      Values values(Count(shape));
+      for (double& value : values) value = history * random.Between(-128, 127);
+      *codes = test.Input(kI8, shape, values, Layout::kDense);
+    }
+    args.exp_avg_scale = test.Normal(kF32, blocks, 5e-3 * history, 1e-3 * history, Layout::kDense);
+    args.exp_avg_sq_scale = test.Input(
+        kF32, blocks, {0x1p-20 * history, 0x1p-8 * history, 0x1p-40 * history}, Layout::kDense);
+  } else {
+    const Dtype moment_dtype = random.OneOf({kF32, kBF16});
+    args.exp_avg = state(moment_dtype, 0, 0.03 * history);
+    args.exp_avg_sq = state(moment_dtype, 1e-3 * history, 2.5e-4 * history);
+  }
   args.step = test.Scalar(step, random.OneOf({kI32, kI64, kF32}));
   args.lr = test.Scalar(random.OneOf({1e-3, 0.03}));
   args.grad_factor = test.Scalar(random.OneOf({1.0, 0.21}));
@@ -137,13 +215,22 @@ void ExerciseAdamw(OpTester& test, Dtype dtype, const Shape& shape) {
   args.eps = random.OneOf({1e-8, 1e-2});
   args.weight_decay = random.OneOf({0.0, 0.01, 2.0});
   args.seed = random.Between(0, 9);
-  args.first_index = random.OneOf({0, 3});
-  test.Check(kAdamw(args));
+  args.first_index = random.OneOf({0, 3}) * (int8_moments ? kBlock : 1);
+  return args;
+}
+
+void ExerciseAdamw(OpTester& test, Dtype dtype, const Shape& shape) {
+  test.Check(kAdamw(DrawAdamw(test, dtype, shape, /*int8_moments=*/false)));
+}
+
+void ExerciseInt8Adamw(OpTester& test, Dtype dtype, const Shape& shape) {
+  test.Check(kAdamw(DrawAdamw(test, dtype, shape, /*int8_moments=*/true)));
 }
 
 TEST_OPERATOR(SumSquares, ExerciseSumSquares, 65536);
 TEST_OPERATOR(ClipFactor, ExerciseClip, 2048);
 TEST_OPERATOR(Adamw, ExerciseAdamw, 16384);
+TEST_OPERATOR(Int8Adamw, ExerciseInt8Adamw, 4096);
 
 // Equal terms round the same way, so a serial fp32 sum of them drifts.
 TEST_P(SumSquares, SumsALargeTensorWithoutDrift) {
@@ -282,6 +369,142 @@ TEST_P(Adamw, ReachesTheEndOfALargeTensor) {
     *view = DenseView(view->data, kBF16, {kTailRows, 4096});
   }
   test.Check(kAdamw(args));
+}
+
+// The same with 8-bit moments. A gradient repeats `grad`.
+AdamwArgs Int8State(OpTester& test, const Shape& shape, const Values& grad = {1}) {
+  const Shape blocks = WithWidth(shape, (shape.back() + kBlock - 1) / kBlock);
+  AdamwArgs args = kAdamw.Defaults();
+  args.param = test.Input(kBF16, shape, {1});
+  args.grad = test.Input(kBF16, shape, grad);
+  args.exp_avg = test.Input(kI8, shape, {0});
+  args.exp_avg_sq = test.Input(kI8, shape, {0});
+  args.exp_avg_scale = test.Input(kF32, blocks, {0});
+  args.exp_avg_sq_scale = test.Input(kF32, blocks, {0});
+  return args;
+}
+
+// v decays by a hundredth of a code's step at a time, while the block's largest v keeps growing.
+TEST_P(Int8Adamw, FollowsALargeNumberOfSmallChangesWithoutBias) {
+  constexpr int64_t kCount = 32 * kBlock;
+  constexpr int kSteps = 1000;
+  OpTester test = MakeTester();
+  AdamwArgs args = Int8State(test, {kCount});
+  args.beta1 = 0.999;
+  test.Check(kAdamw(args));
+  Values grad(kBlock, 0);
+  grad[0] = 0.125;
+  test.Write(args.grad, grad);
+  for (int step = 2; step <= kSteps + 1; ++step) {
+    args.step.value = step;
+    test.Check(kAdamw(args));
+  }
+  const auto [m, v] = ReadMoments(test, args);
+  const double want = 0.001 * std::pow(0.999, kSteps);
+  Values m_errors, v_errors;
+  for (int64_t i = 0; i < kCount; ++i) {
+    if (i % kBlock == 0) continue;
+    m_errors.push_back(m[i] / want - 1);
+    v_errors.push_back(v[i] / want - 1);
+  }
+  const auto count = static_cast<double>(v_errors.size());
+  EXPECT_NEAR(Sum(m_errors) / count, 0, 0.1);
+  EXPECT_NEAR(Sum(v_errors) / count, 0, 0.02);
+  // About 11 steps of 9% are taken, each at a random time. A moving grid would give over 1.
+  const double squares =
+      std::inner_product(v_errors.begin(), v_errors.end(), v_errors.begin(), 0.0);
+  EXPECT_LT(std::sqrt(squares / count), 0.35);
+}
+
+// Under a steady gradient, exact Adam moves every weight by lr at each step.
+TEST_P(Int8Adamw, KeepsTheUpdateOfSmallGradientsBesideLargeOnes) {
+  constexpr int kSteps = 10;
+  OpTester test = MakeTester();
+  AdamwArgs args = Int8State(test, {kBlock}, {100, 1, 0.01, 1e-9});
+  args.param = test.Input(kF32, {kBlock}, {0});
+  args.beta2 = 0.95;
+  args.eps = 1e-20;
+  args.weight_decay = 0;
+  for (int step = 1; step <= kSteps; ++step) {
+    args.step.value = step;
+    test.Check(kAdamw(args));
+  }
+  const Values weights = test.After(args.param);
+  for (int64_t i = 0; i < kBlock; ++i) {
+    const double share = -weights[i] / (kSteps * args.lr.value);
+    // The last gradient is below the range of v's codes, which damps its update.
+    const bool in_range = i % 4 != 3;
+    EXPECT_NEAR(share, in_range ? 1 : 0.1, in_range ? 0.15 : 0.05) << i;
+  }
+}
+
+TEST_P(Int8Adamw, TakesGradientsOfAnySize) {
+  for (const double grad : {0.0, 1e-30, 1e-20, 1e-15, 1e19}) {
+    OpTester test = MakeTester();
+    AdamwArgs args = Int8State(test, {kBlock + 5}, {grad, 0, -grad / 3});
+    for (int step = 1; step <= 3; ++step) {
+      args.step.value = step;
+      test.Check(kAdamw(args));
+    }
+  }
+}
+
+TEST_P(Int8Adamw, PassesOnWhatIsNotFinite) {
+  for (const double special : {kNan, kInfinity, -kInfinity}) {
+    OpTester test = MakeTester();
+    const AdamwArgs args = Int8State(test, {2 * kBlock + 5});
+    for (const int64_t i : {int64_t{77}, 2 * kBlock + 4})
+      test.Write(Slice(args.grad, 0, i, 1), {special});
+    test.AllowNan();
+    test.Check(kAdamw(args));
+    test.Write(args.grad, {1});
+    test.Check(kAdamw(args));
+    const Values weights = test.After(args.param);
+    for (int64_t i = 0; i < std::ssize(weights); ++i)
+      EXPECT_EQ(std::isnan(weights[i]), i / kBlock != 1) << i;
+  }
+}
+
+TEST_P(Int8Adamw, GivesShardsTheUpdateOfTheWhole) {
+  constexpr int64_t kCount = 40 * kBlock + 37;
+  OpTester test = MakeTester();
+  const Values grad = test.random().Normal(kCount, 0, 1);
+  const auto state_after = [&](std::initializer_list<int64_t> ends) {
+    const AdamwArgs whole = Int8State(test, {kCount}, grad);
+    for (int step = 1; step <= 3; ++step) {
+      int64_t first = 0;
+      for (const int64_t end : ends) {
+        AdamwArgs args = whole;
+        for (Tensor* view : {&args.param, &args.grad, &args.exp_avg, &args.exp_avg_sq})
+          *view = Slice(*view, 0, first, end - first);
+        for (Tensor* view : {&args.exp_avg_scale, &args.exp_avg_sq_scale})
+          *view = Slice(*view, 0, first / kBlock, (end - first + kBlock - 1) / kBlock);
+        args.step.value = step;
+        args.first_index = std::exchange(first, end);
+        test.Check(kAdamw(args));
+      }
+    }
+    return test.Bits({whole.param, whole.exp_avg, whole.exp_avg_sq, whole.exp_avg_scale,
+                      whole.exp_avg_sq_scale});
+  };
+  EXPECT_TRUE(state_after({kCount}) == state_after({kBlock, 35 * kBlock, kCount}));
+}
+
+TEST_P(Int8Adamw, RefusesBadArguments) {
+  OpTester test = MakeTester();
+  const AdamwArgs args = Int8State(test, {kBlock + 1});
+  EXPECT_INVALID(test, kAdamw, args, first_index, kBlock / 2);
+  EXPECT_INVALID(test, kAdamw, args, exp_avg_scale, kAbsent);
+  EXPECT_INVALID(test, kAdamw, args, exp_avg_sq_scale, kAbsent);
+  EXPECT_INVALID(test, kAdamw, args, exp_avg_scale, Slice(args.exp_avg_scale, 0, 0, 1));
+  EXPECT_INVALID(test, kAdamw, args, exp_avg_sq_scale, args.exp_avg_scale);
+  EXPECT_INVALID(test, kAdamw, Bf16State(test, kBlock + 1), exp_avg_scale, args.exp_avg_scale);
+}
+
+TEST_P(Int8Adamw, ReachesTheEndOfALargeTensor) {
+  SKIP_WITHOUT_HUGE_TENSORS();
+  OpTester test = MakeTester({.batch_rows = 524296});
+  test.Check(kAdamw(Int8State(test, {kTailRows, 4096})));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ pub const STEPFUSE_VERSION_MINOR: i32 = 1;
 pub const STEPFUSE_VERSION_PATCH: i32 = 0;
 pub const STEPFUSE_ABI_MAJOR: i32 = 1;
 pub const STEPFUSE_MAX_RANK: i32 = 8;
+pub const STEPFUSE_ADAMW_BLOCK_SIZE: i32 = 128;
 
 pub type stepfuse_status = i32;
 pub const STEPFUSE_OK: stepfuse_status = 0;
@@ -994,8 +995,10 @@ pub struct stepfuse_adamw_args {
     pub seed: u64,
     pub first_index: u64,
     pub follow_param: stepfuse_flag,
+    pub exp_avg_scale: stepfuse_tensor,
+    pub exp_avg_sq_scale: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_adamw_args>() == 1680);
+const _: () = assert!(std::mem::size_of::<stepfuse_adamw_args>() == 2032);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

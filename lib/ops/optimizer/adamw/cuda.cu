@@ -74,6 +74,7 @@ struct Kernel {
 }  // namespace
 
 void run(CudaCall call, const AdamW& op) {
+  if (op.exp_avg_scale) return run_with_int8_moments(call, op);
   const bool bf16_grad = op.layout.operands[AdamW::kGrad].dtype == DType::kBF16;
   if (op.rounds_weight() && op.rounds_moments() && bf16_grad) {
     return cuda::run_elementwise(call, op.layout, Kernel<true>{op});

@@ -23,6 +23,8 @@ struct AdamW {
   };
 
   Layout<kOperands> layout;
+  Values exp_avg_scale;  // these two are given with I8 moments
+  Values exp_avg_sq_scale;
   Scalar lr;
   Scalar step;
   Scalar grad_factor;
@@ -60,10 +62,12 @@ struct AdamW {
   }
 
   // Hashing would take a third of the GPU's instructions, so four neighbours share one hash, and
-  // each takes 16 of its bits. `place` is first_index + the element's index.
+  // each takes 16 of its bits. `place` is first_index + the element's index, and `later` counts
+  // hashes on from that element's.
   static constexpr int kNoiseShares = 4;
-  STEPFUSE_HOST_DEVICE static uint64_t shared_noise(const Coefficients& c, uint64_t place) {
-    return random_bits(c.key, place / kNoiseShares);
+  STEPFUSE_HOST_DEVICE static uint64_t shared_noise(const Coefficients& c, uint64_t place,
+                                                    int later = 0) {
+    return random_bits(c.key, place / kNoiseShares + later);
   }
   STEPFUSE_HOST_DEVICE static uint16_t share_of(uint64_t noise, uint64_t place) {
     return static_cast<uint16_t>(noise >> (place % kNoiseShares * 16));
@@ -80,30 +84,37 @@ struct AdamW {
     return round_to(layout.operands[kRounded].dtype, master) == param ? master : param;
   }
 
+  template <float (*kSqrt)(float) = fast_sqrt>
   STEPFUSE_HOST_DEVICE Element updated(const Coefficients& c, Element old, float grad) const {
     const float g = grad * c.grad_factor;
     const float m = beta1.value * old.m + beta1.complement * g;
     const float v = beta2.value * old.v + beta2.complement * g * g;
-    const float direction = m * fast_reciprocal(fast_sqrt(v) * c.second_correction + eps);
+    const float direction = m * fast_reciprocal(kSqrt(v) * c.second_correction + eps);
     return {old.weight - (c.decay * old.weight + c.step_size * direction), m, v};
   }
 
   constexpr bool rounds_weight() const { return layout.operands[kWeight].dtype == DType::kBF16; }
   constexpr bool rounds_moments() const { return layout.operands[kExpAvg].dtype == DType::kBF16; }
 
-  // Values that storing will not round again. An odd multiple of 16 uniform bits is uniform too,
-  // and these two leave the three roundings uncorrelated.
+  // An odd multiple of 16 uniform bits is uniform too, and these two leave the three roundings
+  // uncorrelated.
+  static constexpr uint32_t kNoiseMultipleOfM = 0x9e37;
+  static constexpr uint32_t kNoiseMultipleOfV = 0x6a09;
+
+  // Values that storing as floats will not round again.
   STEPFUSE_HOST_DEVICE static Element rounded(Element exact, uint16_t noise, bool weight,
                                               bool moments) {
     const auto round = [noise](float value, uint32_t multiple) {
       return round_to_bf16_stochastically(value, (noise * (multiple << 16)) >> 16);
     };
     return {weight ? round(exact.weight, 1) : exact.weight,
-            moments ? round(exact.m, 0x9e37) : exact.m, moments ? round(exact.v, 0x6a09) : exact.v};
+            moments ? round(exact.m, kNoiseMultipleOfM) : exact.m,
+            moments ? round(exact.v, kNoiseMultipleOfV) : exact.v};
   }
 };
 
 void run(CpuCall call, const AdamW& op);
 void run(CudaCall call, const AdamW& op);
+void run_with_int8_moments(CudaCall call, const AdamW& op);
 
 }  // namespace stepfuse

@@ -64,7 +64,20 @@ operator! {
     ///
     /// BF16 moments, and a BF16 param with no master, are rounded stochastically so that small updates
     /// are not lost. The noise is a hash of (seed, step, first_index + i), so a parameter gets the same
-    /// update whole or in shards. All tensors are dense and of one shape, of any size.
+    /// update whole or in shards. All tensors are dense and, but for the scales, of one shape, of any
+    /// size.
+    ///
+    /// I8 moments are codes, with two scales for each block of 128 elements in row-major order. The last
+    /// block may be shorter. Codes and scales start as zeros. With codes a (exp_avg) and b (exp_avg_sq):
+    ///
+    ///   v = exp_avg_sq_scale * 2^floor(b / 8) * (1 + (b mod 8) / 8)
+    ///   m = exp_avg_scale * a * sqrt(v)
+    ///
+    /// The update uses the new moments before they are rounded. Then exp_avg_sq_scale becomes the least
+    /// power of two, from 2^-110, whose codes reach the block's largest v, and exp_avg_scale makes the
+    /// largest |a| 127. Both codes are rounded stochastically, but a v below the range of b is raised to
+    /// its least value. A moment that is not finite makes a scale NaN, and with it the whole block. A
+    /// shard must start where a block does.
     /// ```
     struct Adamw(stepfuse_adamw_args);
     fn adamw(stepfuse_adamw_init, stepfuse_adamw_workspace, stepfuse_adamw);
@@ -75,7 +88,7 @@ operator! {
     output master();
     /// `grad`: \[...\] float.
     input grad();
-    /// `exp_avg`: in and out \[...\] F32 or BF16: m.
+    /// `exp_avg`: in and out \[...\] F32 or BF16 or I8: m.
     output exp_avg();
     /// `exp_avg_sq`: in and out, like exp_avg: v.
     output exp_avg_sq();
@@ -97,9 +110,14 @@ operator! {
     number weight_decay(f64);
     /// `seed`.
     number seed(u64);
-    /// `first_index`.
+    /// `first_index`: with I8 moments, a multiple of 128.
     number first_index(u64);
     /// `follow_param`: With master, param is read too. Where it is not round(master), something has
     /// written to it since the last step, and p starts from param.
     flag follow_param();
+    /// `exp_avg_scale`: optional in and out \[...\] F32: one for each block, in any shape. I8
+    /// moments need it, and others refuse it.
+    output exp_avg_scale();
+    /// `exp_avg_sq_scale`: optional in and out, like exp_avg_scale.
+    output exp_avg_sq_scale();
 }
