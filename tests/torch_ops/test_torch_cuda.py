@@ -78,13 +78,14 @@ def test_graph_replay_with_other_kept_counts_and_upstream(cuda):
         assert_same(results, _step(case, fresh, upstream))
 
 
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_graph_replay_of_the_optimizer(dtype, cuda):
+def test_graph_replay_of_the_optimizer(dtype, state_dtype, cuda):
     def optimizer():
         make = Maker(cuda, dtype)
         weight = make.normal(300)
         weight.grad = make.normal(300).detach()
-        return weight, sf.AdamW([weight], lr=0.01, max_grad_norm=1.0)
+        return weight, sf.AdamW([weight], lr=0.01, max_grad_norm=1.0, state_dtype=state_dtype)
 
     (replayed, captured), (direct, eager) = optimizer(), optimizer()
     graph, _ = _captured(captured.step)

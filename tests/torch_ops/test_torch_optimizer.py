@@ -210,7 +210,10 @@ def test_small_bf16_updates_are_not_lost(device):
     assert weights.double().mean().item() == pytest.approx(0.99, abs=0.0005)
 
 
-@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.float32}, {"master_weights": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"state_dtype": torch.float32}, {"state_dtype": torch.int8}, {"master_weights": True}],
+)
 def test_a_resumed_run_is_bit_identical(options, device):
     straight = _parameters(device, torch.bfloat16)
     optimizer = sf.AdamW(straight, seed=7, **OPTIONS, **options)
@@ -238,6 +241,71 @@ def test_goes_on_from_the_others_state(order, options, device):
     _train(second, range(3, 5))
     _train(torch.optim.AdamW(exact, **OPTIONS), range(5))
     _assert_close(ours, exact)
+
+
+def _parameters_of_several_blocks(device, dtype=torch.float32):
+    make = Maker(device, dtype)
+    channels_last = make.draw(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
+    return [make.normal(7, 99), make.normal(300), make.put(channels_last), make.normal(3, 256)]
+
+
+def _assert_changed_alike(ours, exact, start):
+    """8-bit moments put a few percent of noise into each update."""
+    for p, expected, first in zip(_in_float64(ours), exact, start, strict=True):
+        assert (p - expected).norm() <= 0.04 * (expected - first).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_int8_moments_follow_pytorch(dtype, device):
+    ours = _parameters_of_several_blocks(device, dtype)
+    exact, start = _in_float64(ours), _in_float64(ours)
+    groups = [{"params": ours[:1]}, {"params": ours[1:], "state_dtype": torch.int8}]
+    optimizer = sf.AdamW(groups, master_weights=True, max_grad_norm=0.5, **OPTIONS)
+    _train(optimizer, range(10))
+    _train(torch.optim.AdamW(exact, **OPTIONS), range(10), 0.5)
+    _assert_changed_alike([optimizer.state[p].get("master", p) for p in ours], exact, start)
+    moments = [t for name, t in optimizer.state[ours[-1]].items() if name.startswith("exp_avg")]
+    assert sum(t.nbytes for t in moments) == ours[-1].numel() * (2 + 8 / 128)
+
+
+def test_int8_moments_go_on_from_pytorchs_state_and_back_to_fp32(device):
+    ours = _parameters_of_several_blocks(device)
+    exact, start = _in_float64(ours), _in_float64(ours)
+    first = torch.optim.AdamW(ours, **OPTIONS)
+    _train(first, range(3))
+    second = sf.AdamW(ours, state_dtype=torch.int8)
+    second.load_state_dict(first.state_dict())
+    assert second.state[ours[0]]["exp_avg_code"].dtype == torch.int8
+    _train(second, range(3, 6))
+
+    saved, third = second.state_dict(), sf.AdamW(ours)
+    saved["param_groups"][0]["state_dtype"] = torch.float32
+    third.load_state_dict(saved)
+    assert third.state[ours[0]]["exp_avg"].dtype == torch.float32
+    _train(third, range(6, 9))
+    _train(torch.optim.AdamW(exact, **OPTIONS), range(9))
+    _assert_changed_alike(ours, exact, start)
+
+
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_loading_as_int8_hides_nothing_that_is_not_finite(name, special):
+    ours = _parameters_of_several_blocks("cpu")
+    saved = _pytorchs_state(ours)
+    saved["state"][1][name][5] = special
+    optimizer = sf.AdamW(ours, state_dtype=torch.int8)
+    optimizer.load_state_dict(saved)
+    _train(optimizer, [2])
+    assert ours[1][5].isnan()
+    assert ours[1][128:].isfinite().all()
+
+
+def test_pytorch_does_not_take_int8_codes_for_moments():
+    ours = _parameters("cpu")
+    theirs = torch.optim.AdamW(ours)
+    theirs.load_state_dict(_pytorchs_state(ours, sf.AdamW, state_dtype=torch.int8))
+    with pytest.raises(KeyError, match="exp_avg"):
+        theirs.step()
 
 
 def _pytorchs_state(parameters, kind=torch.optim.AdamW, **options):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -105,7 +106,43 @@ def check_rounding_noise(whole, mesh):
         assert torch.equal(p.full_tensor(), expected)
 
 
-def check_fsdp2(device, rank, ranks):
+def check_int8_moments(mesh, device, folder):
+    """A checkpoint of the shards resumes on one rank, and both go on alike."""
+    # The bias has no rows of whole blocks, and the second weight has too few rows for every rank.
+    whole = nn.Sequential(nn.Linear(256, 5), nn.Linear(128, 1, bias=False)).to(device).bfloat16()
+    models = sharded_copy(whole, mesh), whole
+    optimizers = [
+        sf.AdamW([{"params": [m[0].weight, m[1].weight], "state_dtype": torch.int8}])
+        for m in models
+    ]
+
+    def step(optimizer):
+        for p in optimizer.param_groups[0]["params"]:
+            p.grad = p.detach().clone()
+        optimizer.step()
+
+    def state(model, optimizer):
+        return {"model": model.state_dict(), "state": optimizer.state_dict()["state"]}
+
+    for optimizer in (optimizers[0], *optimizers):
+        step(optimizer)
+    assert "exp_avg_code" in optimizers[0].state[models[0][0].weight]
+    checkpoint.save(state(models[0], optimizers[0]), checkpoint_id=folder)
+    checkpoint.load(state(models[1], optimizers[1]), checkpoint_id=folder)
+    optimizers[0].load_state_dict(optimizers[0].state_dict())
+    for optimizer in (*optimizers, *optimizers):
+        step(optimizer)
+    for p, expected in zip(models[0].parameters(), whole.parameters(), strict=True):
+        assert torch.equal(p.full_tensor(), expected)
+
+    bias = models[0][0].bias
+    bias.grad = bias.detach().clone()
+    optimizer = sf.AdamW([bias], state_dtype=torch.int8)
+    optimizer.step()
+    assert optimizer.state[bias]["exp_avg"].dtype == torch.bfloat16
+
+
+def check_fsdp2(device, rank, ranks, folder):
     mesh = init_device_mesh(device, (ranks,))
     whole = Model().to(device)
     batch = torch.randint(VOCAB, (2, TOKENS)).to(device)
@@ -113,6 +150,7 @@ def check_fsdp2(device, rank, ranks):
     check_mixed_precision(whole, mesh, batch)
     check_rounding_noise(whole, mesh)
     check_int8(mesh, device)
+    check_int8_moments(mesh, device, folder)
 
 
 def check_ddp(whole, batch, rank):
@@ -138,6 +176,8 @@ def check_fsdp1(whole, batch, rank, use_orig_params):
     before = torch.cat([p.detach().clone() for p in model.parameters()])
     with pytest.raises(stepfuse.UnsupportedError, match="FSDP1"):
         sf.AdamW(model.parameters(), max_grad_norm=1.0).step()
+    with pytest.raises(stepfuse.UnsupportedError, match="FSDP1"):
+        sf.AdamW(model.parameters(), state_dtype=torch.int8).step()
 
     if rank == 0:  # an overflow in one rank's shard stops both
         next(model.parameters()).grad[0] = torch.inf
@@ -171,7 +211,7 @@ def main(check, device, rank, ranks, store):
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), ranks, rank)
     torch.manual_seed(0)
     if check == "fsdp2":
-        check_fsdp2(device, rank, ranks)
+        check_fsdp2(device, rank, ranks, f"{store}-checkpoint")
     else:
         check_other_parallelism(rank)
     dist.destroy_process_group()

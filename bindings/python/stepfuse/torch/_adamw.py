@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stepfuse.errors import InvalidArgumentError, UnsupportedError
-from stepfuse.torch._adamw_state import Group, complete_state, loaded_state
+from stepfuse.torch._adamw_state import Group, complete_state, loaded_state, moment_arguments
+from stepfuse.torch._int8_moments import BLOCK_SIZE
 from stepfuse.torch._operators.optimizer import adamw_, clip_factor
 from stepfuse.torch._runtime.arguments import refuse
 from stepfuse.torch._runtime.private import (
@@ -34,8 +35,9 @@ class AdamW(Optimizer):
         foreach, capturable, fused: change nothing. Every step is fused and can be captured.
         max_grad_norm: clips the norm of all gradients together, without clipping `.grad`, and skips
             a step whose norm is not finite. `grad_norm` is then that norm, as a device tensor.
-        state_dtype: of the moments, fp32 or bf16. By default bf16 beside a bf16 parameter that has
-            no master weights, and otherwise fp32.
+        state_dtype: of the moments, fp32, bf16 or int8. By default bf16 beside a bf16 parameter
+            that has no master weights, and otherwise fp32. int8 has scales for blocks of 128
+            elements. A DTensor gets the default unless it is split into rows of whole blocks.
         master_weights: keeps an fp32 copy of 16-bit parameters. fp16 ones always have it; bf16 ones
             are otherwise rounded stochastically.
         seed: of the rounding noise. Ranks that hold replicas must agree on it.
@@ -138,7 +140,14 @@ class AdamW(Optimizer):
         first_index = 0
         for group in self.param_groups:
             _check_options(group)
+            if group["state_dtype"] == torch.int8 and any(map(is_fsdp1_shard, group["params"])):
+                raise UnsupportedError(
+                    "state_dtype is torch.int8, whose scales FullyShardedDataParallel (FSDP1) could"
+                    " not save; use fully_shard"
+                )
             for param in group["params"]:
+                if group["state_dtype"] == torch.int8:
+                    first_index += -first_index % BLOCK_SIZE
                 if param.grad is not None:
                     _check_parameter(param)
                     complete_state(self.state[param], group, param)
@@ -174,9 +183,8 @@ class AdamW(Optimizer):
                 adamw_(
                     local(param),
                     local(grad),
-                    local(state["exp_avg"]),
-                    local(state["exp_avg_sq"]),
-                    state["step"],
+                    **moment_arguments(state),
+                    step=state["step"],
                     lr=_scalar_on(device, group["lr"]),
                     betas=(float(group["betas"][0]), float(group["betas"][1])),
                     eps=float(group["eps"]),
@@ -241,9 +249,10 @@ def _check_options(group: Group) -> None:
             raise InvalidArgumentError(f"{name} is {value}, expected at least 0")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise InvalidArgumentError(f"betas is {group['betas']}, expected two numbers in [0, 1)")
-    if group["state_dtype"] not in (None, torch.float32, torch.bfloat16):
+    if group["state_dtype"] not in (None, torch.float32, torch.bfloat16, torch.int8):
         raise InvalidArgumentError(
-            f"state_dtype is {group['state_dtype']}, expected torch.float32 or torch.bfloat16"
+            f"state_dtype is {group['state_dtype']},"
+            " expected torch.float32, torch.bfloat16 or torch.int8"
         )
 
 

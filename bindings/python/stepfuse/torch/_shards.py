@@ -10,7 +10,7 @@ from stepfuse.errors import UnsupportedError
 from stepfuse.torch._operators.optimizer import sum_squares
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor itself would take a second
 
 
@@ -21,23 +21,40 @@ def _sharded_mesh_dims(tensor: Any) -> tuple[int, ...]:
 def gradient_of(param: Any) -> Any:
     """Placed as the parameter is. Tensor parallelism leaves some as sums still to be made."""
     grad = param.grad
-    if _is_distributed(grad) and grad.placements != param.placements:
+    if is_distributed(grad) and grad.placements != param.placements:
         return grad.redistribute(param.device_mesh, param.placements)
     return grad
 
 
 def local(tensor: Any) -> Tensor:
     """This rank's part."""
-    if not _is_distributed(tensor):
+    if not is_distributed(tensor):
         return tensor  # type: ignore[no-any-return]
     if any(how.is_partial() for how in tensor.placements):
         raise UnsupportedError(f"a tensor has placements {tensor.placements}; reduce it first")
     return tensor.to_local()  # type: ignore[no-any-return]
 
 
+def is_split_by_rows(tensor: Any) -> bool:
+    """Whether each rank holds whole rows: those of dimension 0."""
+    return all(how.is_replicate() or getattr(how, "dim", None) == 0 for how in tensor.placements)
+
+
+def placed_like(tensor: Any, own: Tensor) -> Any:
+    """From this rank's rows of a matrix that has a row for each of `tensor`'s."""
+    if not is_distributed(tensor):
+        return own
+    from torch.distributed.tensor import DTensor
+
+    shape = torch.Size((tensor.shape[0], own.shape[1]))
+    return DTensor.from_local(
+        own, tensor.device_mesh, tensor.placements, shape=shape, stride=(shape[1], 1)
+    )
+
+
 def first_index_of_shard(tensor: Any) -> int:
     """The elements before this rank's, taking the shards to split dimension 0. Replicas agree."""
-    if not _is_distributed(tensor) or tensor.dim() == 0 or tensor.numel() == 0:
+    if not is_distributed(tensor) or tensor.dim() == 0 or tensor.numel() == 0:
         return 0
     mesh, shard, shards = tensor.device_mesh, 0, 1
     for dim in _sharded_mesh_dims(tensor):
@@ -54,7 +71,7 @@ def total_sums_of_squares(tensors: Sequence[Any]) -> Tensor:
     for tensor in tensors:
         key = (
             (tensor.device_mesh, _sharded_mesh_dims(tensor))
-            if _is_distributed(tensor)
+            if is_distributed(tensor)
             else (None, ())
         )
         alike.setdefault(key, []).append(sum_squares(local(tensor)).to(device))

@@ -20,12 +20,17 @@ def sum_squares_backward(dout: Tensor, x: Tensor) -> Tensor:
     return dx
 
 
-@custom_op(mutates="param master exp_avg exp_avg_sq", options=raw.AdamwOptions)
+@custom_op(
+    mutates="param master exp_avg exp_avg_sq exp_avg_scale exp_avg_sq_scale",
+    options=raw.AdamwOptions,
+)
 def adamw_in_place(
     param: Tensor,
     master: Tensor | None,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
+    exp_avg_scale: Tensor | None,
+    exp_avg_sq_scale: Tensor | None,
     grad: Tensor,
     *options: Any,
 ) -> None:
@@ -33,8 +38,10 @@ def adamw_in_place(
     for name in ("lr", "step", "grad_factor", "skip"):
         inputs[name] = join_scalar(inputs[name], inputs.pop(f"{name}_tensor"))
     state = {"param": param, "master": master, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    views = {name: t for name, t in state.items() if t is not None}
-    if not param.is_contiguous():  # channels last, say: walk them all in the order of its memory
+    scales = {"exp_avg_scale": exp_avg_scale, "exp_avg_sq_scale": exp_avg_sq_scale}
+    views = {name: t for name, t in (state | scales).items() if t is not None}
+    # For channels last, say, walk them all in the order of its memory. But blocks are row-major.
+    if not param.is_contiguous() and views.keys().isdisjoint(scales):
         order = param.dim_order()
         views = {name: t.permute(order) for name, t in views.items()}
         grad = grad.permute(order)
@@ -77,6 +84,8 @@ def adamw_(
     skip: Tensor | None = None,
     seed: int = 0,
     first_index: int = 0,
+    exp_avg_scale: Tensor | None = None,
+    exp_avg_sq_scale: Tensor | None = None,
 ) -> None:
     """Update number `step` (from 1) of AdamW, in place and outside autograd, unless `skip` is set.
 
@@ -84,8 +93,13 @@ def adamw_(
     `seed`, `step` and `first_index` plus the element's index. With `follow_param`, an element of
     `param` that is not its `master`'s, rounded, is where the update starts. Tensors that do not
     share one dense layout are updated through copies.
+
+    int8 moments need both scales: fp32, with an element for each 128 of `param`. All four start as
+    zeros, and `first_index` must be a multiple of 128.
     """
     scalars = (*split_scalar(lr), *split_scalar(step), *split_scalar(grad_factor), 0.0, skip)
     options = (*scalars, *betas, eps, weight_decay, seed, first_index, follow_param)
     with torch.no_grad():
-        adamw_in_place(param, master, exp_avg, exp_avg_sq, grad, *options)
+        adamw_in_place(
+            param, master, exp_avg, exp_avg_sq, exp_avg_scale, exp_avg_sq_scale, grad, *options
+        )
