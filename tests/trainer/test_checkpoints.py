@@ -63,12 +63,13 @@ def test_a_run_in_three_parts_is_the_straight_run(tmp_path, text, device):
         assert relative_error(tensor, expected[name]) < 1e-4, name
 
 
-@pytest.mark.parametrize("state", ["fp32", "bf16"])
+@pytest.mark.parametrize("state", ["fp32", "bf16", "int8"])
 def test_a_resume_keeps_its_dtypes_and_its_rounding(tmp_path, device, state):
     flags = SMALL | {"device": device, "seq_len": 64, "deterministic": True, "save_every": 2}
     train(tmp_path, steps=4, dtype="bf16", optimizer_state=state, **flags)
     expected = read_state(checkpoint(tmp_path, 4))
     assert ("master/model.norm.weight" in expected) == (state == "fp32")
+    assert read_manifest(checkpoint(tmp_path, 4))["version"] == (2 if state == "int8" else 1)
 
     shutil.rmtree(checkpoint(tmp_path, 4))
     run = train(tmp_path, resume=True, **flags)
@@ -149,8 +150,8 @@ def test_a_manifest_is_checked_against_its_files(output):
 
 
 def test_a_later_format_is_refused_rather_than_passed_over(output):
-    rewrite_manifest(checkpoint(output, 6), version=2)
-    assert "has format version 2" in refusal(output=output, resume=True, **SMALL)
+    rewrite_manifest(checkpoint(output, 6), version=3)
+    assert "has format version 3" in refusal(output=output, resume=True, **SMALL)
 
 
 def test_a_kill_during_a_save_costs_only_that_save(job, tmp_path):

@@ -49,7 +49,7 @@ def test_every_bf16_gradient_is_about_as_close_as_pytorchs(solve, tied, device, 
     assert_as_close_as_pytorchs_bf16(gradients, tied)
 
 
-@pytest.mark.parametrize("state", ["fp32", "bf16"])
+@pytest.mark.parametrize("state", ["fp32", "bf16", "int8"])
 def test_bf16_follows_fp32(solve, untied, device, state):
     run = solve(untied, device=device, dtype="bf16", optimizer_state=state)
     expected = untied.reference

@@ -17,6 +17,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
 # Written by the first release, on two ranks. It must never be regenerated.
 VERSION_1 = FIXTURES / "checkpoint-v1"
+# With int8 optimizer state, on two ranks. Nor must this.
+VERSION_2 = FIXTURES / "checkpoint-v2"
 BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train")).absolute()
 
 # The models are tiny, so more threads only spin, and starve tests that run side by side.

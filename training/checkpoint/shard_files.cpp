@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <optional>
 
 #include "common/checksum.h"
 
@@ -12,21 +13,61 @@ namespace {
 struct StateKind {
   const char* name;
   Tensor StateShard::*tensor;
+  bool is_scale = false;  // with an element for each block of moments
 };
 
-constexpr std::array<StateKind, 4> kStateKinds{{{"weights", &StateShard::weights},
-                                                {"master", &StateShard::master},
-                                                {"exp_avg", &StateShard::exp_avg},
-                                                {"exp_avg_sq", &StateShard::exp_avg_sq}}};
+constexpr std::array<StateKind, 6> kStateKinds{
+    {{"weights", &StateShard::weights},
+     {"master", &StateShard::master},
+     {"exp_avg", &StateShard::exp_avg},
+     {"exp_avg_sq", &StateShard::exp_avg_sq},
+     {"exp_avg_scale", &StateShard::exp_avg_scale, true},
+     {"exp_avg_sq_scale", &StateShard::exp_avg_sq_scale, true}}};
 
-std::string state_name(const StateKind& kind, const Parameter& parameter) {
-  return formatted("{}/{}", kind.name, parameter.name);
+// A tensor of a checkpoint, whole, and where it lies in its unit's state.
+struct Entry {
+  std::string name;
+  Range range;
+};
+
+std::vector<Entry> entries_of(const StateKind& kind, const Unit& unit) {
+  if (!unit.trained) return {};
+  const auto name = [&](const Parameter& parameter) {
+    return formatted("{}/{}", kind.name, parameter.name);
+  };
+  // A block may span parameters, so all of a unit's scales go by the name of its first.
+  if (kind.is_scale) return {{name(unit.parameters.front()), {0, moment_blocks(unit.size)}}};
+  std::vector<Entry> entries;
+  entries.reserve(unit.parameters.size());
+  for (const Parameter& parameter : unit.parameters)
+    entries.push_back({name(parameter), parameter.range()});
+  return entries;
 }
 
-// A stretch of one parameter's state on the device.
+// Nothing if such a checkpoint lacks the kind.
+std::optional<DType> dtype_of(const StateKind& kind, DType weights, DType state) {
+  if (kind.tensor == &StateShard::weights) return weights;
+  if (kind.tensor == &StateShard::master && (weights == kF32 || state != kF32)) return std::nullopt;
+  if (kind.is_scale) return state == kI8 ? std::optional(kF32) : std::nullopt;
+  return state;
+}
+
+// Calls visit(entry, its dtype) for all that a checkpoint of these dtypes holds.
+void for_each_entry(const ModelLayout& layout, DType weights, DType state,
+                    const std::function<void(const Entry&, DType)>& visit) {
+  for (const StateKind& kind : kStateKinds) {
+    for (const Unit& unit : layout.units()) {
+      const std::optional<DType> dtype = dtype_of(kind, weights, state);
+      if (!dtype) continue;
+      for (const Entry& entry : entries_of(kind, unit)) visit(entry, *dtype);
+    }
+  }
+}
+
+// A stretch of one entry on the device.
 struct Piece {
   std::string name;
-  int64_t first = 0;  // in the flattened parameter
+  int64_t first = 0;  // in the flattened entry
   Tensor flat;
 };
 
@@ -36,13 +77,12 @@ std::vector<Piece> pieces_of(const ModelLayout& layout, const std::vector<StateS
     for (const StateShard& shard : state) {
       const Tensor& flat = shard.*kind.tensor;
       if (!flat.given()) continue;
-      for (const Parameter& parameter : layout.units()[shard.unit].parameters) {
-        const int64_t begin = std::max(shard.first, parameter.offset);
-        const int64_t end = std::min(shard.first + flat.shape[0],
-                                     parameter.offset + element_count(parameter.shape));
-        if (begin >= end) continue;
-        pieces.push_back({state_name(kind, parameter), begin - parameter.offset,
-                          flat.slice(0, begin - shard.first, end - begin)});
+      const int64_t first = kind.is_scale ? shard.first / kMomentBlock : shard.first;
+      for (const auto& [name, range] : entries_of(kind, layout.units()[shard.unit])) {
+        const Range own = range.overlap({first, first + flat.shape[0]});
+        if (own.size() == 0) continue;
+        pieces.push_back(
+            {name, own.begin - range.begin, flat.slice(0, own.begin - first, own.size())});
       }
     }
   }
@@ -53,6 +93,14 @@ std::vector<Piece> pieces_of(const ModelLayout& layout, const std::vector<StateS
 }
 
 }  // namespace
+
+size_t checkpoint_bytes(const ModelLayout& layout, DType weights, DType state) {
+  size_t bytes = 0;
+  for_each_entry(layout, weights, state, [&](const Entry& entry, DType dtype) {
+    bytes += byte_count(dtype, {entry.range.size()});
+  });
+  return bytes;
+}
 
 ShardRecord write_shard_file(const Path& path, const ModelLayout& layout,
                              const std::vector<StateShard>& state, Transfer& transfer) {
@@ -99,7 +147,8 @@ void verify_shard_file(const Path& folder, const ShardRecord& record,
 ShardFiles::ShardFiles(const Path& folder, const Manifest& manifest, const ModelLayout& layout) {
   for (const ShardRecord& record : manifest.shards) {
     const std::string path = folder / record.file;
-    for (const auto& [key, tensor] : files_.emplace_back(path).tensors()) {
+    const SafetensorsFile& file = files_.emplace_back(path, std::vector{kF32, kBF16, kI8});
+    for (const auto& [key, tensor] : file.tensors()) {
       const size_t mark = key.rfind('@');
       const char* const end = key.data() + key.size();
       int64_t first = -1;
@@ -110,17 +159,10 @@ ShardFiles::ShardFiles(const Path& folder, const Manifest& manifest, const Model
     }
   }
 
-  const bool has_master = manifest.dtype != kF32 && manifest.state_dtype == kF32;
-  for (const StateKind& kind : kStateKinds) {
-    if (kind.tensor == &StateShard::master && !has_master) continue;
-    const DType dtype = kind.tensor == &StateShard::weights ? manifest.dtype : manifest.state_dtype;
-    for (const Unit& unit : layout.units()) {
-      if (!unit.trained && kind.tensor != &StateShard::weights) continue;
-      for (const Parameter& parameter : unit.parameters) {
-        check_covers(folder, state_name(kind, parameter), dtype, element_count(parameter.shape));
-      }
-    }
-  }
+  for_each_entry(layout, manifest.dtype, manifest.state_dtype,
+                 [&](const Entry& entry, DType dtype) {
+                   check_covers(folder, entry.name, dtype, entry.range.size());
+                 });
 }
 
 void ShardFiles::check_covers(const Path& folder, const std::string& name, DType dtype,

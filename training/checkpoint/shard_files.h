@@ -1,5 +1,5 @@
-// A checkpoint's tensors. They are named by parameter, so the files say nothing of the trainer's
-// units or of how it cuts them, and any number of ranks can read them.
+// A checkpoint's tensors: the state of the trained parameters. They are named by parameter, so the
+// files say nothing of how the trainer cuts its units, and any number of ranks can read them.
 #pragma once
 
 #include <list>
@@ -14,6 +14,9 @@
 #include "parameters/state_shard.h"
 
 namespace trainer {
+
+// Of all ranks' tensors, with weights and optimizer state of these dtypes.
+size_t checkpoint_bytes(const ModelLayout& layout, DType weights, DType state);
 
 // Writes this rank's state to one file, and returns once that is on the disk.
 ShardRecord write_shard_file(const Path& path, const ModelLayout& layout,

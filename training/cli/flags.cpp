@@ -180,8 +180,9 @@ Flags flag_table(Options& options) {
         .excludes = precision_flags;
     precision_flags.emplace_back(precision->flag);
   }
-  add("--optimizer-state", dtype(memory.state_dtype), "", kFixed,
-      "Dtype of AdamW's state; auto: fp32 if it fits");
+  add("--optimizer-state",
+      auto_or(memory.state_dtype, {{"fp32", kF32}, {"bf16", kBF16}, {"int8", kI8}}), "", kFixed,
+      "Dtype of AdamW's state; auto: fp32 if it fits, or else bf16");
   add("--grad-accum-dtype", dtype(memory.accumulator_dtype), "", kAgreed,
       "Dtype of gradients accumulated over micro-batches; auto: fp32 if it fits");
   // "none" repeats no GEMM. Only "auto" spends memory on keeping the results of norms.

@@ -7,8 +7,8 @@
 namespace trainer {
 namespace {
 
-const char* precision_text(DType dtype) {
-  return dtype == kF32 ? "fp32" : "bf16 (stochastic rounding)";
+std::string precision_text(DType dtype) {
+  return formatted("{}{}", dtype_name(dtype), dtype == kF32 ? "" : " (stochastic rounding)");
 }
 
 std::string recompute_text(const ActivationPolicy& policy) {

@@ -14,6 +14,7 @@ using DType = stepfuse_dtype;
 constexpr DType kF32 = STEPFUSE_DTYPE_F32;
 constexpr DType kBF16 = STEPFUSE_DTYPE_BF16;
 constexpr DType kF16 = STEPFUSE_DTYPE_F16;
+constexpr DType kI8 = STEPFUSE_DTYPE_I8;
 constexpr DType kI32 = STEPFUSE_DTYPE_I32;
 constexpr DType kI64 = STEPFUSE_DTYPE_I64;
 constexpr DType kU8 = STEPFUSE_DTYPE_U8;

@@ -1,5 +1,7 @@
 #include "formats/manifest.h"
 
+#include <algorithm>
+
 #include "common/checksum.h"
 #include "formats/json.h"
 
@@ -7,15 +9,17 @@ namespace trainer {
 namespace {
 
 constexpr const char* kFormatName = "stepfuse-checkpoint";
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kLatestVersion = 2;
 // Far beyond any real count, and far from overflow.
 constexpr int64_t kMaxCount = int64_t{1} << 60;
 
-DType read_dtype(const Section& file, const char* key) {
-  for (const DType dtype : {kF32, kBF16}) {
-    if (file.text(key) == dtype_name(dtype)) return dtype;
-  }
-  file.reject(key, "fp32 or bf16");
+// The earliest that can hold the checkpoint, so that as many releases as possible read it.
+int64_t version_of(const Manifest& manifest) { return manifest.state_dtype == kI8 ? 2 : 1; }
+
+DType read_dtype(const Section& file, const char* key, const std::vector<DType>& dtypes) {
+  std::vector<std::string> names(dtypes.size());
+  std::ranges::transform(dtypes, names.begin(), dtype_name);
+  return dtypes[file.choice(key, names)];
 }
 
 Settings read_settings(const Json& json, const Section& file, const char* key) {
@@ -35,11 +39,14 @@ ShardRecord read_shard(const Section& shard) {
 
 }  // namespace
 
-const char* dtype_name(DType dtype) { return dtype == kF32 ? "fp32" : "bf16"; }
+const char* dtype_name(DType dtype) {
+  if (dtype == kI8) return "int8";
+  return dtype == kF32 ? "fp32" : "bf16";
+}
 
 void write_manifest(const Path& folder, const Manifest& manifest) {
   Json json{{"format", kFormatName},
-            {"version", kFormatVersion},
+            {"version", version_of(manifest)},
             {"step", manifest.step},
             {"updates_made", manifest.updates_made},
             {"next_sequence", manifest.next_sequence},
@@ -65,9 +72,9 @@ Manifest read_manifest(const Path& folder) {
   const Section file(json, origin + ": ");
   if (file.text("format") != kFormatName) file.reject("format", kFormatName);
   // Before the checksum, which a later version may keep in another way.
-  if (const int64_t version = file.integer("version", 1, kMaxCount); version > kFormatVersion) {
+  if (const int64_t version = file.integer("version", 1, kMaxCount); version > kLatestVersion) {
     throw NewerFormatError("{} has format version {}, and this release reads up to {}", origin,
-                           version, kFormatVersion);
+                           version, kLatestVersion);
   }
   const MappedFile checksum(folder / kChecksumFileName);
   if (!checksum.bytes().starts_with(Checksum().add(text.bytes()).text())) {
@@ -80,8 +87,8 @@ Manifest read_manifest(const Path& folder) {
   manifest.next_sequence = file.integer("next_sequence", 0, kMaxCount);
   manifest.data = file.text("data");
   manifest.config_json = member(json, "model").dump();
-  manifest.dtype = read_dtype(file, "dtype");
-  manifest.state_dtype = read_dtype(file, "optimizer_state");
+  manifest.dtype = read_dtype(file, "dtype", {kF32, kBF16});
+  manifest.state_dtype = read_dtype(file, "optimizer_state", {kF32, kBF16, kI8});
   manifest.identities = read_settings(json, file, "identities");
   manifest.flags = read_settings(json, file, "flags");
   for (const Json& shard : member(json, "shards")) {

@@ -43,7 +43,7 @@ class NewerFormatError : public Error {
   using Error::Error;
 };
 
-// "fp32" or "bf16".
+// "fp32", "bf16" or "int8".
 const char* dtype_name(DType dtype);
 
 void write_manifest(const Path& folder, const Manifest& manifest);

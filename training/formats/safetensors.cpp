@@ -16,14 +16,17 @@ constexpr size_t kLengthBytes = 8;
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kIndexFileName = "model.safetensors.index.json";
 
-const std::map<DType, const char*> kDTypeNames{{kF32, "F32"}, {kBF16, "BF16"}, {kF16, "F16"}};
+const std::map<DType, const char*> kDTypeNames{
+    {kF32, "F32"}, {kBF16, "BF16"}, {kF16, "F16"}, {kI8, "I8"}};
 
-DType read_dtype(const Json& entry, const std::string& origin) {
-  for (const auto& [dtype, name] : kDTypeNames) {
-    if (member(entry, "dtype") == name) return dtype;
+DType read_dtype(const Json& entry, const std::vector<DType>& dtypes, const std::string& origin) {
+  std::string names;
+  for (const DType dtype : dtypes) {
+    if (member(entry, "dtype") == kDTypeNames.at(dtype)) return dtype;
+    if (!names.empty()) names += dtype == dtypes.back() ? " and " : ", ";
+    names += kDTypeNames.at(dtype);
   }
-  fail("{} has dtype {}; only F32, BF16 and F16 are supported", origin,
-       member(entry, "dtype").dump());
+  fail("{} has dtype {}; only {} are supported", origin, member(entry, "dtype").dump(), names);
 }
 
 Shape read_sizes(const Json& entry, const char* key, const std::string& origin) {
@@ -47,8 +50,9 @@ std::optional<int64_t> checked_byte_count(DType dtype, const Shape& shape) {
   return bytes;
 }
 
-StoredTensor read_entry(const Json& entry, std::string_view data, const std::string& origin) {
-  const DType dtype = read_dtype(entry, origin);
+StoredTensor read_entry(const Json& entry, std::string_view data, const std::vector<DType>& dtypes,
+                        const std::string& origin) {
+  const DType dtype = read_dtype(entry, dtypes, origin);
   const Shape shape = read_sizes(entry, "shape", origin);
   const Shape range = read_sizes(entry, "data_offsets", origin);
   if (range.size() != 2 || checked_byte_count(dtype, shape) != range[1] - range[0]) {
@@ -88,7 +92,7 @@ void check_tensors_tile(const std::map<std::string, StoredTensor>& tensors, std:
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
+SafetensorsFile::SafetensorsFile(const Path& path, const std::vector<DType>& dtypes) : file_(path) {
   const std::string_view bytes = file_.bytes();
   if (bytes.starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the weights; run 'git lfs pull'", path.string());
@@ -105,8 +109,8 @@ SafetensorsFile::SafetensorsFile(const Path& path) : file_(path) {
   const std::string_view data = bytes.substr(kLengthBytes + header_bytes);
   for (const auto& entry : header.items()) {
     if (entry.key() == kMetadataKey) continue;
-    tensors_[entry.key()] =
-        read_entry(entry.value(), data, formatted("{}: tensor {}", path.string(), entry.key()));
+    tensors_[entry.key()] = read_entry(entry.value(), data, dtypes,
+                                       formatted("{}: tensor {}", path.string(), entry.key()));
   }
   check_tensors_tile(tensors_, data, path);
   for (const auto& entry : member(header, kMetadataKey).items()) {

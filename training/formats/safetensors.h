@@ -19,10 +19,11 @@ struct StoredTensor {
 
 using Metadata = std::map<std::string, std::string>;
 
-// Maps a file of F32, BF16 and F16 tensors, and checks that they fill it exactly.
+// Maps a file of tensors of the given dtypes, and checks that they fill it exactly.
 class SafetensorsFile {
  public:
-  explicit SafetensorsFile(const Path& path);
+  explicit SafetensorsFile(const Path& path,
+                           const std::vector<DType>& dtypes = {kF32, kBF16, kF16});
 
   [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }

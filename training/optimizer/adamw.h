@@ -21,7 +21,8 @@ struct AdamWSettings {
 // norm, or of a skipped update, in time to act on it.
 class AdamW : Immovable {
  public:
-  // F32 state gives bf16 weights a master copy. BF16 state is rounded stochastically instead.
+  // F32 state gives bf16 weights a master copy. With BF16 or I8 state they are rounded
+  // stochastically instead.
   AdamW(Executor& executor, const AdamWSettings& settings, const std::vector<OwnedWeights>& owned,
         DType state_dtype, uint64_t seed);
 
@@ -41,13 +42,17 @@ class AdamW : Immovable {
  private:
   struct State {
     OwnedWeights owned;
-    Tensor master{};  // optional
+    int64_t first_index = 0;  // keys the rounding noise
+    Tensor master{};          // optional
     Tensor exp_avg{};
     Tensor exp_avg_sq{};
+    Tensor exp_avg_scale{};  // these two are given with I8 state
+    Tensor exp_avg_sq_scale{};
   };
 
   void clip(const Tensor& sums, const Tensor& grad_norm, const Tensor& skipped,
             const Tensor& factor);
+  void decay_range(stepfuse_adamw_args args, const State& state, int64_t begin, int64_t end);
   void update_range(stepfuse_adamw_args args, const State& state, const Tensor& gradient,
                     int64_t begin, int64_t end);
 

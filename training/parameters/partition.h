@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "parameters/layout.h"
+#include "parameters/state_shard.h"
 
 namespace trainer {
 
@@ -15,6 +16,7 @@ struct Partition {
   // With its padding. Shards start at aligned addresses, which the vector kernels and NCCL prefer.
   [[nodiscard]] int64_t shard_size(const Unit& unit) const {
     constexpr int64_t kGranule = 128;
+    static_assert(kGranule % kMomentBlock == 0, "no block of int8 moments may span two ranks");
     const int64_t stride = ranks * kGranule;
     return ranks == 1 ? unit.size : (unit.size + stride - 1) / stride * kGranule;
   }

@@ -36,17 +36,15 @@ WritePlan write_plan(const Job& job) {
   const Options& options = job.options;
   const DType dtype = job.settings.dtype;
   const DType state = job.fitted.choices.state_dtype;
-  const Shape parameters{ModelSpec(job.model.config).layout().parameter_count()};
-  const size_t weights = byte_count(dtype, parameters);
-  const int state_tensors = state == kF32 && dtype != kF32 ? 3 : 2;
-  WritePlan plan{.checkpoint_bytes = weights + state_tensors * byte_count(state, parameters),
+  const ModelLayout layout = ModelSpec(job.model.config).layout();
+  WritePlan plan{.checkpoint_bytes = checkpoint_bytes(layout, dtype, state),
                  .ranks = job.settings.ranks,
                  .kept = std::max<int64_t>(options.keep_checkpoints, 1)};
 
   const int64_t first = job.start().step;
   const int64_t last = options.last_step();
   if (last == options.schedule.steps) {
-    plan.model_bytes = weights;
+    plan.model_bytes = byte_count(dtype, {layout.parameter_count()});
     for (const auto& file : job.export_files) plan.model_bytes += file.second.size();
   }
   if (last == first || (options.keep_checkpoints == 0 && plan.model_bytes > 0)) return plan;
