@@ -19,7 +19,7 @@ set_target_properties(stepfuse PROPERTIES
 if(STEPFUSE_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu ops/*.cu)
   # Its instructions exist on one architecture alone, which a target must name for all its files.
-  add_library(stepfuse_hopper OBJECT gemm/int8/hopper.cu)
+  add_library(stepfuse_hopper OBJECT gemm/hopper/bf16.cu gemm/hopper/int8.cu)
   set_target_properties(stepfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(stepfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
   target_include_directories(stepfuse_hopper PRIVATE $<TARGET_PROPERTY:stepfuse,INCLUDE_DIRECTORIES>)

@@ -16,7 +16,7 @@ struct RowAxis {
   int box;
 };
 
-// A box's rows are 32, 64 or 128 bytes, and are swizzled to match. `axes` start with the innermost.
+// A box's rows are 64 or 128 bytes, and are swizzled to match. `axes` start with the innermost.
 template <size_t kAxes>
 CUtensorMap map_matrix(const Rows& matrix, int64_t width, int box_width,
                        const std::array<RowAxis, kAxes>& axes) {
@@ -37,9 +37,7 @@ CUtensorMap map_matrix(const Rows& matrix, int64_t width, int box_width,
       &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       kAxes + 1, matrix.data, sizes.data(), strides.data(), box.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
-      row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-      : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                        : CU_TENSOR_MAP_SWIZZLE_32B,
+      row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
       row_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)

@@ -52,7 +52,7 @@ NOT_GENERATED = (
     *("rope_forward", "qk_norm_rope_forward"),
     *("abs_max", "fp8_quantize", "fp8_swiglu_forward", "scaled_matmul"),
     *("int8_linear_forward", "int8_matmul", "int8_quantize", "int8_rms_norm"),
-    "int8_swiglu_forward",
+    *("int8_swiglu_forward", "int8_lora_linear_forward", "lora_linear_forward"),
 )
 # These need no scratch, so a call saves the time of asking for its size.
 NO_WORKSPACE = (

@@ -113,3 +113,15 @@ def test_a_layer_is_close_to_the_exact_one(normal, dtype):
     assert error(dx, exact(dy) @ exact(weight)) < 0.015
     assert error(dweight, exact(dy).T @ exact(x)) < 0.015
     assert_same(stepfuse.int8_linear_backward(*operands, dweight=False)[:1], [dx])
+
+
+def test_a_layer_refuses_a_lost_balance_and_a_weight_of_another_width(normal):
+    x, weight = normal(8, 72), normal(24, 72)
+    q, scale, balance, *_ = stepfuse.int8_quantize(x, balance=True)
+    with pytest.raises(stepfuse.InvalidArgumentError, match="balance is required"):
+        stepfuse.int8_linear_forward(q, scale, None, weight)
+    with pytest.raises(stepfuse.InvalidArgumentError, match=r"balance has shape \[72\]"):
+        stepfuse.int8_linear_forward(q, scale, balance, normal(24, 80))
+
+    y = stepfuse.int8_linear_forward(*stepfuse.int8_quantize(x)[:3], weight, unbalanced=True)
+    assert error(y, exact(x) @ exact(weight).T) < 0.015

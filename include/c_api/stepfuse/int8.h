@@ -141,13 +141,14 @@ stepfuse_status stepfuse_int8_matmul(const stepfuse_launch* launch,
  * weight is quantised in the workspace. */
 typedef struct stepfuse_int8_linear_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor q;       /* [rows, padded inputs] I8 */
-  stepfuse_tensor scale;   /* [rows] F32 */
-  stepfuse_tensor balance; /* optional [inputs] F32: needed if q was made with it */
-  stepfuse_tensor weight;  /* [outputs, inputs] float */
-  stepfuse_tensor bias;    /* optional [outputs] float */
-  stepfuse_tensor addend;  /* optional, like y */
-  stepfuse_tensor y;       /* out [rows, outputs] float; may be addend */
+  stepfuse_tensor q;        /* [rows, padded inputs] I8 */
+  stepfuse_tensor scale;    /* [rows] F32 */
+  stepfuse_tensor balance;  /* optional [inputs] F32: given exactly if unbalanced is not set */
+  stepfuse_tensor weight;   /* [outputs, inputs] float */
+  stepfuse_tensor bias;     /* optional [outputs] float */
+  stepfuse_tensor addend;   /* optional, like y */
+  stepfuse_tensor y;        /* out [rows, outputs] float; may be addend */
+  stepfuse_flag unbalanced; /* q was made with no balance, which is faster and less accurate */
 } stepfuse_int8_linear_forward_args;
 
 stepfuse_status stepfuse_int8_linear_forward_init(stepfuse_int8_linear_forward_args* args,
@@ -166,10 +167,10 @@ stepfuse_status stepfuse_int8_linear_forward(const stepfuse_launch* launch,
  * reading it again to clip the gradient. It is refused with an F16 dweight, which can overflow. */
 typedef struct stepfuse_int8_linear_backward_args {
   uint64_t struct_size;
-  stepfuse_tensor q;                /* [rows, padded outputs] I8 */
-  stepfuse_tensor scale;            /* [rows] F32 */
-  stepfuse_tensor balance;          /* optional [outputs] F32: needed if q was made with it */
-  stepfuse_tensor q_transposed;     /* [outputs, padded rows] I8; needed only for dweight */
+  stepfuse_tensor q;            /* [rows, padded outputs] I8 */
+  stepfuse_tensor scale;        /* [rows] F32 */
+  stepfuse_tensor balance;      /* optional [outputs] F32: given exactly if unbalanced is not set */
+  stepfuse_tensor q_transposed; /* [outputs, padded rows] I8; needed only for dweight */
   stepfuse_tensor scale_transposed; /* [outputs] F32; needed only for dweight */
   stepfuse_tensor x_transposed;     /* [inputs, padded rows] I8; needed only for dweight */
   stepfuse_tensor x_scale;          /* [inputs] F32; needed only for dweight */
@@ -179,6 +180,7 @@ typedef struct stepfuse_int8_linear_backward_args {
   stepfuse_tensor dweight;      /* optional out [outputs, inputs] float */
   stepfuse_flag accumulate;     /* add to dweight */
   stepfuse_tensor dweight_norm; /* optional out, one F32; needs dweight */
+  stepfuse_flag unbalanced;     /* as in the forward pass */
 } stepfuse_int8_linear_backward_args;
 
 stepfuse_status stepfuse_int8_linear_backward_init(stepfuse_int8_linear_backward_args* args,

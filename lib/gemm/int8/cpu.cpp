@@ -43,6 +43,23 @@ void add_products(const int16_t* a, const int16_t* b, int64_t depth, int32_t* su
   }
 }
 
+cpu::Floats update_tile(const LowRank& update, int64_t top, int64_t rows, int64_t left,
+                        int64_t columns) {
+  cpu::Floats sums(kTile * kTile);
+  for (int64_t i = 0; i < update.depth; ++i) {
+    const auto column_of = [&](const Rows& matrix, int64_t first, int64_t count) {
+      return cpu::load({matrix.from(first, i).data, matrix.dtype, matrix.stride}, count);
+    };
+    const cpu::Floats u = column_of(update.u, top, rows);
+    const cpu::Floats v = column_of(update.v, left, columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; ++column)
+        sums[row * kTile + column] += u[row] * v[column];
+    }
+  }
+  return sums;
+}
+
 // Returns the sum of the results' squares.
 double multiply_tile(const Int8Gemm& gemm, int64_t top, int64_t left) {
   const int64_t rows = std::min(kTile, gemm.m - top);
@@ -60,13 +77,14 @@ double multiply_tile(const Int8Gemm& gemm, int64_t top, int64_t left) {
 
   const cpu::Floats b_scale = cpu::load(gemm.b.scale.from(left), columns);
   const cpu::Floats bias = cpu::load(gemm.bias.from(left), columns);
+  const cpu::Floats update = update_tile(gemm.update, top, rows, left, columns);
   double squares = 0;
   for (int64_t row = 0; row < rows; ++row) {
     const float a_scale = gemm.a.scale.get(top + row);
     const cpu::Floats addend = cpu::load(gemm.addend.from(top + row, left)[0], columns);
     cpu::store(gemm.out.from(top + row, left)[0], columns, [&](int64_t i) {
-      const float value =
-          scaled_sum(sums[row * kTile + i], a_scale, b_scale[i]) + bias[i] + addend[i];
+      const float value = scaled_sum(sums[row * kTile + i], a_scale, b_scale[i]) + bias[i] +
+                          update[row * kTile + i] + addend[i];
       squares += value * value;
       return value;
     });

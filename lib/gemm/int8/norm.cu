@@ -1,5 +1,5 @@
 #include "cuda/sum.cuh"
-#include "gemm/int8/tiles.cuh"
+#include "gemm/int8/kernels.h"
 
 namespace stepfuse::cuda {
 namespace {

@@ -1,6 +1,8 @@
 // The INT8 product for compute capability 8.0 and later, and for any shape and alignment of result.
 #include "cuda/async_copy.cuh"
-#include "gemm/int8/tiles.cuh"
+#include "cuda/mma.cuh"
+#include "gemm/int8/kernels.h"
+#include "gemm/tiles.cuh"
 
 namespace stepfuse {
 namespace {
@@ -104,27 +106,53 @@ __device__ __noinline__ float store_octet(const Int8Gemm& gemm, bool whole_packe
   return cuda::sum_of_squares(values);
 }
 
-// `top` and `left` are of the lane's first result. Returns the sum of its results' squares.
+// The update of a slice's group of columns, laid out as its sums are. The whole warp calls.
+__device__ __noinline__ cuda::Floats<2 * kOctet> update_of(const Int8Gemm& gemm, int64_t top,
+                                                           int64_t left) {
+  const int lane = threadIdx.x % kWarp;
+  cuda::Floats<2 * kOctet> sums{};
+  for (int first = lane % 4 * 4; first < gemm.update.depth; first += LowRank::kStep) {
+    const auto terms = [&](const Rows& matrix, int64_t row, int64_t rows) {
+      return *reinterpret_cast<const uint2*>(matrix.pointer<BF16>(min(row, rows - 1)) + first);
+    };
+    const uint2 upper = terms(gemm.update.u, top + lane / 4, gemm.m);
+    const uint2 lower = terms(gemm.update.u, top + lane / 4 + 8, gemm.m);
+    unrolled<4>([&](int j) {
+      const uint2 b = terms(gemm.update.v, left + cuda::shuffled_row(8 * j + lane / 4), gemm.n);
+      cuda::multiply_add_bf16(&sums[4 * j], upper, lower, b);
+    });
+  }
+  return sums;
+}
+
+// `top` and `left` are of the warp's first result. Returns the sum of the lane's results' squares.
 __device__ __forceinline__ float store_sums(const Int8Gemm& gemm, bool whole_packets, int64_t top,
                                             int64_t left, const Sums& sums) {
+  const int lane = threadIdx.x % kWarp;
   float squares = 0;
   unrolled<kWarpTile / cuda::kShuffledRows>([&](int group) {
-    const int64_t column = left + group * cuda::kShuffledRows;
-    if (column >= gemm.n) return;
+    const int64_t group_left = left + group * cuda::kShuffledRows;
+    const int64_t column = group_left + lane % 4 * kOctet;
     const auto within = [&](int i) { return min(column + i, gemm.n - 1); };
     const auto b_scale =
         cuda::generate<kOctet>([&](int i) { return gemm.b.scale.at<float>(within(i)); });
     Octet bias{};
     if (gemm.bias) bias = cuda::generate<kOctet>([&](int i) { return gemm.bias.get(within(i)); });
-    unrolled<kWarpTile / 8>([&](int eighth) {
-      const int64_t row = top + 8 * eighth;
-      if (row >= gemm.m) return;
-      const float a_scale = gemm.a.scale.at<float>(row);
-      squares += store_octet(gemm, whole_packets, row, column, cuda::generate<kOctet>([&](int i) {
-                               const int32_t sum =
-                                   cuda::sum_at(sums[eighth / 2], group, eighth % 2, i);
-                               return scaled_sum(sum, a_scale, b_scale[i]) + bias[i];
-                             }));
+    unrolled<kWarpTile / 16>([&](int slice) {
+      cuda::Floats<2 * kOctet> update{};
+      __syncwarp();
+      if (gemm.update.depth > 0) update = update_of(gemm, top + 16 * slice, group_left);
+      unrolled<2>([&](int half) {
+        const int64_t row = top + 16 * slice + 8 * half + lane / 4;
+        if (row >= gemm.m || column >= gemm.n) return;
+        const float a_scale = gemm.a.scale.at<float>(row);
+        const auto value = [&](int i) {
+          const int32_t sum = sums[slice][cuda::index_of_sum(group, half, i)];
+          return scaled_sum(sum, a_scale, b_scale[i]) + bias[i] +
+                 update[cuda::index_of_sum(0, half, i)];
+        };
+        squares += store_octet(gemm, whole_packets, row, column, cuda::generate<kOctet>(value));
+      });
     });
   });
   return squares;
@@ -160,9 +188,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     multiply_stage(stages[stage], warp_top, warp_left, sums);
   }
 
-  const int lane = threadIdx.x % kWarp;
-  const float own = store_sums(gemm, whole_packets, top + warp_top + lane / 4,
-                               left + warp_left + lane % 4 * kOctet, sums);
+  const float own = store_sums(gemm, whole_packets, top + warp_top, left + warp_left, sums);
   if (gemm.norm)
     cuda::store_warp_squares(squares + int64_t{blockIdx.x} * (kThreads / kWarp) + warp, own);
 }
@@ -170,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void run_bounded(CudaCall call, const Int8Gemm& gemm) {
-  if (cuda::suits_hopper(call.device, gemm)) return cuda::run_on_hopper(call, gemm);
+  if (cuda::run_on_hopper(call, gemm)) return;
   const cuda::TileOrder order{static_cast<int>(ceil_div(gemm.m, kTile)),
                               static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight};
   const bool whole_packets = cuda::any_packet_lanes(gemm.n, {gemm.addend, gemm.out}) == kOctet;

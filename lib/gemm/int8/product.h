@@ -7,6 +7,7 @@
 #include "core/call.h"
 #include "core/move_rows.h"
 #include "core/views.h"
+#include "gemm/low_rank.h"
 
 namespace stepfuse {
 
@@ -18,8 +19,8 @@ struct Int8Rows {
   constexpr explicit operator bool() const { return static_cast<bool>(q); }
 };
 
-// out[m, n] = a[m, k] b[n, k]^T + bias[n] + addend[m, n]. k is a multiple of 16, and the rows of a
-// and b start on 16 bytes.
+// out[m, n] = a[m, k] b[n, k]^T + bias[n] + addend[m, n] + update. k is a multiple of 16, and the
+// rows of a and b start on 16 bytes.
 struct Int8Gemm {
   // The longest sum that cannot overflow an int32, in whole steps of every kernel.
   static constexpr int64_t kMaxDepth = (int64_t{1} << 17) - 256;
@@ -32,7 +33,8 @@ struct Int8Gemm {
   Values bias{};  // optional
   Rows addend{};  // optional, of out's dtype
   Rows out{};
-  Values norm{};  // optional, one F32: of out, before it is rounded
+  Values norm{};     // optional, one F32: of out, before it is rounded
+  LowRank update{};  // in BF16
 
   // On a GPU, each warp leaves the sum of its squares. There are this many in 256 by 256 results.
   static constexpr int kTileWarps = 16;
@@ -41,14 +43,12 @@ struct Int8Gemm {
   float* take_squares(Workspace& workspace) const {
     return workspace.take<float>(norm ? tiles() * kTileWarps : 0);
   }
-  // The count of tiles that have been claimed.
-  static unsigned* take_counter(Workspace& workspace) { return workspace.take<unsigned>(1); }
 
   WorkspaceSize workspace(Backend backend) const {
     if (backend != Backend::kCuda) return {};
     Workspace counter;
     take_squares(counter);
-    take_counter(counter);
+    counter.take<unsigned>(1);  // the Hopper kernel's count of tiles
     return WorkspaceSize::exactly(counter.used());
   }
 };
@@ -75,6 +75,7 @@ void run(Call call, const Int8Gemm& gemm) {
     piece.b.q = gemm.b.q.from(0, first);
     run_bounded(call, piece);
     piece.bias = {};
+    piece.update = {};
     piece.addend = gemm.out;
   }
 }

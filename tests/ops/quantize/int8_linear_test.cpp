@@ -70,6 +70,7 @@ Passes Quantize(OpTester& test, const Layer& layer, bool balances) {
   EXPECT_EQ(test.Try(kInt8Quantize(dy)), STEPFUSE_OK) << stepfuse_last_error();
   Passes passes{kForward.From(kInt8Quantize(x)), kBackward.From(kInt8Quantize(dy))};
   passes.forward.weight = passes.backward.weight = layer.weight;
+  passes.forward.unbalanced = passes.backward.unbalanced = !balances;
   passes.backward.x_transposed = x.q_transposed;
   passes.backward.x_scale = x.scale_transposed;
   return passes;
@@ -170,6 +171,9 @@ TEST_P(Int8Linear, RefusesBadArguments) {
                  q);
   EXPECT_REFUSAL(test, kForward, forward, balance, backward.balance, INVALID_ARGUMENT, SHAPE,
                  balance);
+  EXPECT_REFUSAL(test, kForward, forward, balance, kAbsent, INVALID_ARGUMENT, MISSING, balance);
+  EXPECT_REFUSAL(test, kBackward, backward, balance, kAbsent, INVALID_ARGUMENT, MISSING, balance);
+  EXPECT_REFUSAL(test, kForward, forward, unbalanced, 1, INVALID_ARGUMENT, COMBINATION, balance);
   EXPECT_REFUSAL(test, kForward, forward, weight, kAbsent, INVALID_ARGUMENT, MISSING, weight);
   EXPECT_REFUSAL(test, kForward, forward, y, kAbsent, INVALID_ARGUMENT, MISSING, y);
   EXPECT_REFUSAL(test, kBackward, backward, dx, kAbsent, INVALID_ARGUMENT, COMBINATION, dsum);

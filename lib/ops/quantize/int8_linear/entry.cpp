@@ -1,24 +1,9 @@
 #include "api/entry.h"
-#include "ops/quantize/arguments.h"
+#include "ops/quantize/int8_arguments.h"
 #include "ops/quantize/int8_linear/op.h"
 
 namespace stepfuse {
 namespace {
-
-Tensor int8_matrix(const Tensor& q) { return q.required().of({DType::kI8}).ranked(2, 2); }
-
-Int8Rows parse_operand(const Tensor& q, const Tensor& scale, int64_t rows, int64_t depth) {
-  return {aligned_matrix(int8_matrix(q).shaped({rows, depth})),
-          scale.required().f32().shaped({rows}).values()};
-}
-
-// Sets the result, and what is added to the product.
-void parse_result(Int8Gemm& gemm, const Tensor& out, const Tensor& addend,
-                  const Tensor& bias = {}) {
-  gemm.out = out.floating().shaped({gemm.m, gemm.n}).matrix();
-  gemm.addend = addend.needs(out).like(out).matrix();
-  gemm.bias = bias.floating().shaped({gemm.n}).dense();
-}
 
 // With no result yet. The sum runs along dimension `summed` of the weight.
 template <class Args>
@@ -27,10 +12,16 @@ WeightProduct parse_weight_product(const Args& args, Arguments& check, int summe
   const Tensor weight = float_matrix(check.input("weight", args.weight));
   const int64_t depth = weight.size(summed);
   Int8Gemm gemm{.m = q.size(0), .n = weight.size(1 - summed), .k = padded_to_runs(depth)};
-  gemm.a = parse_operand(q, check.input("scale", args.scale), gemm.m, gemm.k);
-  return {{weight.size(0), weight.width(), {weight.rows()}},
-          check.input("balance", args.balance).f32().shaped({depth}).dense(),
-          gemm};
+  gemm.a = parse_int8_rows(q, check.input("scale", args.scale), gemm.m, gemm.k);
+  // Nothing in q shows whether it was balanced, or how wide it was before padding.
+  const Tensor balance = check.input("balance", args.balance).f32().shaped({depth});
+  if (flag("unbalanced", args.unbalanced)) {
+    balance.absent_because("unbalanced is set");
+  } else if (!balance) {
+    invalid(Fault::kMissing, "balance",
+            " is required: give the one that q was made with, or set unbalanced if there was none");
+  }
+  return {{weight.size(0), weight.width(), {weight.rows()}}, balance.dense(), gemm};
 }
 
 }  // namespace
@@ -43,8 +34,8 @@ Int8Matmul Int8Matmul::parse(const stepfuse_int8_matmul_args& args, Arguments& c
     unsupported(Fault::kShape, "a", " has shape ", a.shape(),
                 ", expected a width that is a multiple of ", kOperandAlignment);
   }
-  gemm.a = parse_operand(a, check.input("a_scale", args.a_scale), gemm.m, gemm.k);
-  gemm.b = parse_operand(b, check.input("b_scale", args.b_scale), gemm.n, gemm.k);
+  gemm.a = parse_int8_rows(a, check.input("a_scale", args.a_scale), gemm.m, gemm.k);
+  gemm.b = parse_int8_rows(b, check.input("b_scale", args.b_scale), gemm.n, gemm.k);
   const Tensor bias = check.input("bias", args.bias);
   const Tensor addend = check.input("addend", args.addend);
   parse_result(gemm, check.output("out", args.out, {addend}).required(), addend, bias);
@@ -76,8 +67,8 @@ Int8LinearBackward Int8LinearBackward::parse(const stepfuse_int8_linear_backward
   if (!dweight) return {op, {}};
   dweight.needs(q_transposed).needs(scale_transposed).needs(x_transposed).needs(x_scale);
   Int8Gemm gemm{.m = op.weight.rows, .n = op.weight.part_width, .k = padded_to_runs(op.gemm.m)};
-  gemm.a = parse_operand(q_transposed, scale_transposed, gemm.m, gemm.k);
-  gemm.b = parse_operand(x_transposed, x_scale, gemm.n, gemm.k);
+  gemm.a = parse_int8_rows(q_transposed, scale_transposed, gemm.m, gemm.k);
+  gemm.b = parse_int8_rows(x_transposed, x_scale, gemm.n, gemm.k);
   parse_result(gemm, dweight, accumulate ? dweight : Tensor());
   // An F16 gradient could overflow and leave its norm finite.
   if (dweight.dtype() == DType::kF16) norm.absent_because("dweight is F16");

@@ -22,7 +22,8 @@ class Quantized(NamedTuple):
     scale_transposed: Tensor | None = None
 
     def by_row(self) -> dict[str, Any]:
-        return {"q": self.q, "scale": self.scale, "balance": self.balance}
+        unbalanced = self.balance is None
+        return {"q": self.q, "scale": self.scale, "balance": self.balance, "unbalanced": unbalanced}
 
     def columns(self, part: slice) -> "Quantized":
         """The part must start and end on whole runs of the rotation."""
@@ -39,7 +40,12 @@ def empty_rows(like: Tensor, width: int) -> Tensor:
 
 
 def empty_quantized(
-    like: Tensor, width: int, *, by_row: bool = False, by_column: bool = False
+    like: Tensor,
+    width: int,
+    *,
+    by_row: bool = False,
+    by_column: bool = False,
+    balanced: bool = True,
 ) -> Quantized:
     """For a matrix that has as many rows as `like`."""
     rows = like.shape[0]
@@ -47,15 +53,15 @@ def empty_quantized(
     if by_row:
         q = like.new_empty((rows, *padded([width])), dtype=torch.int8)
         scale = like.new_empty(rows, dtype=torch.float32)
-        balance = like.new_empty(width, dtype=torch.float32)
+        balance = like.new_empty(width, dtype=torch.float32) if balanced else None
     if by_column:
         q_transposed = like.new_empty((width, *padded([rows])), dtype=torch.int8)
         scale_transposed = like.new_empty(width, dtype=torch.float32)
     return Quantized(q, scale, balance, q_transposed, scale_transposed)
 
 
-def quantize(x: Tensor, *, by_row: bool, by_column: bool) -> Quantized:
-    result = empty_quantized(x, x.shape[1], by_row=by_row, by_column=by_column)
+def quantize(x: Tensor, *, by_row: bool, by_column: bool, balanced: bool = True) -> Quantized:
+    result = empty_quantized(x, x.shape[1], by_row=by_row, by_column=by_column, balanced=balanced)
     if by_row or by_column:
         launch("int8_quantize", result._asdict(), x=x)
     return result
@@ -106,6 +112,7 @@ def project_backward(
     layers: Sequence[tuple[Tensor, Tensor | None]],
     x_transposed: Tensor | None,
     x_scale: Tensor | None,
+    backward_only: bool,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     """From each layer's (weight, dy): the gradient of x, then of each weight and bias in turn."""
@@ -116,7 +123,7 @@ def project_backward(
             gradients += [None, None]
             continue
         rows = as_matrix(dy)
-        dy8 = quantize(rows, by_row=wanted[0], by_column=for_weight)
+        dy8 = quantize(rows, by_row=wanted[0], by_column=for_weight, balanced=not backward_only)
         if wanted[0]:
             accumulate = dx is not None
             dx = empty_rows(dy, weight.shape[1]) if dx is None else dx

@@ -1,4 +1,4 @@
-// What the two INT8 kernels share.
+// What the Hopper kernel and the portable INT8 kernel share.
 //
 // Tensor cores give lane t of a quad the sums of b's rows 8 j + 2 t and the next, for each j. Both
 // kernels shuffle each group of 32 rows of b as they load it, swapping j and t. A lane then has
@@ -18,9 +18,8 @@ using Octet = Floats<kOctet>;
 constexpr int shuffled_row(int row) { return (row & ~0x1e) | (row & 6) << 2 | (row >> 2 & 6); }
 
 // A lane has 16 sums in each group of 32 columns: an octet of one row, and of the row 8 below.
-template <class Sums>
-__device__ __forceinline__ int32_t sum_at(const Sums& sums, int group, int half, int column) {
-  return sums[16 * group + 4 * (column / 2) + 2 * half + column % 2];
+constexpr int index_of_sum(int group, int half, int column) {
+  return 16 * group + 4 * (column / 2) + 2 * half + column % 2;
 }
 
 // Tiles in bands of rows, column by column, so that those which run at the same time share
@@ -43,10 +42,6 @@ struct TileOrder {
   }
 };
 
-// Whether the Hopper kernel serves this product, on this device.
-bool suits_hopper(const Device& device, const Int8Gemm& gemm);
-void run_on_hopper(CudaCall call, const Int8Gemm& gemm);
-
 __device__ __forceinline__ float sum_of_squares(const Octet& values) {
   float sum = 0;
   unrolled<kOctet>([&](int i) { sum += values[i] * values[i]; });
@@ -58,8 +53,5 @@ __device__ __forceinline__ void store_warp_squares(float* to, float squares) {
   squares = reduce_lanes(squares, kWarp, Add{});
   if (threadIdx.x % kWarp == 0) *to = squares;
 }
-
-// Writes gemm.norm, if it is wanted, from the sums of this many warps, a multiple of 4.
-void finish_norm(const CudaCall& call, const Int8Gemm& gemm, const float* squares, int64_t warps);
 
 }  // namespace stepfuse::cuda
