@@ -12,55 +12,30 @@ namespace {
 
 using Values = std::map<std::string, std::vector<float>>;
 
-// Frozen weights after a norm, after SwiGLU and after attention, and two kinds of frozen gain.
-BlockSpec partly_frozen_block(const ModelConfig& config, int64_t layer) {
-  BlockSpec spec = kQwen3.block(config, layer);
-  for (ParameterStack* stack : {&spec.attention.qkv.weight, &spec.attention.out.weight,
-                                &spec.attention.q_norm, &spec.mlp_norm.gain, &spec.mlp.down}) {
-    for (Parameter& parameter : *stack) parameter.trained = layer != 1;
-  }
-  return spec;
-}
-
-const Family kPartlyFrozen{"frozen", "Frozen", nullptr, partly_frozen_block};
-
-// Gives a parameter the same values wherever it lies. It serves one rank.
-class WeightsByName final : public InitialWeights {
- public:
-  void write(Executor& executor, const Unit& unit, const Range& /*range*/,
-             const Tensor& flat) const override {
-    for (Parameter parameter : unit.parameters) {
-      const Tensor own =
-          flat.slice(0, std::exchange(parameter.offset, 0), parameter.range().size());
-      RandomWeights(std::hash<std::string>()(parameter.name))
-          .write(executor, {.parameters = {parameter}}, parameter.range(), own);
-    }
-  }
-};
-
-StepSettings small_model(const Family& family, const Precision& precision = kDense) {
+StepSettings small_model(const Precision& precision, std::optional<LoraSpec> lora) {
   constexpr int64_t kSide = 16;
-  return {.model = {&family, /*vocab=*/4 * kSide, /*hidden=*/kSide, /*intermediate=*/kSide,
+  return {.model = {&kQwen3, /*vocab=*/4 * kSide, /*hidden=*/kSide, /*intermediate=*/kSide,
                     /*layers=*/3, /*heads=*/2, /*kv_heads=*/1, /*head_dim=*/kSide},
           .batch = {.seq_len = kSide, .batch_size = 1, .micro_batches = 2},
-          .adamw = {.max_grad_norm = 0},
-          .precision = &precision};
+          .precision = &precision,
+          .lora = std::move(lora)};
 }
 
-FittedStep fitted(const StepSettings& settings, std::optional<Recompute> recompute) {
-  return fit_step(settings, {.recompute = recompute},
-                  *make_dry_attention(settings.attention_request()), WeightsByName());
+FittedStep fitted(const StepSettings& settings, const MemoryLimits& limits) {
+  return fit_step(settings, limits, *make_dry_attention(settings.attention_request()),
+                  RandomWeights(0));
 }
 
-Values weights_after_a_step(const StepSettings& settings, Recompute recompute, double rate) {
+// Two steps, since A has no gradient while B is zero.
+Values trained_weights(const StepSettings& settings, const MemoryLimits& limits, double rate) {
   const std::unique_ptr<Device> device = open_cpu();
   const std::unique_ptr<Stream> stream = device->make_stream();
   const auto attention = make_attention(settings.attention_request(), *device);
-  const auto [choices, plan] = fitted(settings, recompute);
+  const auto [choices, plan] = fitted(settings, limits);
   PlannedArena arena(plan, *device, /*poison_stream=*/stream.get());
   Executor executor(settings.backend, arena, *device, *stream);
   TrainingStep step(executor, settings, choices, *attention);
-  step.initialize(WeightsByName());
+  step.initialize(RandomWeights(0));
 
   const int64_t count = settings.batch.step_tokens();
   std::vector<int64_t> tokens(count + 1);
@@ -70,11 +45,13 @@ Values weights_after_a_step(const StepSettings& settings, Recompute recompute, d
                     .positions = {},
                     .kept_targets = count};
   const Requests requests;
-  step.run(1, batch, rate, &requests, [](const Tensor& /*summed*/) {});
+  for (const int64_t number : {1, 2})
+    step.run(number, batch, rate, &requests, [](const Tensor& /*summed*/) {});
   stream->synchronize();
 
   Values values;
   for (const StateShard& shard : step.state()) {
+    if (shard.weights.dtype != kF32) continue;
     const auto* const flat = static_cast<const float*>(shard.weights.data);
     for (const Parameter& parameter : step.layout().units()[shard.unit].parameters)
       values[parameter.name] = {flat + parameter.range().begin, flat + parameter.range().end};
@@ -98,35 +75,61 @@ TEST(Layout, PutsParametersThatDecayFirstAndFrozenOnesApart) {
   EXPECT_EQ(layout.place_of({bias("bias", 3)}).offset, 10);
 }
 
-TEST(FrozenParameters, HaveNoOptimizerStateOrGradientSums) {
-  const auto bytes = [](const Family& family, const char* purpose) {
-    return fitted(small_model(family), Recompute::kNorms)
-        .plan.resident_bytes_by_purpose.at(purpose);
-  };
-  for (const char* purpose : {"optimizer moments", "gradient sums"})
-    EXPECT_LT(bytes(kPartlyFrozen, purpose), bytes(kQwen3, purpose));
+constexpr double kRate = 0.01;
+const LoraSpec kEveryLayer{.rank = 2, .alpha = 4};
+const LoraSpec kSomeLayers{.rank = 3, .alpha = 4, .targets = {"q_proj", "v_proj", "up_proj"}};
+
+TEST(Lora, HoldsOptimizerStateAndGradientSumsOnlyForAdapters) {
+  const StepSettings settings = small_model(kDense, kEveryLayer);
+  const auto bytes = fitted(settings, {}).plan.resident_bytes_by_purpose;
+  EXPECT_EQ(settings.spec().layout().parameter_count(), 3 * 2 * (2 * 48 + 5 * 32));
+  EXPECT_EQ(bytes.at("gradient sums"), bytes.at("weights"));
+  EXPECT_EQ(bytes.at("optimizer moments"), 2 * bytes.at("weights"));
 }
 
-TEST(FrozenParameters, StayAsTheyAreAndChangeNoOtherGradient) {
-  constexpr double kRate = 0.01;
-  for (const Precision* precision : {&kDense, &kFp8, &kInt8, &kInt8Backward}) {
-    const StepSettings all_trained = small_model(kQwen3, *precision);
-    const Values before = weights_after_a_step(all_trained, Recompute::kNothing, /*rate=*/0);
-    Values expected = weights_after_a_step(all_trained, Recompute::kNothing, kRate);
-
-    const StepSettings settings = small_model(kPartlyFrozen, *precision);
-    const ModelLayout layout = ModelSpec(settings.model).layout();
-    for (const Unit& unit : layout.units()) {
-      for (const Parameter& parameter : unit.parameters) {
-        ASSERT_NE(expected.at(parameter.name), before.at(parameter.name));
-        if (!parameter.trained) expected[parameter.name] = before.at(parameter.name);
-      }
-    }
-    for (const Recompute level :
-         {Recompute::kNothing, Recompute::kNorms, Recompute::kMlp, Recompute::kAll}) {
-      EXPECT_EQ(weights_after_a_step(settings, level, kRate), expected);
+TEST(Lora, StartsFromThePlainModelAndMovesOnlyAdapters) {
+  const Values plain = trained_weights(small_model(kDense, {}), {}, /*rate=*/0);
+  const Values before = trained_weights(small_model(kDense, kSomeLayers), {}, /*rate=*/0);
+  const Values after = trained_weights(small_model(kDense, kSomeLayers), {}, kRate);
+  ASSERT_EQ(after.size(), plain.size() + size_t{3} * 3 * 2);
+  for (const auto& [name, values] : after) {
+    if (plain.contains(name)) {
+      EXPECT_EQ(values, plain.at(name)) << name;
+    } else {
+      EXPECT_NE(values, before.at(name)) << name;
     }
   }
+}
+
+TEST(Lora, StartsAnAdapterAlikeWhateverElseIsAdaptedOrQuantised) {
+  const Values all = trained_weights(small_model(kDense, LoraSpec{.rank = 3}), {}, /*rate=*/0);
+  for (const auto& [name, values] : trained_weights(small_model(kInt8, kSomeLayers), {}, 0))
+    EXPECT_EQ(values, all.at(name)) << name;
+}
+
+TEST(Recompute, ChangesNoBitAtAnyLevel) {
+  for (const StepSettings& settings :
+       {small_model(kDense, {}), small_model(kFp8, {}), small_model(kInt8, {}),
+        small_model(kInt8Backward, {}), small_model(kDense, kEveryLayer),
+        small_model(kDense, kSomeLayers), small_model(kInt8, kEveryLayer),
+        small_model(kInt8, kSomeLayers)}) {
+    const Values expected = trained_weights(settings, {.recompute = Recompute::kNothing}, kRate);
+    for (const Recompute level :
+         {Recompute::kNorms, Recompute::kMlp, Recompute::kAll, Recompute::kAttention}) {
+      EXPECT_EQ(trained_weights(settings, {.recompute = level}, kRate), expected);
+    }
+  }
+}
+
+TEST(Lora, KeepsTransposedWeightsWhereThereIsRoomAndGetsTheSameBitsWithout) {
+  const StepSettings settings = small_model(kInt8, kEveryLayer);
+  const MemoryLimits roomy{.recompute = Recompute::kNorms};
+  const FittedStep keeping = fitted(settings, roomy);
+  MemoryLimits tight = roomy;
+  tight.budget_bytes = keeping.plan.total_bytes() - 1;
+  EXPECT_TRUE(keeping.choices.activations.keeps_transposed_weights);
+  EXPECT_FALSE(fitted(settings, tight).choices.activations.keeps_transposed_weights);
+  EXPECT_EQ(trained_weights(settings, tight, kRate), trained_weights(settings, roomy, kRate));
 }
 
 }  // namespace

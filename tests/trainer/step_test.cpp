@@ -32,7 +32,8 @@ TEST(Schedule, WarmsUpThenFollowsACosine) {
 
 // Plans for a GPU, which need not be there.
 FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batches = 1,
-                        int ranks = 1, const Precision& precision = kDense) {
+                        int ranks = 1, const Precision& precision = kDense,
+                        std::optional<LoraSpec> lora = {}) {
   StepSettings settings{.model = model_presets().at("qwen3-8b"),
                         .batch = {seq_len, 1, micro_batches},
                         .backend = STEPFUSE_BACKEND_CUDA,
@@ -41,6 +42,7 @@ FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batc
                         .ranks = ranks,
                         .reduce_dtype = kBF16};
   settings.precision = &precision;
+  settings.lora = std::move(lora);
   return fit_step(settings, {.budget_bytes = budget_bytes},
                   *make_dry_attention(settings.attention_request()), RandomWeights(0));
 }
@@ -123,9 +125,25 @@ TEST(Fit, ALongSequenceFitsAn80GBCard) {
   EXPECT_LE(fit_qwen3_8b(32768, 78 * kGiB).plan.total_bytes(), 78 * kGiB);
 }
 
+TEST(Fit, LoraFitsSmallCardsAndLongSequences) {
+  for (const auto& [precision, seq_len, gib] :
+       {std::tuple(&kDense, 4096, 22), std::tuple(&kInt8, 4096, 14), std::tuple(&kInt8, 32768, 23),
+        std::tuple(&kInt8, 131072, 78)}) {
+    const FittedStep step = fit_qwen3_8b(seq_len, gib * kGiB, /*micro_batches=*/1, /*ranks=*/1,
+                                         *precision, LoraSpec{.rank = 16, .alpha = 32});
+    EXPECT_LE(step.plan.total_bytes(), gib * kGiB);
+    EXPECT_GT(step.choices.activations.loss_workspace_share, 0);
+  }
+}
+
 TEST(Fit, SaysWhatWouldFit) {
-  EXPECT_THAT([] { fit_qwen3_8b(65536, 78 * kGiB); }, fails_with("would fit with --seq-len 32768"));
-  EXPECT_THAT([] { fit_qwen3_8b(2, 40 * kGiB); }, fails_with("No flag helps"));
+  EXPECT_THAT([] { fit_qwen3_8b(131072, 78 * kGiB); },
+              fails_with("would fit with --seq-len 65536"));
+  EXPECT_THAT([] { fit_qwen3_8b(4096, 23 * kGiB); },
+              fails_with("would fit with --lora-rank 16 or with --ranks 4"));
+  EXPECT_THAT([] { fit_qwen3_8b(4096, 15 * kGiB); }, fails_with("with --int8 --lora-rank 16 or"));
+  EXPECT_THAT([] { fit_qwen3_8b(4096, 44 * kGiB); }, fails_with("with --optimizer-state int8 or"));
+  EXPECT_THAT([] { fit_qwen3_8b(2, 2 * kGiB); }, fails_with("No flag helps"));
 }
 
 }  // namespace

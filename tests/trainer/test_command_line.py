@@ -88,7 +88,8 @@ def test_the_advice_of_a_run_that_does_not_fit_works(budget):
     flags |= {"recompute": "none", "optimizer_state": "fp32"}
     advice = refusal(**flags).partition("It would fit with")[2]
     changes = {
-        flag.replace("-", "_"): value for flag, value in re.findall(r"--(\S+) (\S+)", advice)
+        flag.replace("-", "_"): value
+        for flag, value in re.findall(r"--(\S+) (\S+)", advice.partition(" or with")[0])
     }
     assert changes
     succeed(**flags | changes)

@@ -18,7 +18,13 @@ constexpr uint64_t keyed_hash(uint64_t key, uint64_t value) {
   return scramble(scramble(key) ^ value);
 }
 
-enum class Randomness : uint8_t { kWeights, kData, kOptimizerRounding, kGradientRounding };
+enum class Randomness : uint8_t {
+  kWeights,
+  kData,
+  kOptimizerRounding,
+  kGradientRounding,
+  kAdapters
+};
 
 // Gives each use of the run's seed a sequence of its own.
 constexpr uint64_t seed_for(Randomness use, uint64_t seed) {

@@ -70,7 +70,7 @@ class Executor : Immovable {
         detail_of(args));
   }
 
-  // Copies host memory into a dense tensor. Pinned memory must stay as it is until that is done.
+  // Copies bytes into a dense tensor. Pinned memory must stay as it is until that is done.
   void upload(const void* source, const Tensor& destination);
 
   // Everything that the step does on the device passes through here.

@@ -77,8 +77,8 @@ class NcclCollectives final : public Collectives {
   }
 
   void all_gather(const Tensor& shard, const Tensor& whole, Stream& stream) override {
-    check_nccl(nccl().ncclAllGather(shard.data, whole.data, count_of(shard), type_of(shard),
-                                    communicator_, handle_of(stream)),
+    check_nccl(nccl().ncclAllGather(shard.data, whole.data, shard.bytes(), ncclInt8, communicator_,
+                                    handle_of(stream)),
                "all-gather");
   }
   void reduce_scatter(const Tensor& whole, const Tensor& shard, Stream& stream) override {

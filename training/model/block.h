@@ -17,6 +17,11 @@ class Block : Immovable {
         mlp_norm_(context, spec.mlp_norm),
         mlp_(linears, spec.mlp) {}
 
+  void prepare() {
+    attention_.prepare();
+    mlp_.prepare();
+  }
+
   // h = x + attention(norm(x))
   // y = h + mlp(norm(h))
   Activation& forward(Activation& x, const Documents& documents) {

@@ -10,6 +10,8 @@ namespace trainer {
 struct LayerContext {
   Executor& executor;
   AcquiredGroups groups;
+  DType dtype;  // of activations
+  bool keeps_transposed_weights;
   // Of the block that is running. The backward pass runs at kNothing, so that a value which it
   // rebuilds stays until its last use.
   Recompute recompute = Recompute::kNothing;

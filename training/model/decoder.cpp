@@ -11,15 +11,15 @@ constexpr size_t kEmbeddingGroup = ModelSpec::kEmbeddingGroup;
 
 }  // namespace
 
-Decoder::Decoder(Executor& executor, const ModelConfig& config, const Precision& precision,
-                 const Attention& attention, const ModelLayout& layout, ParameterStore& store,
-                 ActivationPolicy policy)
-    : spec_(config),
+Decoder::Decoder(Executor& executor, const ModelConfig& config, ModelSpec spec, DType dtype,
+                 const Precision& precision, const Attention& attention, const ModelLayout& layout,
+                 ParameterStore& store, ActivationPolicy policy)
+    : spec_(std::move(spec)),
       tied_(config.tied_embeddings),
       policy_(std::move(policy)),
-      context_{executor, {layout, store}},
+      context_{executor, {layout, store}, dtype, policy_.keeps_transposed_weights},
       rotary_tables_(executor, config, attention.shape().seq),
-      linears_(context_, precision, config.layers * Block::kLinears),
+      linears_(context_, precision, spec_.lora.has_value(), config.layers * Block::kLinears),
       embedding_(context_, spec_.embedding, config.padding_token),
       head_(context_, spec_.final_norm, tied_ ? spec_.embedding : spec_.projection,
             policy_.loss_workspace_share) {
@@ -27,9 +27,15 @@ Decoder::Decoder(Executor& executor, const ModelConfig& config, const Precision&
     blocks_.emplace_back(context_, linears_, rotary_tables_, attention, block);
 }
 
-void Decoder::build_tables() const {
+void Decoder::build_tables() {
   rotary_tables_.build();
   linears_.clear_state();
+  if (!policy_.keeps_transposed_weights) return;
+  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
+    context_.groups.acquire_weights(ModelSpec::block_group(layer));
+    blocks_[layer].prepare();
+    context_.groups.release_weights(ModelSpec::block_group(layer));
+  }
 }
 
 Activation& Decoder::hidden_states(const MicroBatch& batch,

@@ -13,6 +13,8 @@ namespace trainer {
 struct ActivationPolicy {
   std::vector<Recompute> recompute;  // one for each block
   double loss_workspace_share = 1;   // as Executor::workspace_bytes takes it
+  // Of a frozen INT8 weight, on one rank. Otherwise each backward pass makes the transpose.
+  bool keeps_transposed_weights = false;
 };
 
 struct MicroBatch {
@@ -24,11 +26,12 @@ struct MicroBatch {
 // The model: an embedding, blocks and a head, with an explicit forward and backward pass.
 class Decoder : Immovable {
  public:
-  Decoder(Executor& executor, const ModelConfig& config, const Precision& precision,
-          const Attention& attention, const ModelLayout& layout, ParameterStore& store,
-          ActivationPolicy policy);
+  Decoder(Executor& executor, const ModelConfig& config, ModelSpec spec, DType dtype,
+          const Precision& precision, const Attention& attention, const ModelLayout& layout,
+          ParameterStore& store, ActivationPolicy policy);
 
-  void build_tables() const;
+  // Call it once the frozen weights have been loaded.
+  void build_tables();
 
   // The units whose weights forward_backward acquires, in order.
   static std::vector<size_t> weight_order(const ModelConfig& config, const ModelLayout& layout);

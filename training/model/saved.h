@@ -17,7 +17,8 @@ enum class Recompute : uint8_t {
   kNorms,       // what needs no GEMM: the results of norms and RoPE, and quantised operands
   kMlp,         // gate_up
   kAll,         // all the results of GEMMs. Only the block's input and attention's result stay
-  kNoBackward,  // those too, in a pass that makes no gradients
+  kAttention,   // attention's result too
+  kNoBackward,  // the input too, in a pass that makes no gradients
 };
 
 // As the level at which a value is dropped: a backward pass always finds it.

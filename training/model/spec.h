@@ -1,10 +1,13 @@
 // What a model is made of, layer by layer. A family writes it; the layout and the layers read it.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "model/config.h"
+#include "model/lora_spec.h"
 #include "parameters/layout.h"
 
 namespace trainer {
@@ -17,9 +20,28 @@ Parameter matrix(std::string name, int64_t outputs, int64_t inputs);
 Parameter norm_gain(std::string name, int64_t width);
 Parameter bias(std::string name, int64_t width);
 
+// The adapters of a LinearSpec's targets, as the library's LoRA operators take them.
+struct AdapterSpec {
+  ParameterStack a;
+  ParameterStack b;
+  double scaling = 0;
+  int64_t unadapted = 0;  // a bit for each layer of the stack that is no target
+};
+
+// A family gives the first two fields.
 struct LinearSpec {
   ParameterStack weight;
   ParameterStack bias{};
+  AdapterSpec adapters{};
+  ParameterStack quantized{};  // a QuantizedMatrix, which then takes the weight's place
+
+  [[nodiscard]] int64_t inputs() const { return weight.front().shape[1]; }
+  [[nodiscard]] int64_t outputs() const { return outputs_before(weight.size()); }
+  // The first output of one of the stack's layers, or 0 if there are not so many.
+  [[nodiscard]] int64_t start_of(size_t layer) const {
+    return layer < weight.size() ? outputs_before(layer) : 0;
+  }
+  [[nodiscard]] int64_t outputs_before(size_t layer) const;
 };
 
 struct NormSpec {
@@ -37,8 +59,8 @@ struct AttentionSpec {
 };
 
 struct MlpSpec {
-  ParameterStack gate_up;
-  ParameterStack down;
+  LinearSpec gate_up;
+  LinearSpec down;
 };
 
 struct BlockSpec {
@@ -48,8 +70,17 @@ struct BlockSpec {
   MlpSpec mlp;
 };
 
+// `Block` is BlockSpec, const or not.
+template <class Block>
+auto linears_of(Block& block) {
+  return std::array{&block.attention.qkv, &block.attention.out, &block.mlp.gate_up,
+                    &block.mlp.down};
+}
+
 struct ModelSpec {
-  explicit ModelSpec(const ModelConfig& config);
+  // With LoRA only the adapters are trained, and `int8_base` quantises the blocks' matrices.
+  explicit ModelSpec(const ModelConfig& config, std::optional<LoraSpec> lora_spec = {},
+                     bool int8_base = false);
 
   // The layout's groups are the embedding, each block, and the head.
   static constexpr size_t kEmbeddingGroup = 0;
@@ -57,6 +88,7 @@ struct ModelSpec {
   [[nodiscard]] size_t head_group() const { return block_group(blocks.size()); }
   [[nodiscard]] ModelLayout layout() const;
 
+  std::optional<LoraSpec> lora;
   ParameterStack embedding;
   std::vector<BlockSpec> blocks;
   NormSpec final_norm;

@@ -1,6 +1,5 @@
 #include "parameters/layout.h"
 
-#include <iterator>
 #include <span>
 #include <stdexcept>
 #include <utility>
@@ -10,12 +9,10 @@ namespace trainer {
 ModelLayout::ModelLayout(const std::vector<std::vector<Parameter>>& groups) {
   for (const std::vector<Parameter>& group : groups) {
     groups_.emplace_back();
-    for (const bool trained : {false, true}) {
-      std::vector<Parameter> parameters;
-      std::copy_if(group.begin(), group.end(), std::back_inserter(parameters),
-                   [&](const Parameter& parameter) { return parameter.trained == trained; });
-      if (!parameters.empty()) add_unit(std::move(parameters));
-    }
+    std::map<std::pair<bool, std::optional<DType>>, std::vector<Parameter>> kinds;
+    for (const Parameter& parameter : group)
+      kinds[{parameter.trained, parameter.dtype}].push_back(parameter);
+    for (auto& kind : kinds) add_unit(std::move(kind.second));
   }
 }
 
@@ -24,11 +21,13 @@ void ModelLayout::add_unit(std::vector<Parameter> parameters) {
   std::stable_sort(parameters.begin(), parameters.end(), [](const auto& a, const auto& b) {
     return std::pair(!a.decays, a.initializer) < std::pair(!b.decays, b.initializer);
   });
-  Unit unit{.parameters = std::move(parameters), .first_index = parameter_count()};
+  Unit unit{.parameters = std::move(parameters)};
+  if (!units_.empty()) unit.first_index = units_.back().first_index + units_.back().size;
   for (Parameter& parameter : unit.parameters) {
     parameter.offset = unit.size;
     places_[parameter.name] = {units_.size(), parameter.offset, parameter.shape};
     unit.trained = parameter.trained;
+    unit.dtype = parameter.dtype;
     unit.size += element_count(parameter.shape);
     if (parameter.decays) unit.decayed_size = unit.size;
   }
@@ -36,8 +35,14 @@ void ModelLayout::add_unit(std::vector<Parameter> parameters) {
   units_.push_back(std::move(unit));
 }
 
+size_t ModelLayout::most_units_in_a_group() const {
+  return std::ranges::max(groups_, {}, &std::vector<size_t>::size).size();
+}
+
 int64_t ModelLayout::parameter_count() const {
-  return units_.empty() ? 0 : units_.back().first_index + units_.back().size;
+  int64_t count = 0;
+  for (const Unit& unit : units_) count += unit.trained ? unit.size : 0;
+  return count;
 }
 
 Place ModelLayout::place_of(const ParameterStack& stack) const {

@@ -1,12 +1,13 @@
 // Where each parameter lies.
 //
 // A group is the parameters that the model uses together: the embedding, one block, or the head.
-// A unit is a flat buffer that is stored, updated and moved as a whole. A group has one unit for
-// its trained parameters and one for its frozen ones, if it has any of each.
+// A unit is a flat buffer that is stored, updated and moved as a whole. Its parameters have one
+// dtype, and are all trained or all frozen. A group has as few units as that allows.
 #pragma once
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,15 +28,16 @@ struct Range {
 };
 
 // A parameter's values in a model that is not pretrained.
-enum class Initializer : uint8_t { kNormal, kOnes, kZeros };
+enum class Initializer : uint8_t { kNormal, kOnes, kZeros, kUniform };
 
 struct Parameter {
   std::string name;  // as transformers has it
   Shape shape;
   Initializer initializer = Initializer::kNormal;
   bool decays = true;
-  bool trained = true;  // a frozen parameter has no gradient and no optimizer state
-  int64_t offset = 0;   // in its unit; the layout sets it
+  bool trained = true;           // a frozen parameter has no gradient and no optimizer state
+  std::optional<DType> dtype{};  // if it is not the model's
+  int64_t offset = 0;            // in its unit; the layout sets it
 
   [[nodiscard]] Range range() const { return {offset, offset + element_count(shape)}; }
 };
@@ -47,9 +49,13 @@ using ParameterStack = std::vector<Parameter>;
 struct Unit {
   std::vector<Parameter> parameters;
   bool trained = true;
+  std::optional<DType> dtype{};  // if it is not the model's
   int64_t size = 0;
   int64_t decayed_size = 0;  // parameters that decay come first, so that they are one range
   int64_t first_index = 0;   // of its first element in the whole model; keys all random bits
+
+  // Its heading in the memory report.
+  [[nodiscard]] const char* purpose() const { return trained ? "weights" : "frozen weights"; }
 };
 
 struct Place {
@@ -64,6 +70,8 @@ class ModelLayout {
 
   [[nodiscard]] const std::vector<Unit>& units() const { return units_; }
   [[nodiscard]] const std::vector<size_t>& units_of(size_t group) const { return groups_[group]; }
+  [[nodiscard]] size_t most_units_in_a_group() const;
+  // Of the trained parameters.
   [[nodiscard]] int64_t parameter_count() const;
   [[nodiscard]] Place place_of(const ParameterStack& stack) const;
 

@@ -12,9 +12,10 @@ LocalStore::LocalStore(Executor& executor, const ModelLayout& layout, DType dtyp
       norms_(layout.units().size()) {
   Arena& arena = executor.arena();
   for (const Unit& unit : layout.units()) {
-    owned_.push_back({.unit = &unit,
-                      .range = {0, unit.size},
-                      .weights = arena.resident("weights", dtype, {unit.size})});
+    owned_.push_back(
+        {.unit = &unit,
+         .range = {0, unit.size},
+         .weights = arena.resident(unit.purpose(), unit.dtype.value_or(dtype), {unit.size})});
     if (accumulator_dtype) {
       accumulators_.push_back(unit.trained
                                   ? arena.resident("gradient sums", *accumulator_dtype, {unit.size})

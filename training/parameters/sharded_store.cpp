@@ -13,7 +13,8 @@ std::vector<OwnedWeights> allocate_shards(Arena& arena, const ModelLayout& layou
   for (const Unit& unit : layout.units()) {
     owned.push_back({.unit = &unit,
                      .range = partition.owned(unit),
-                     .weights = arena.resident("weights", dtype, {partition.shard_size(unit)})});
+                     .weights = arena.resident(unit.purpose(), unit.dtype.value_or(dtype),
+                                               {partition.shard_size(unit)})});
   }
   return owned;
 }
@@ -35,7 +36,7 @@ ShardedStore::ShardedStore(Executor& executor, Communicator& communicator,
       reduce_dtype_(settings.reduce_dtype),
       owned_(allocate_shards(executor.arena(), layout, partition_, settings.dtype)),
       gatherer_(executor.arena(), communicator, weights_of(owned_), partition_.ranks,
-                settings.weight_order, settings.keep_gathered),
+                settings.weight_order, layout.most_units_in_a_group(), settings.keep_gathered),
       adder_(executor, settings.seed),
       reduced_(owned_.size()),
       whole_gradients_(owned_.size()) {

@@ -5,21 +5,15 @@
 #include <utility>
 
 namespace trainer {
-namespace {
-
-// A unit that is among this many next uses is not worth letting go: the last block is needed again
-// right after the head and a tied table.
-constexpr size_t kUsesThatAreSoon = 3;
-
-}  // namespace
 
 WeightGatherer::WeightGatherer(Arena& arena, Communicator& communicator, std::vector<Tensor> shards,
-                               int ranks, std::vector<size_t> order, bool keep)
+                               int ranks, std::vector<size_t> order, size_t ahead, bool keep)
     : arena_(arena),
       communicator_(communicator),
       shards_(std::move(shards)),
       ranks_(ranks),
       order_(std::move(order)),
+      ahead_(ahead),
       keep_(keep),
       gathered_(shards_.size()) {}
 
@@ -32,13 +26,15 @@ Tensor WeightGatherer::acquire(size_t unit) {
     throw std::logic_error("a unit is acquired out of order");
   uses_ = uses_.subspan(1);
   prefetch(unit);
-  if (!uses_.empty()) prefetch(uses_.front());
+  for (const size_t next : uses_.first(std::min(uses_.size(), ahead_))) prefetch(next);
   communicator_.await(std::move(gathered_[unit].ticket));
   return gathered_[unit].whole;
 }
 
 void WeightGatherer::release(size_t unit) {
-  const auto uses = keep_ ? uses_ : uses_.first(std::min(uses_.size(), kUsesThatAreSoon));
+  // The last block is not worth letting go: it is needed again after the head and a tied table.
+  const size_t soon = 2 + ahead_;
+  const auto uses = keep_ ? uses_ : uses_.first(std::min(uses_.size(), soon));
   if (std::find(uses.begin(), uses.end(), unit) == uses.end()) gathered_[unit].whole.release();
 }
 

@@ -7,13 +7,13 @@
 
 namespace trainer {
 
-// Makes units whole from the ranks' shards, each while the one before it is in use.
+// Makes units whole from the ranks' shards, each while those before it are in use.
 class WeightGatherer : Immovable {
  public:
-  // `order` lists the units as a micro-batch acquires them. With `keep`, a unit stays whole from
-  // its first use in a micro-batch to its last.
+  // `order` lists the units as a micro-batch acquires them, and `ahead` of them are fetched early.
+  // With `keep`, a unit stays whole from its first use in a micro-batch to its last.
   WeightGatherer(Arena& arena, Communicator& communicator, std::vector<Tensor> shards, int ranks,
-                 std::vector<size_t> order, bool keep);
+                 std::vector<size_t> order, size_t ahead, bool keep);
 
   void begin_micro_batch() { uses_ = order_; }
   // For a pass that ends with its first use of this unit.
@@ -35,6 +35,7 @@ class WeightGatherer : Immovable {
   std::vector<Tensor> shards_;
   int ranks_;
   std::vector<size_t> order_;
+  size_t ahead_;
   bool keep_;
   std::vector<Gathered> gathered_;
   std::span<const size_t> uses_;  // that are still to come

@@ -1,17 +1,18 @@
 #include "step/fit.h"
 
 #include <algorithm>
-#include <functional>
-#include <map>
 #include <vector>
 
 #include "planner/recording_arena.h"
+#include "step/advice.h"
 
 namespace trainer {
 namespace {
 
 // The smaller chunks of tokens that this gives the loss still keep its GEMMs busy.
 constexpr double kReducedLossWorkspaceShare = 0.25;
+// The adapters' inputs, SwiGLU's result among them, cost more to make again than norms alone do.
+constexpr double kLoraMemoryShareForNorms = 0.3;
 
 // Runs the real step against a recording arena.
 MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choices,
@@ -32,25 +33,56 @@ MemoryPlan record_plan(const StepSettings& settings, const MemoryChoices& choice
 std::vector<ActivationPolicy> activation_ladder(int64_t layers, std::optional<Recompute> forced) {
   ActivationPolicy policy{.recompute = std::vector(layers, forced.value_or(Recompute::kNorms))};
   std::vector<ActivationPolicy> ladder{policy};
-  if (!forced) {
-    for (const Recompute level : {Recompute::kMlp, Recompute::kAll}) {
-      for (Recompute& block : policy.recompute) {
-        block = level;
-        ladder.push_back(policy);
-      }
+  const auto recompute = [&](Recompute level) {
+    if (forced) return;
+    for (Recompute& block : policy.recompute) {
+      block = level;
+      ladder.push_back(policy);
     }
-  }
-  for (const double share : {kReducedLossWorkspaceShare, 0.0}) {
+  };
+  const auto limit_loss = [&](double share) {
     policy.loss_workspace_share = share;
     ladder.push_back(policy);
-  }
+  };
+  recompute(Recompute::kMlp);
+  recompute(Recompute::kAll);
+  limit_loss(kReducedLossWorkspaceShare);
+  recompute(Recompute::kAttention);
+  limit_loss(0);
   return ladder;
 }
 
-// The best choices that fit, or failing that the smallest.
+// The same step, recomputing nothing in as many of its last blocks as the precision's share of
+// memory and the budget allow.
+FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limits,
+                         const Attention& attention, const InitialWeights& weights,
+                         FittedStep step) {
+  if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNorms)
+    return step;
+  const size_t bytes = step.plan.total_bytes();
+  const double share =
+      settings.lora ? kLoraMemoryShareForNorms : settings.precision->memory_share_for_norms;
+  const size_t most_bytes = std::min(
+      limits.budget_bytes, bytes + static_cast<size_t>(share * static_cast<double>(bytes)));
+  const MemoryChoices dropping = step.choices;
+  for (int64_t fitting = 0, too_many = settings.model.layers + 1; fitting + 1 < too_many;) {
+    const int64_t blocks = (fitting + too_many) / 2;
+    MemoryChoices choices = dropping;
+    std::fill_n(choices.activations.recompute.rbegin(), blocks, Recompute::kNothing);
+    const MemoryPlan plan = record_plan(settings, choices, attention, weights);
+    const bool fits = plan.total_bytes() <= most_bytes;
+    (fits ? fitting : too_many) = blocks;
+    if (fits) step = {choices, plan};
+  }
+  return step;
+}
+
+}  // namespace
+
 FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
                        const Attention& attention, const InitialWeights& weights) {
-  const auto candidates = [](std::optional<DType> forced) {
+  const auto candidates = [&](std::optional<DType> forced) {
+    if (settings.lora) return std::vector{kF32};
     return forced ? std::vector{*forced} : std::vector{kF32, kBF16};
   };
   const bool may_sum_in_bf16 = settings.batch.micro_batches > 1 && settings.dtype == kBF16;
@@ -79,100 +111,6 @@ FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
   return smallest;
 }
 
-// The same step, recomputing nothing in as many of its last blocks as the precision's share of
-// memory and the budget allow.
-FittedStep keeping_norms(const StepSettings& settings, const MemoryLimits& limits,
-                         const Attention& attention, const InitialWeights& weights,
-                         FittedStep step) {
-  if (limits.recompute || step.choices.activations.recompute.front() != Recompute::kNorms)
-    return step;
-  const size_t bytes = step.plan.total_bytes();
-  const double share = settings.precision->memory_share_for_norms;
-  const size_t most_bytes = std::min(
-      limits.budget_bytes, bytes + static_cast<size_t>(share * static_cast<double>(bytes)));
-  const MemoryChoices dropping = step.choices;
-  for (int64_t fitting = 0, too_many = settings.model.layers + 1; fitting + 1 < too_many;) {
-    const int64_t blocks = (fitting + too_many) / 2;
-    MemoryChoices choices = dropping;
-    std::fill_n(choices.activations.recompute.rbegin(), blocks, Recompute::kNothing);
-    const MemoryPlan plan = record_plan(settings, choices, attention, weights);
-    const bool fits = plan.total_bytes() <= most_bytes;
-    (fits ? fitting : too_many) = blocks;
-    if (fits) step = {choices, plan};
-  }
-  return step;
-}
-
-// Gives up one thing after another, the least painful first, until the run fits.
-class Adviser {
- public:
-  Adviser(const StepSettings& settings, const MemoryLimits& limits, const InitialWeights& weights)
-      : settings_(settings), limits_(limits), weights_(weights), needed_bytes_(measure()) {}
-
-  std::string advise() {
-    if (limits_.recompute) attempt("--recompute", "auto", [&] { limits_.recompute.reset(); });
-    attempt("--keep-gathered", "off", [&] { limits_.keep_gathered = false; });
-    attempt("--optimizer-state", "bf16", [&] { limits_.state_dtype = kBF16; });
-    attempt("--dtype", "bf16", [&] { settings_.dtype = kBF16; });
-    attempt("--grad-accum-dtype", "bf16", [&] { limits_.accumulator_dtype = kBF16; });
-    halve("--batch-size", &BatchShape::batch_size);
-    attempt("--grad-accum", "1", [&] { settings_.batch.micro_batches = 1; });
-    halve("--seq-len", &BatchShape::seq_len);
-
-    if (!fits()) {
-      return formatted("No flag helps enough: this model takes {} even for the smallest step.",
-                       byte_size_text(needed_bytes_));
-    }
-    std::string flags;
-    for (const auto& [flag, value] : changes_) flags += formatted(" {} {}", flag, value);
-    // Without changes, only the real attention's workspace, above its bound, stands in the way.
-    return changes_.empty() ? "Lower --batch-size or --seq-len."
-                            : formatted("It would fit with{}", flags);
-  }
-
- private:
-  [[nodiscard]] bool fits() const { return needed_bytes_ <= limits_.budget_bytes; }
-
-  [[nodiscard]] size_t measure() const {
-    AttentionRequest request = settings_.attention_request();
-    if (auto& bounds = request.shape.documents)
-      bounds->longest = std::min(bounds->longest, request.shape.seq);
-    const auto attention = make_dry_attention(request);
-    return closest_fit(settings_, limits_, *attention, weights_).plan.total_bytes();
-  }
-
-  // Keeps a change only if it is needed and saves memory.
-  void attempt(const std::string& flag, const std::string& value,
-               const std::function<void()>& change) {
-    if (fits()) return;
-    const auto before = std::pair(settings_, limits_);
-    change();
-    if (const size_t bytes = measure(); bytes < needed_bytes_) {
-      needed_bytes_ = bytes;
-      changes_[flag] = value;
-    } else {
-      std::tie(settings_, limits_) = before;
-    }
-  }
-
-  void halve(const std::string& flag, int64_t BatchShape::*field) {
-    for (int64_t size = settings_.batch.*field / 2; size >= 1; size /= 2) {
-      BatchShape smaller = settings_.batch;
-      smaller.*field = size;
-      if (smaller.micro_batch_tokens() % settings_.precision->size_multiple != 0) continue;
-      attempt(flag, std::to_string(size), [&] { settings_.batch.*field = size; });
-    }
-  }
-
-  StepSettings settings_;
-  MemoryLimits limits_;
-  const InitialWeights& weights_;
-  size_t needed_bytes_;
-  std::map<std::string, std::string> changes_;
-};
-
-}  // namespace
-
 FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
                     const Attention& attention, const InitialWeights& weights) {
   // Every rank chooses as the first does, whose shards are the fullest.
@@ -182,11 +120,14 @@ FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
   if (step.plan.total_bytes() > limits.budget_bytes) {
     fail("the run does not fit: it needs {} of memory, and has {}. {}",
          byte_size_text(step.plan.total_bytes()), byte_size_text(limits.budget_bytes),
-         Adviser(first_rank, limits, weights).advise());
+         advice_to_fit(first_rank, limits, weights));
   }
-  if (settings.ranks > 1 && !limits.keep_gathered) {
-    MemoryChoices keeping = step.choices;
-    keeping.keep_gathered = true;
+  MemoryChoices keeping = step.choices;
+  const bool may_keep_gathered = settings.ranks > 1 && !limits.keep_gathered;
+  keeping.keep_gathered |= may_keep_gathered;
+  keeping.activations.keeps_transposed_weights =
+      settings.ranks == 1 && settings.lora && settings.precision->quantizes_frozen_weights;
+  if (may_keep_gathered || keeping.activations.keeps_transposed_weights) {
     const MemoryPlan plan = record_plan(first_rank, keeping, attention, weights);
     if (plan.total_bytes() <= limits.budget_bytes) step = {keeping, plan};
   }

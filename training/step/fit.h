@@ -23,9 +23,14 @@ struct FittedStep {
   MemoryPlan plan;
 };
 
-// Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute.
-// If there is still room, weights stay gathered and some norms are kept. If nothing fits, throws an
-// Error that says what would. Ranks that give the same limits get the same choices.
+// Chooses the optimizer's dtype first, then the gradient sums', and then the least recompute. If
+// nothing fits, gives the smallest step.
+FittedStep closest_fit(const StepSettings& settings, const MemoryLimits& limits,
+                       const Attention& attention, const InitialWeights& weights);
+
+// The closest fit, where any room that is left keeps gathered or transposed weights, and then some
+// norms. If nothing fits, throws an Error that says what would. Ranks that give the same limits get
+// the same choices.
 FittedStep fit_step(const StepSettings& settings, const MemoryLimits& limits,
                     const Attention& attention, const InitialWeights& weights);
 

@@ -5,6 +5,7 @@
 
 #include "device/basic.h"
 #include "device/trace.h"
+#include "model/lora_weights.h"
 #include "parameters/local_store.h"
 #include "parameters/sharded_store.h"
 
@@ -29,7 +30,7 @@ std::unique_ptr<ParameterStore> make_store(Executor& executor, Communicator& com
       executor, communicator, layout,
       ShardingSettings{.partition = {settings.rank, settings.ranks},
                        .dtype = settings.dtype,
-                       .reduce_dtype = settings.reduce_dtype,
+                       .reduce_dtype = settings.lora ? kF32 : settings.reduce_dtype,
                        .accumulator_dtype = accumulator_dtype,
                        .weight_order = Decoder::weight_order(settings.model, layout),
                        .keep_gathered = choices.keep_gathered,
@@ -42,16 +43,14 @@ TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
                            const MemoryChoices& choices, const Attention& attention,
                            const Interconnect* interconnect)
     : executor_(executor),
-      shape_(settings.batch),
+      settings_(settings),
       attention_(attention),
-      may_ignore_targets_(settings.documents || settings.ignored_token),
-      layout_(ModelSpec(settings.model).layout()),
+      layout_(settings.spec().layout()),
       communicator_(executor, interconnect, settings.debug_delay == StreamRole::kCommunication),
-      ranks_(settings.ranks),
       store_(make_store(executor, communicator_, layout_, settings, choices)),
       optimizer_(executor, settings.adamw, store_->owned(), choices.state_dtype, settings.seed),
-      model_(executor, settings.model, *settings.precision, attention, layout_, *store_,
-             choices.activations),
+      model_(executor, settings.model, settings.spec(), settings.dtype, *settings.precision,
+             attention, layout_, *store_, choices.activations),
       totals_(executor.arena().resident("tables and scalars", kF32,
                                         {unit_count(layout_) + kResultWords})),
       result_(totals_.select(0, unit_count(layout_)).data, kU8, {sizeof(StepResult)}) {
@@ -59,7 +58,10 @@ TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
 }
 
 void TrainingStep::initialize(const InitialWeights& weights) {
-  executor_.arena().run_pass("weights", [&] { optimizer_.start(weights); });
+  executor_.arena().run_pass("weights", [&] {
+    if (!settings_.lora) return optimizer_.start(weights);
+    optimizer_.start(LoraWeights(weights, settings_.model, settings_.spec(), settings_.seed));
+  });
   initialize_for_restore();
 }
 
@@ -70,9 +72,9 @@ void TrainingStep::initialize_for_restore() {
 void TrainingStep::run(int64_t step, const Batch& batch, double learning_rate,
                        const Requests* requests,
                        const std::function<void(const Tensor&)>& on_summed) {
-  for (int64_t micro_batch = 0; micro_batch < shape_.micro_batches; ++micro_batch) {
+  for (int64_t micro_batch = 0; micro_batch < settings_.batch.micro_batches; ++micro_batch) {
     const bool first = micro_batch == 0;
-    const bool last = micro_batch == shape_.micro_batches - 1;
+    const bool last = micro_batch == settings_.batch.micro_batches - 1;
     // All micro-batches between the first and the last use memory alike, and share one plan.
     executor_.arena().run_pass(formatted("micro-batch, first {}, last {}", first, last), [&] {
       if (first) fill(executor_, result_, 0);
@@ -97,8 +99,10 @@ Tensor TrainingStep::sum_squared_weights(const Requests* requests) {
   const Tensor sums = totals_.slice(0, 0, unit_count(layout_));
   executor_.arena().run_pass("the weights' norm", [&] {
     fill(executor_, result_, 0);
-    for (const StateShard& shard : state())
-      optimizer_.sum_squares({shard.weights}, sums.select(0, static_cast<int64_t>(shard.unit)));
+    for (const StateShard& shard : state()) {
+      optimizer_.sum_squares({layout_.units()[shard.unit].trained ? shard.weights : Tensor()},
+                             sums.select(0, static_cast<int64_t>(shard.unit)));
+    }
     sum_over_ranks(0, requests);
   });
   return sums;
@@ -121,7 +125,7 @@ Buffer TrainingStep::upload(std::span<const int64_t> all, int64_t micro_batch, i
 
 void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int64_t denominator,
                                    void (Decoder::*pass)(const MicroBatch&)) {
-  const int64_t tokens = shape_.micro_batch_tokens();
+  const int64_t tokens = settings_.batch.micro_batch_tokens();
   const Buffer inputs = upload(batch.inputs, micro_batch, tokens);
   const Buffer targets = upload(batch.targets, micro_batch, tokens);
   Buffer positions;
@@ -130,10 +134,11 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
   if (attention_.shape().documents) {
     positions = upload(batch.positions, micro_batch, tokens);
     attention_index = upload(batch.attention_index, micro_batch, attention_.index_size());
-    documents = {positions.unflatten(0, {shape_.batch_size, shape_.seq_len}), attention_index};
+    documents = {positions.unflatten(0, {settings_.batch.batch_size, settings_.batch.seq_len}),
+                 attention_index};
   }
   std::optional<int64_t> kept_targets;
-  if (may_ignore_targets_) {
+  if (settings_.documents || settings_.ignored_token) {
     const auto own =
         batch.targets.empty() ? batch.targets : batch.targets.subspan(micro_batch * tokens, tokens);
     kept_targets = tokens - std::count(own.begin(), own.end(), kIgnoredTarget);
@@ -149,7 +154,7 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
 
 void TrainingStep::sum_over_ranks(int64_t first_total, const Requests* requests) {
   executor_.upload(requests, request_fields());
-  if (ranks_ == 1) return;
+  if (settings_.ranks == 1) return;
   const int64_t count = unit_count(layout_) + kSummedResultWords - first_total;
   communicator_.await(communicator_.all_reduce(totals_.slice(0, first_total, count)));
 }

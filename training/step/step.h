@@ -35,6 +35,11 @@ struct StepSettings {
   std::optional<StreamRole> debug_delay{};    // stalls that stream, to expose a missing event
   std::optional<DocumentBounds> documents{};  // given if they are packed
   const Precision* precision = &kDense;
+  std::optional<LoraSpec> lora{};  // its adapters, their gradients and their state are all F32
+
+  [[nodiscard]] ModelSpec spec() const {
+    return ModelSpec(model, lora, precision->quantizes_frozen_weights);
+  }
 
   [[nodiscard]] AttentionRequest attention_request() const {
     return {.shape = {batch.batch_size, batch.seq_len, model.heads, model.kv_heads, model.head_dim,
@@ -75,7 +80,8 @@ class TrainingStep : Immovable {
   TrainingStep(Executor& executor, const StepSettings& settings, const MemoryChoices& choices,
                const Attention& attention, const Interconnect* interconnect = nullptr);
 
-  // Call one of these two first. After the second, fill all of state() and updates_made().
+  // Call one of these two first. After the second, fill all of state() and updates_made(). A run
+  // with LoRA always needs the first, for its frozen weights.
   void initialize(const InitialWeights& weights);
   void initialize_for_restore();
 
@@ -88,7 +94,8 @@ class TrainingStep : Immovable {
   // else.
   void evaluate(const Batch& batch, int64_t micro_batch, const Requests* requests);
 
-  // Returns one F32 for each unit, over all ranks. The next step reuses them.
+  // Returns one F32 for each unit, over all ranks, and 0 if it is frozen. The next step reuses
+  // them.
   Tensor sum_squared_weights(const Requests* requests);
 
   // The bytes of the latest step's StepResult.
@@ -111,12 +118,10 @@ class TrainingStep : Immovable {
               const std::function<void(const Tensor&)>& on_summed);
 
   Executor& executor_;
-  BatchShape shape_;
+  StepSettings settings_;
   const Attention& attention_;
-  bool may_ignore_targets_;
   ModelLayout layout_;
   Communicator communicator_;
-  int ranks_;
   std::unique_ptr<ParameterStore> store_;
   AdamW optimizer_;
   Decoder model_;

@@ -26,9 +26,9 @@ BlockSpec llama_block(const ModelConfig& config, int64_t layer) {
                                  weight("self_attn.v_proj.weight", config.kv_width(), hidden)}},
                         .out = {{weight("self_attn.o_proj.weight", hidden, config.q_width())}}},
           .mlp_norm = norm("post_attention_layernorm.weight"),
-          .mlp = {.gate_up = {weight("mlp.gate_proj.weight", config.intermediate, hidden),
-                              weight("mlp.up_proj.weight", config.intermediate, hidden)},
-                  .down = {weight("mlp.down_proj.weight", hidden, config.intermediate)}}};
+          .mlp = {.gate_up = {{weight("mlp.gate_proj.weight", config.intermediate, hidden),
+                               weight("mlp.up_proj.weight", config.intermediate, hidden)}},
+                  .down = {{weight("mlp.down_proj.weight", hidden, config.intermediate)}}}};
 }
 
 const Family kLlama{"llama", "LlamaForCausalLM", read_llama_config, llama_block};

@@ -11,8 +11,13 @@ class GatedMlp {
   static constexpr int64_t kLinears = 2;
 
   GatedMlp(LinearFactory& linears, const MlpSpec& spec)
-      : gate_up_(linears.make({spec.gate_up}, Recompute::kMlp)),
-        down_(linears.make({spec.down}, kAlwaysKept)) {}
+      : gate_up_(linears.make(spec.gate_up, Recompute::kMlp)),
+        down_(linears.make(spec.down, kAlwaysKept)) {}
+
+  void prepare() {
+    gate_up_->prepare();
+    down_->prepare();
+  }
 
   Activation& forward(RmsNorm& x, Activation& residual) {
     Activation& gate_up = gate_up_->forward(&x);

@@ -11,8 +11,8 @@ SelfAttention::SelfAttention(LayerContext& context, LinearFactory& linears,
       rotary_(context, tables, spec),
       out_projection_(linears.make(spec.out, Recompute::kAll)),
       rotated_(context.recompute, Recompute::kNorms, [this] { return rotate(); }),
-      attended_(context.recompute),
-      statistics_(context.recompute) {}
+      attended_(context.recompute, Recompute::kAttention, [this] { return attend_again(); }),
+      statistics_(context.recompute, Recompute::kAttention, nullptr) {}
 
 Activation& SelfAttention::forward(RmsNorm& x, const Documents& documents, Activation& residual) {
   documents_ = documents;
@@ -54,6 +54,13 @@ void SelfAttention::attend(const Heads& heads) {
   statistics_.set_aside();
   rotated_.set_aside();
   qkv_->set_aside();
+}
+
+// Memory is at its shortest here, and the MLP's backward pass comes next.
+Buffer SelfAttention::attend_again() {
+  attend(rotated_heads());
+  rotated_.discard();
+  return attended_.take();
 }
 
 // Returns the gradient of the rotated q and k, and of v.

@@ -20,6 +20,10 @@ class SelfAttention : Immovable {
   SelfAttention(LayerContext& context, LinearFactory& linears, const RotaryTables& tables,
                 const Attention& attention, const AttentionSpec& spec);
 
+  void prepare() {
+    qkv_projection_->prepare();
+    out_projection_->prepare();
+  }
   Activation& forward(RmsNorm& x, const Documents& documents, Activation& residual);
   // Returns dx.
   Buffer backward(const Tensor& dy);
@@ -28,6 +32,7 @@ class SelfAttention : Immovable {
   Buffer rotate();
   Heads rotated_heads();
   void attend(const Heads& heads);
+  Buffer attend_again();
   Buffer attend_backward(Buffer dattended);
 
   LayerContext& context_;
@@ -40,7 +45,7 @@ class SelfAttention : Immovable {
   Activation* qkv_ = nullptr;
   Activation rotated_;
   Activation attended_;
-  Saved<Buffer> statistics_;
+  Saved<Buffer> statistics_;  // which are dropped and computed again along with attended_
 };
 
 }  // namespace trainer

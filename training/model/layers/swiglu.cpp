@@ -11,12 +11,12 @@ Buffer swiglu_forward(Executor& executor, const Tensor& gate_up) {
   return y;
 }
 
-void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy) {
+void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy, const Tensor& y) {
   auto args = default_args<stepfuse_swiglu_backward_args>();
   args.dy = dy;
   args.gate_up = gate_up;
   args.dgate_up = gate_up;
-  args.y = dy;
+  args.y = y;
   executor.run(args);
 }
 

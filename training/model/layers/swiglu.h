@@ -5,14 +5,14 @@
 
 namespace trainer {
 
-// y = silu(gate) * up, where each row of the input holds gate and then up. y is never kept, since
-// the backward kernel can write it again for almost nothing.
+// y = silu(gate) * up, where each row of the input holds gate and then up. The backward kernel can
+// write y again for almost nothing.
 struct SwiGlu {
   Activation* gate_up;
 };
 
 Buffer swiglu_forward(Executor& executor, const Tensor& gate_up);
-// In place: gate_up becomes its own gradient, and dy becomes y.
-void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy);
+// In place: gate_up becomes its own gradient. `y` is optional, and may be dy.
+void swiglu_backward(Executor& executor, const Tensor& gate_up, const Tensor& dy, const Tensor& y);
 
 }  // namespace trainer

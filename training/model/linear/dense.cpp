@@ -3,13 +3,14 @@
 
 #include "device/basic.h"
 #include "model/linear/precision.h"
+#include "model/linear/trained.h"
 
 namespace trainer {
 namespace {
 
-class DenseLinear final : public Linear {
+class DenseLinear final : public TrainedLinear {
  public:
-  using Linear::Linear;
+  using TrainedLinear::TrainedLinear;
 
  private:
   // The columnwise layout is needed for longer, so it is the one that owns the memory.
@@ -31,6 +32,8 @@ std::unique_ptr<Linear> make_dense_linear(const Linear::Setup& setup, const Tens
 }  // namespace
 
 // Keeping the results of norms and RoPE saves under 1% of the time, so it gets little memory.
-const Precision kDense{.memory_share_for_norms = 0.03, .make_linear = make_dense_linear};
+const Precision kDense{.memory_share_for_norms = 0.03,
+                       .make_linear = make_dense_linear,
+                       .make_lora_linear = make_dense_lora_linear};
 
 }  // namespace trainer

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "model/linear/precision.h"
+#include "model/linear/trained.h"
 
 namespace trainer {
 
@@ -30,9 +31,9 @@ namespace {
 constexpr int64_t kScaleStride = 4;
 constexpr int64_t kStateWords = 3 * kScaleStride;
 
-class Fp8Linear final : public Linear {
+class Fp8Linear final : public TrainedLinear {
  public:
-  Fp8Linear(const Setup& setup, const Tensor& scales) : Linear(setup), scales_(scales) {}
+  Fp8Linear(const Setup& setup, const Tensor& scales) : TrainedLinear(setup), scales_(scales) {}
 
  private:
   [[nodiscard]] Tensor scale(Role role) const {

@@ -5,16 +5,14 @@
 #include <utility>
 
 #include "device/basic.h"
+#include "model/linear/int8_operand.h"
 #include "model/linear/precision.h"
+#include "model/linear/trained.h"
 
 namespace trainer {
 
 TRAINER_OPERATOR(int8_linear_backward);
 TRAINER_OPERATOR(int8_linear_forward);
-TRAINER_OPERATOR(int8_quantize);
-TRAINER_OPERATOR(int8_rms_norm);
-TRAINER_OPERATOR(int8_swiglu_backward);
-TRAINER_OPERATOR(int8_swiglu_forward);
 
 template <>
 WorkDetail detail_of(const stepfuse_int8_linear_forward_args& args) {
@@ -30,59 +28,23 @@ WorkDetail detail_of(const stepfuse_int8_linear_backward_args& args) {
   return product_detail(tokens, inputs, outputs);
 }
 
-template <>
-WorkDetail detail_of(const stepfuse_int8_quantize_args& args) {
-  return {.sizes = {args.x.shape[0], args.x.shape[1]}};
-}
-
 namespace {
 
 // The forward pass is in the weights' own dtype.
-class Int8BackwardLinear : public Linear {
+class Int8BackwardLinear : public TrainedLinear {
  public:
-  using Linear::Linear;
+  // With an exact forward pass there is error to spare, so the gradients are not balanced.
+  explicit Int8BackwardLinear(const Setup& setup, Balance balance = Balance::kOff)
+      : TrainedLinear(setup), quantizer_(executor(), balance) {}
 
  protected:
-  [[nodiscard]] Operand allocate(const Shape& shape, Layouts layouts) const {
-    constexpr int64_t kRotatedRun = 256;
-    Arena& arena = executor().arena();
-    const auto quantized = [&](int64_t rows, int64_t width) {
-      const int64_t padded = (width + kRotatedRun - 1) / kRotatedRun * kRotatedRun;
-      return OperandLayout{arena.allocate(STEPFUSE_DTYPE_I8, {rows, padded}),
-                           arena.allocate(kF32, {rows})};
-    };
-    Operand result;
-    if (layouts != Layouts::kColumnwise) {
-      result.rowwise = quantized(shape[0], shape[1]);
-      result.rowwise.balance = arena.allocate(kF32, {shape[1]});
-    }
-    if (layouts != Layouts::kRowwise) result.columnwise = quantized(shape[1], shape[0]);
-    return result;
-  }
-
-  // Runs any of the library's operators that write INT8.
-  template <class Args>
-  Operand quantize(Args args, const Shape& shape, Layouts layouts) const {
-    Operand result = allocate(shape, layouts);
-    args.q = result.rowwise.values;
-    args.scale = result.rowwise.scale;
-    args.balance = result.rowwise.balance;
-    args.q_transposed = result.columnwise.values;
-    args.scale_transposed = result.columnwise.scale;
-    executor().run(args);
-    return result;
-  }
-
-  [[nodiscard]] Operand quantized(const Tensor& matrix, Layouts layouts) const {
-    auto args = default_args<stepfuse_int8_quantize_args>();
-    args.x = matrix;
-    return quantize(args, matrix.sizes(), layouts);
-  }
+  [[nodiscard]] const Int8Quantizer& quantizer() const { return quantizer_; }
 
   [[nodiscard]] Operand operand(Role role, Buffer matrix, Layouts layouts) const override {
     if (role == Role::kWeight) return {{borrowed(matrix)}, {borrowed(matrix)}};
-    if (role == Role::kGradient) return quantized(matrix, layouts);
-    Operand x = layouts == Layouts::kRowwise ? Operand() : quantized(matrix, Layouts::kColumnwise);
+    if (role == Role::kGradient) return quantizer_.of(matrix, layouts);
+    Operand x =
+        layouts == Layouts::kRowwise ? Operand() : quantizer_.of(matrix, Layouts::kColumnwise);
     if (layouts != Layouts::kColumnwise) x.rowwise.values = std::move(matrix);
     return x;
   }
@@ -99,19 +61,16 @@ class Int8BackwardLinear : public Linear {
     args.q = quantized.values;
     args.scale = quantized.scale;
     args.balance = quantized.balance;
+    args.unbalanced = !quantized.balance.given();
     args.weight = weight;
     return args;
   }
 
  private:
-  Buffer input_gradient(const Operand& dy) override {
-    const Tensor value = weight().value();
-    Buffer dx =
-        executor().arena().allocate(value.dtype, {dy.rowwise.values.shape[0], value.shape[1]});
-    auto args = with_operands<stepfuse_int8_linear_backward_args>(dy.rowwise, value);
+  void write_input_gradient(const Operand& dy, const Tensor& dx) override {
+    auto args = with_operands<stepfuse_int8_linear_backward_args>(dy.rowwise, weight().value());
     args.dx = dx;
     executor().run(args);
-    return dx;
   }
 
   void weight_gradient(const Operand& dy, const Operand& x) override {
@@ -129,23 +88,20 @@ class Int8BackwardLinear : public Linear {
 
   [[nodiscard]] SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
                                                  const Linear& /*source*/) const override {
-    Operand y = allocate(dy.sizes(), Layouts::kColumnwise);
-    auto args = default_args<stepfuse_int8_swiglu_backward_args>();
-    args.dy = dy;
-    args.gate_up = gate_up;
-    args.y_transposed = y.columnwise.values;
-    args.y_scale = y.columnwise.scale;
-    return {quantize(args, gate_up.sizes(), Layouts::kBoth), std::move(y)};
+    Operand y = quantizer_.allocate(dy.sizes(), Layouts::kColumnwise);
+    return {quantizer_.of_swiglu_gradient(gate_up, dy, Layouts::kBoth, y), std::move(y)};
   }
+
+  Int8Quantizer quantizer_;
 };
 
 class Int8Linear final : public Int8BackwardLinear {
  public:
-  using Int8BackwardLinear::Int8BackwardLinear;
+  explicit Int8Linear(const Setup& setup) : Int8BackwardLinear(setup, Balance::kOn) {}
 
  private:
   [[nodiscard]] Operand operand(Role role, Buffer matrix, Layouts layouts) const override {
-    if (role == Role::kInput) return quantized(matrix, layouts);
+    if (role == Role::kInput) return quantizer().of(matrix, layouts);
     return Int8BackwardLinear::operand(role, std::move(matrix), layouts);
   }
 
@@ -159,14 +115,11 @@ class Int8Linear final : public Int8BackwardLinear {
   }
 
   [[nodiscard]] Operand norm_operand(RmsNorm& norm, Layouts layouts) const override {
-    return norm.forward_with<stepfuse_int8_rms_norm_args>(
-        [&](const auto& args, const Tensor& x) { return quantize(args, x.sizes(), layouts); });
+    return quantizer().of_norm(norm, layouts);
   }
 
   [[nodiscard]] Operand swiglu_operand(const Tensor& gate_up) const override {
-    auto args = default_args<stepfuse_int8_swiglu_forward_args>();
-    args.gate_up = gate_up;
-    return quantize(args, {gate_up.shape[0], gate_up.shape[1] / 2}, Layouts::kRowwise);
+    return quantizer().of_swiglu(gate_up);
   }
 };
 
@@ -182,7 +135,9 @@ const Precision kInt8{.flag = "--int8",
                       .help = "Run the blocks' GEMMs in INT8",
                       .name = "INT8",
                       .memory_share_for_norms = 0.08,
-                      .make_linear = make_int8_linear<Int8Linear>};
+                      .make_linear = make_int8_linear<Int8Linear>,
+                      .make_lora_linear = make_int8_lora_linear,
+                      .quantizes_frozen_weights = true};
 
 const Precision kInt8Backward{.flag = "--int8-backward",
                               .help = "Run the blocks' GEMMs in INT8, in the backward pass only",

@@ -1,9 +1,9 @@
-// A block's linear layer, and the one place where precisions differ. It runs three GEMMs:
+// A block's linear layer, and the one place where precisions and LoRA differ:
 //
-//   y = x weight^T + bias + residual      dx = dy weight      dweight = dy^T x
+//   y = x weight^T + bias + residual
 //
-// This class orders them and saves their operands. A subclass says how a matrix becomes an operand
-// and how two are multiplied, and may fuse the layer that produces x into making its operand.
+// This class finds the input and holds the result. A subclass says how a matrix becomes an operand,
+// runs the GEMMs, and may fuse the layer that produces x into making its operand.
 #pragma once
 
 #include <variant>
@@ -39,63 +39,48 @@ class Linear : Immovable {
     Recompute dropped_from;  // the level at which the backward pass computes y again
   };
 
+  enum class Role : uint8_t { kInput, kWeight, kGradient };
+
   explicit Linear(const Setup& setup);
   virtual ~Linear() = default;
+
+  // Fills what the layer holds beside its parameters, once those have been loaded.
+  virtual void prepare() {}
 
   // The GEMM adds the residual, if there is one. The forward pass must then be done with that, and
   // with the producer's input, unless the producer is a norm.
   Activation& forward(const Producer& x, Activation* residual = nullptr);
 
   // These write the parameters' gradients, and return dx.
-  Buffer backward(const Tensor& dy);
-  Buffer backward(const Operand& dy);
+  virtual Buffer backward(const Tensor& dy) = 0;
+  virtual Buffer backward(const Operand& dy) = 0;
   // For a layer whose producer is SwiGLU. Returns the gradient of SwiGLU's input, as an operand of
   // `source`, which is the layer that made that input and has no bias.
-  Operand backward_through_swiglu(const Tensor& dy, const Linear& source);
-
- protected:
-  enum class Role : uint8_t { kInput, kWeight, kGradient };
-  enum class Gemm : uint8_t { kForward, kInputGradient, kWeightGradient };
-
-  struct SwiGluGradients {
-    Operand dgate_up;
-    Operand y;  // columnwise
-  };
-
-  [[nodiscard]] Executor& executor() const { return context_.executor; }
+  virtual Operand backward_through_swiglu(const Tensor& dy, const Linear& source) = 0;
 
   [[nodiscard]] virtual Operand operand(Role role, Buffer matrix, Layouts layouts) const = 0;
-  // out = a b^T + addend
-  virtual void multiply(Gemm gemm, const OperandLayout& a, const OperandLayout& b,
-                        const Tensor& addend, const Tensor& out) const = 0;
-  // Unless a subclass fuses them, this multiplies and then adds the bias.
-  virtual void write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
-                            const Tensor& residual, const Tensor& y) const;
 
-  // Unless a subclass fuses them, these run the producer and then make operands of its results.
+ protected:
+  [[nodiscard]] LayerContext& context() const { return context_; }
+  [[nodiscard]] Executor& executor() const { return context_.executor; }
+  [[nodiscard]] bool reads_swiglu() const { return std::holds_alternative<SwiGlu>(producer_); }
+  Buffer take_gate_up() { return std::get<SwiGlu>(producer_).gate_up->take(); }
+  Operand input_operand(Layouts layouts);
+
+  // Returns y. When the backward pass is `repeating` this, memory is short.
+  virtual Buffer output(const Tensor& residual, bool repeating) = 0;
+
+  // Unless a subclass fuses them, these run the producer and then make an operand of its result.
   [[nodiscard]] virtual Operand norm_operand(RmsNorm& norm, Layouts layouts) const;
   [[nodiscard]] virtual Operand swiglu_operand(const Tensor& gate_up) const;
-  [[nodiscard]] virtual SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                         const Linear& source) const;
-
-  // Unless a subclass has operators for them, these are calls of multiply().
-  virtual Buffer input_gradient(const Operand& dy);
-  virtual void weight_gradient(const Operand& dy, const Operand& x);
-  [[nodiscard]] const Weight& weight() const { return weight_; }
 
  private:
-  Operand input_operand(Layouts layouts);
-  Buffer compute_output(Layouts weight_layouts);
-  void bias_gradient(const Tensor& dy);
+  Buffer compute(bool repeating);
 
   LayerContext& context_;
-  Weight weight_;
-  Weight bias_;
   Producer producer_;
   Activation* residual_ = nullptr;
   Activation y_;
-  Saved<Operand> x_columnwise_;
-  Saved<Operand> weight_columnwise_;
 };
 
 }  // namespace trainer

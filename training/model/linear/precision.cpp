@@ -23,14 +23,18 @@ void Precision::check_gpu(const Device& gpu) const {
        least_capability / 10, least_capability % 10, gpu.name());
 }
 
-LinearFactory::LinearFactory(LayerContext& context, const Precision& precision, int64_t layers)
+LinearFactory::LinearFactory(LayerContext& context, const Precision& precision, bool lora,
+                             int64_t layers)
     : context_(context),
       precision_(precision),
+      lora_(lora),
       state_(
           context.arena().resident("tables and scalars", kF32, {layers, precision.state_words})) {}
 
 std::unique_ptr<Linear> LinearFactory::make(const LinearSpec& spec, Recompute dropped_from) {
-  return precision_.make_linear({context_, spec, dropped_from}, state_.select(0, made_++));
+  const Linear::Setup setup{context_, spec, dropped_from};
+  if (lora_) return precision_.make_lora_linear(setup);
+  return precision_.make_linear(setup, state_.select(0, made_++));
 }
 
 void LinearFactory::clear_state() const { fill(context_.executor, state_, 0); }

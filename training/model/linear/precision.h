@@ -1,4 +1,5 @@
-// The number format of the blocks' GEMMs. Each is a subclass of Linear, with a file in this folder.
+// The number format of the blocks' GEMMs. Each is a subclass of TrainedLinear, with a file in this
+// folder.
 #pragma once
 
 #include <array>
@@ -19,11 +20,17 @@ struct Precision {
   double memory_share_for_norms = 0;
   int64_t state_words = 0;  // F32 words that each layer holds on the device, and that start as 0
   std::unique_ptr<Linear> (*make_linear)(const Linear::Setup& setup, const Tensor& state) = nullptr;
+  // Null if it has no LoRA.
+  std::unique_ptr<Linear> (*make_lora_linear)(const Linear::Setup& setup) = nullptr;
+  bool quantizes_frozen_weights = false;
 
   // These throw an error that names the flag.
   void check_sizes(const ModelConfig& model, int64_t micro_batch_tokens) const;
   void check_gpu(const Device& gpu) const;
 };
+
+std::unique_ptr<Linear> make_dense_lora_linear(const Linear::Setup& setup);
+std::unique_ptr<Linear> make_int8_lora_linear(const Linear::Setup& setup);
 
 extern const Precision kDense;
 extern const Precision kFp8;
@@ -35,7 +42,7 @@ inline constexpr std::array kPrecisions{&kFp8, &kInt8, &kInt8Backward};
 // Makes a model's linear layers, with their state in one table.
 class LinearFactory {
  public:
-  LinearFactory(LayerContext& context, const Precision& precision, int64_t layers);
+  LinearFactory(LayerContext& context, const Precision& precision, bool lora, int64_t layers);
 
   std::unique_ptr<Linear> make(const LinearSpec& spec, Recompute dropped_from);
   void clear_state() const;
@@ -43,6 +50,7 @@ class LinearFactory {
  private:
   LayerContext& context_;
   const Precision& precision_;
+  bool lora_;
   Tensor state_;
   int64_t made_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "model/linear/linear.h"
+#include "model/linear/trained.h"
 
 #include <utility>
 
@@ -17,89 +17,72 @@ Layouts layouts_for(const Saved<Operand>& columnwise) {
 
 }  // namespace
 
-Linear::Linear(const Setup& setup)
-    : context_(setup.context),
-      weight_(context_.groups, setup.spec.weight),
-      bias_(context_.groups, setup.spec.bias),
-      y_(context_.recompute, setup.dropped_from,
-         [this] { return compute_output(Layouts::kRowwise); }),
-      x_columnwise_(context_.recompute, Recompute::kNorms,
+TrainedLinear::TrainedLinear(const Setup& setup)
+    : Linear(setup),
+      weight_(context().groups, setup.spec.weight),
+      bias_(context().groups, setup.spec.bias),
+      x_columnwise_(context().recompute, Recompute::kNorms,
                     [this] { return input_operand(Layouts::kColumnwise); }),
-      weight_columnwise_(context_.recompute, Recompute::kNorms, [this] {
+      weight_columnwise_(context().recompute, Recompute::kNorms, [this] {
         return operand(Role::kWeight, borrowed(weight_.value()), Layouts::kColumnwise);
       }) {}
 
-Activation& Linear::forward(const Producer& x, Activation* residual) {
-  producer_ = x;
-  residual_ = residual;
-  return y_.hold(compute_output(layouts_for(weight_columnwise_)));
-}
-
-Operand Linear::input_operand(Layouts layouts) {
-  if (RmsNorm* const* norm = std::get_if<RmsNorm*>(&producer_))
-    return norm_operand(**norm, layouts);
-  if (const SwiGlu* swiglu = std::get_if<SwiGlu>(&producer_)) {
-    Operand x = swiglu_operand(swiglu->gate_up->get());
-    swiglu->gate_up->set_aside();
-    return x;
-  }
-  return operand(Role::kInput, borrowed(std::get<Activation*>(producer_)->get()), layouts);
-}
-
-// When the backward pass repeats this, memory is short, so it keeps no transposed weight.
-Buffer Linear::compute_output(Layouts weight_layouts) {
+Buffer TrainedLinear::output(const Tensor& residual, bool repeating) {
   const Tensor weight = weight_.value();
   Operand x = input_operand(layouts_for(x_columnwise_));
-  Buffer y = context_.arena().allocate(weight.dtype, {x.rowwise.values.shape[0], weight.shape[0]});
-  Operand w = operand(Role::kWeight, borrowed(weight), weight_layouts);
-  write_output(x.rowwise, w.rowwise, bias_.exists() ? bias_.value() : Tensor(),
-               residual_ != nullptr ? Tensor(residual_->get()) : Tensor(), y);
+  Buffer y = context().arena().allocate(weight.dtype, {x.rowwise.values.shape[0], weight.shape[0]});
+  Operand w = operand(Role::kWeight, borrowed(weight),
+                      repeating ? Layouts::kRowwise : layouts_for(weight_columnwise_));
+  write_output(x.rowwise, w.rowwise, bias_.value(), residual, y);
 
-  if (!std::holds_alternative<SwiGlu>(producer_)) save_columnwise(x_columnwise_, std::move(x));
+  if (!reads_swiglu()) save_columnwise(x_columnwise_, std::move(x));
   save_columnwise(weight_columnwise_, std::move(w));
-  if (residual_ != nullptr) residual_->set_aside();
   return y;
 }
 
-Buffer Linear::backward(const Tensor& dy) {
+Buffer TrainedLinear::backward(const Tensor& dy) {
   bias_gradient(dy);
   return backward(operand(Role::kGradient, borrowed(dy), Layouts::kBoth));
 }
 
-Buffer Linear::backward(const Operand& dy) {
-  if (weight_.gradient().tensor.given()) weight_gradient(dy, x_columnwise_.get());
+Buffer TrainedLinear::backward(const Operand& dy) {
+  weight_gradient(dy, x_columnwise_.get());
   x_columnwise_.discard();
   return input_gradient(dy);
 }
 
-Operand Linear::backward_through_swiglu(const Tensor& dy, const Linear& source) {
-  Buffer gate_up = std::get<SwiGlu>(producer_).gate_up->take();
+Operand TrainedLinear::backward_through_swiglu(const Tensor& dy, const Linear& source) {
+  Buffer gate_up = take_gate_up();
   bias_gradient(dy);
   const Operand dy_operand = operand(Role::kGradient, borrowed(dy), Layouts::kBoth);
   auto [dgate_up, x] = swiglu_gradients(std::move(gate_up), input_gradient(dy_operand), source);
-  if (weight_.gradient().tensor.given()) weight_gradient(dy_operand, x);
+  weight_gradient(dy_operand, x);
   return std::move(dgate_up);
 }
 
-Buffer Linear::input_gradient(const Operand& dy) {
+Buffer TrainedLinear::input_gradient(const Operand& dy) {
   const Tensor weight = weight_.value();
   Buffer dx =
-      context_.arena().allocate(weight.dtype, {dy.rowwise.values.shape[0], weight.shape[1]});
-  multiply(Gemm::kInputGradient, dy.rowwise, weight_columnwise_.take().columnwise, /*addend=*/{},
-           dx);
+      context().arena().allocate(weight.dtype, {dy.rowwise.values.shape[0], weight.shape[1]});
+  write_input_gradient(dy, dx);
   return dx;
 }
 
-void Linear::weight_gradient(const Operand& dy, const Operand& x) {
+void TrainedLinear::write_input_gradient(const Operand& dy, const Tensor& dx) {
+  multiply(Gemm::kInputGradient, dy.rowwise, weight_columnwise_.take().columnwise, /*addend=*/{},
+           dx);
+}
+
+void TrainedLinear::weight_gradient(const Operand& dy, const Operand& x) {
   const auto [dweight, accumulate] = weight_.gradient();
   multiply(Gemm::kWeightGradient, dy.columnwise, x.columnwise, accumulate ? dweight : Tensor(),
            dweight);
 }
 
-void Linear::bias_gradient(const Tensor& dy) {
+void TrainedLinear::bias_gradient(const Tensor& dy) {
   const auto [dbias, accumulate] = bias_.gradient();
   if (!dbias.given()) return;
-  const Buffer sums = context_.arena().allocate(kF32, dbias.sizes());
+  const Buffer sums = context().arena().allocate(kF32, dbias.sizes());
   auto summing = default_args<stepfuse_modulate_backward_args>();
   summing.dy = dy;
   summing.dshift = sums;
@@ -112,8 +95,9 @@ void Linear::bias_gradient(const Tensor& dy) {
   executor().run(adding);
 }
 
-void Linear::write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
-                          const Tensor& residual, const Tensor& y) const {
+void TrainedLinear::write_output(const OperandLayout& x, const OperandLayout& weight,
+                                 const Tensor& bias, const Tensor& residual,
+                                 const Tensor& y) const {
   multiply(Gemm::kForward, x, weight, residual, y);
   if (!bias.given()) return;
   auto args = default_args<stepfuse_modulate_forward_args>();
@@ -122,17 +106,9 @@ void Linear::write_output(const OperandLayout& x, const OperandLayout& weight, c
   executor().run(args);
 }
 
-Operand Linear::norm_operand(RmsNorm& norm, Layouts layouts) const {
-  return operand(Role::kInput, norm.forward(), layouts);
-}
-
-Operand Linear::swiglu_operand(const Tensor& gate_up) const {
-  return operand(Role::kInput, swiglu_forward(executor(), gate_up), Layouts::kRowwise);
-}
-
-Linear::SwiGluGradients Linear::swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                 const Linear& source) const {
-  swiglu_backward(executor(), gate_up, dy);
+TrainedLinear::SwiGluGradients TrainedLinear::swiglu_gradients(Buffer gate_up, Buffer dy,
+                                                               const Linear& source) const {
+  swiglu_backward(executor(), gate_up, dy, /*y=*/dy);
   return {source.operand(Role::kGradient, std::move(gate_up), Layouts::kBoth),
           operand(Role::kInput, std::move(dy), Layouts::kColumnwise)};
 }
