@@ -1493,6 +1493,7 @@ def int8_linear_forward(
     bias: Array | None = None,
     addend: Array | None = None,
     *,
+    unbalanced: bool = False,
     dtype: DType | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -1524,10 +1525,11 @@ def int8_linear_forward(
     Args:
         q: [rows, padded inputs] I8
         scale: [rows] F32
-        balance: optional [inputs] F32: needed if q was made with it
+        balance: optional [inputs] F32: given exactly if unbalanced is not set
         weight: [outputs, inputs] float
         bias: optional [outputs] float
         addend: optional, like y
+        unbalanced: q was made with no balance, which is faster and less accurate
         dtype: of a new result; default weight's
         out: out [rows, outputs] float; may be addend
     """
@@ -1541,7 +1543,7 @@ def int8_linear_forward(
         addend=addend,
     )
     y = call.output("y", out, weight, (*shape_of(q)[:1], *shape_of(weight)[:1]), dtype=dtype)
-    call.run()
+    call.run(unbalanced=unbalanced)
     return y
 
 
@@ -1556,6 +1558,7 @@ def int8_linear_backward(
     weight: Array,
     *,
     dsum: Array | None = None,
+    unbalanced: bool = False,
     dtype: DType | None = None,
     dx: Output = True,
     dweight: Output = True,
@@ -1574,13 +1577,14 @@ def int8_linear_backward(
     Args:
         q: [rows, padded outputs] I8
         scale: [rows] F32
-        balance: optional [outputs] F32: needed if q was made with it
+        balance: optional [outputs] F32: given exactly if unbalanced is not set
         q_transposed: [outputs, padded rows] I8; needed only for dweight
         scale_transposed: [outputs] F32; needed only for dweight
         x_transposed: [inputs, padded rows] I8; needed only for dweight
         x_scale: [inputs] F32; needed only for dweight
         weight: [outputs, inputs] float
         dsum: optional, like dx: the gradient that reaches x by other paths
+        unbalanced: q was made with no balance, which is faster and less accurate
         dtype: of a new result; default weight's
         dx: optional out [rows, inputs] float; may be dsum
         dweight: optional out [outputs, inputs] float
@@ -1603,8 +1607,268 @@ def int8_linear_backward(
     dx = call.optional("dx", dx, weight, (*shape_of(q)[:1], *shape_of(weight)[-1:]), dtype=dtype)
     dweight = call.optional("dweight", dweight, weight)
     call.accumulate(accumulate, "dweight")
-    call.run()
+    call.run(unbalanced=unbalanced)
     return dx, dweight
+
+
+def lora_linear_forward(
+    x: Array,
+    weight: Array,
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    addend: Array | None = None,
+    *,
+    scaling: float = 1.0,
+    second_start: int | None = None,
+    third_start: int | None = None,
+    unadapted: int = 0,
+    out: Array | None = None,
+    projected: Array | None = None,
+) -> tuple[Array, Array]:
+    """Runs `stepfuse_lora_linear_forward`, and returns `y, projected`.
+
+    On Hopper, a BF16 layer's update is part of the weight's product, if y is large enough to fill
+    the GPU, outputs is a multiple of 32, and every row starts on 16 bytes. Otherwise it is a product
+    of its own, which is rounded to T together with the bias and the addend.
+
+    Linear layers with a frozen weight and LoRA adapters. core.h has the rules that all operators
+    share.
+
+      projected = x a^T      y = x weight^T + scaling * projected b^T + bias + addend
+
+    a and scaling * b are rounded to the dtype of projected before they are used.
+
+    The weight may be up to three layers that share x, stacked, such as q, k and v. second_start and
+    third_start are then the outputs at which the later ones begin. Each layer has an adapter of its
+    own, all of one rank, unless its bit is set in `unadapted`. a and b stack those that exist, so
+    `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
+    rank is at most 4,096.
+
+    Args:
+        x: [rows, inputs] float
+        weight: [outputs, inputs] T
+        a: [ranks, inputs] float
+        b: [adapted, rank] float
+        bias: optional [outputs] T
+        addend: optional, like y
+        scaling: default 1; PEFT's is alpha / rank
+        second_start: default 0, which means that there is one layer
+        third_start: default 0, which means that there are fewer than three
+        unadapted: 1, 2 and 4 stand for the three layers
+        out: out [rows, outputs] T; may be addend
+        projected: out [rows, ranks] T
+    """
+    call = Call("lora_linear_forward", x=x, weight=weight, a=a, b=b, bias=bias, addend=addend)
+    y = call.output("y", out, x, (*shape_of(x)[:1], *shape_of(weight)[:1]))
+    projected = call.output("projected", projected, x, (*shape_of(x)[:1], *shape_of(a)[:1]))
+    call.run(
+        scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
+    )
+    return y, projected
+
+
+def lora_linear_backward(
+    dy: Array,
+    x: Array | None,
+    weight: Array,
+    a: Array,
+    b: Array,
+    projected: Array | None,
+    *,
+    dsum: Array | None = None,
+    scaling: float = 1.0,
+    second_start: int | None = None,
+    third_start: int | None = None,
+    unadapted: int = 0,
+    dx: Output = True,
+    da: Output = True,
+    db: Output = True,
+    accumulate: bool = False,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_lora_linear_backward`, and returns `dx, da, db`.
+
+      dprojected = scaling * dy b, rounded as projected is      dx = dy weight + dprojected a + dsum
+      da = dprojected^T x      db = scaling * dy^T projected
+
+    The update is part of the weight's product as in the forward pass, with dx for y.
+
+    Args:
+        dy: [rows, outputs] float
+        x: [rows, inputs] T; needed only for da
+        weight: [outputs, inputs] T
+        a: [ranks, inputs] float
+        b: [adapted, rank] float
+        projected: [rows, ranks] T; needed only for db
+        dsum: optional, like dx: the gradient that reaches x by other paths
+        scaling: default 1; PEFT's is alpha / rank
+        second_start: default 0, which means that there is one layer
+        third_start: default 0, which means that there are fewer than three
+        unadapted: 1, 2 and 4 stand for the three layers
+        dx: optional out [rows, inputs] T; may be dsum
+        da: optional out, like a
+        db: optional out, like b
+        accumulate: add to da and db
+    """
+    call = Call(
+        "lora_linear_backward", dy=dy, x=x, weight=weight, a=a, b=b, projected=projected, dsum=dsum
+    )
+    dx = call.optional("dx", dx, x)
+    da = call.optional("da", da, a)
+    db = call.optional("db", db, b)
+    call.accumulate(accumulate, "da", "db")
+    call.run(
+        scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
+    )
+    return dx, da, db
+
+
+def int8_lora_linear_forward(
+    q: Array,
+    scale: Array,
+    weight_q: Array,
+    weight_scale: Array,
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    addend: Array | None = None,
+    *,
+    scaling: float = 1.0,
+    second_start: int | None = None,
+    third_start: int | None = None,
+    unadapted: int = 0,
+    dtype: DType | None = None,
+    out: Array | None = None,
+    projected: Array | None = None,
+) -> tuple[Array, Array]:
+    """Runs `stepfuse_int8_lora_linear_forward`, and returns `y, projected`.
+
+    The same layer on a weight that is kept in INT8. x and the weight are given as int8.h's operators
+    quantise them, with no balance. The adapters read x from q too, and are rounded after they have
+    been rotated to match. The update is always part of the weight's product.
+
+    Linear layers with a frozen weight and LoRA adapters. core.h has the rules that all operators
+    share.
+
+      projected = x a^T      y = x weight^T + scaling * projected b^T + bias + addend
+
+    a and scaling * b are rounded to the dtype of projected before they are used.
+
+    The weight may be up to three layers that share x, stacked, such as q, k and v. second_start and
+    third_start are then the outputs at which the later ones begin. Each layer has an adapter of its
+    own, all of one rank, unless its bit is set in `unadapted`. a and b stack those that exist, so
+    `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
+    rank is at most 4,096.
+
+    Args:
+        q: [rows, padded inputs] I8
+        scale: [rows] F32
+        weight_q: [outputs, padded inputs] I8
+        weight_scale: [outputs] F32
+        a: [ranks, inputs] float
+        b: [adapted, rank] float
+        bias: optional [outputs] float
+        addend: optional, like y
+        scaling: default 1; PEFT's is alpha / rank
+        second_start: default 0, which means that there is one layer
+        third_start: default 0, which means that there are fewer than three
+        unadapted: 1, 2 and 4 stand for the three layers
+        dtype: of a new result; default a's
+        out: out [rows, outputs] float; may be addend
+        projected: out [rows, ranks] BF16
+    """
+    call = Call(
+        "int8_lora_linear_forward",
+        q=q,
+        scale=scale,
+        weight_q=weight_q,
+        weight_scale=weight_scale,
+        a=a,
+        b=b,
+        bias=bias,
+        addend=addend,
+    )
+    y = call.output("y", out, a, (*shape_of(q)[:1], *shape_of(weight_q)[:1]), dtype=dtype)
+    projected = call.output(
+        "projected", projected, a, (*shape_of(q)[:1], *shape_of(a)[:1]), dtype=dtype
+    )
+    call.run(
+        scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
+    )
+    return y, projected
+
+
+def int8_lora_linear_backward(
+    q: Array,
+    scale: Array,
+    x_q: Array | None,
+    x_scale: Array | None,
+    weight_transposed: Array | None,
+    weight_scale: Array | None,
+    a: Array,
+    b: Array,
+    projected: Array | None,
+    *,
+    dsum: Array | None = None,
+    scaling: float = 1.0,
+    second_start: int | None = None,
+    third_start: int | None = None,
+    unadapted: int = 0,
+    dtype: DType | None = None,
+    dx: Output = True,
+    da: Output = True,
+    db: Output = True,
+    accumulate: bool = False,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_lora_linear_backward`, and returns `dx, da, db`.
+
+    q and scale are dy, and x_q and x_scale the forward pass's q and scale. weight_transposed and
+    weight_scale are the weight's q_transposed and scale_transposed. To make those from weight_q
+    alone, give stepfuse_int8_quantize the first `inputs` columns of stepfuse_conv_rot_dequantize's
+    result.
+
+    Args:
+        q: [rows, padded outputs] I8
+        scale: [rows] F32
+        x_q: [rows, padded inputs] I8; needed only for da
+        x_scale: [rows] F32; needed only for da
+        weight_transposed: [inputs, padded outputs] I8; needed only for dx
+        weight_scale: [inputs] F32; needed only for dx
+        a: [ranks, inputs] float
+        b: [adapted, rank] float
+        projected: [rows, ranks] BF16; needed only for db
+        dsum: optional, like dx: the gradient that reaches x by other paths
+        scaling: default 1; PEFT's is alpha / rank
+        second_start: default 0, which means that there is one layer
+        third_start: default 0, which means that there are fewer than three
+        unadapted: 1, 2 and 4 stand for the three layers
+        dtype: of a new result; default a's
+        dx: optional out [rows, inputs] float; may be dsum
+        da: optional out, like a
+        db: optional out, like b
+        accumulate: add to da and db
+    """
+    call = Call(
+        "int8_lora_linear_backward",
+        q=q,
+        scale=scale,
+        x_q=x_q,
+        x_scale=x_scale,
+        weight_transposed=weight_transposed,
+        weight_scale=weight_scale,
+        a=a,
+        b=b,
+        projected=projected,
+        dsum=dsum,
+    )
+    dx = call.optional("dx", dx, a, (*shape_of(q)[:1], *shape_of(a)[-1:]), dtype=dtype)
+    da = call.optional("da", da, a)
+    db = call.optional("db", db, b)
+    call.accumulate(accumulate, "da", "db")
+    call.run(
+        scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
+    )
+    return dx, da, db
 
 
 def cross_entropy_forward(

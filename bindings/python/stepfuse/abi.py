@@ -789,6 +789,7 @@ class stepfuse_int8_linear_forward_args(ctypes.Structure):
         ("bias", stepfuse_tensor),
         ("addend", stepfuse_tensor),
         ("y", stepfuse_tensor),
+        ("unbalanced", stepfuse_flag),
     )
 
 
@@ -808,6 +809,90 @@ class stepfuse_int8_linear_backward_args(ctypes.Structure):
         ("dweight", stepfuse_tensor),
         ("accumulate", stepfuse_flag),
         ("dweight_norm", stepfuse_tensor),
+        ("unbalanced", stepfuse_flag),
+    )
+
+
+class stepfuse_lora_linear_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("addend", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("projected", stepfuse_tensor),
+        ("scaling", ctypes.c_double),
+        ("second_start", ctypes.c_int64),
+        ("third_start", ctypes.c_int64),
+        ("unadapted", ctypes.c_int64),
+    )
+
+
+class stepfuse_lora_linear_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("x", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("projected", stepfuse_tensor),
+        ("dsum", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("da", stepfuse_tensor),
+        ("db", stepfuse_tensor),
+        ("accumulate", stepfuse_flag),
+        ("scaling", ctypes.c_double),
+        ("second_start", ctypes.c_int64),
+        ("third_start", ctypes.c_int64),
+        ("unadapted", ctypes.c_int64),
+    )
+
+
+class stepfuse_int8_lora_linear_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("weight_q", stepfuse_tensor),
+        ("weight_scale", stepfuse_tensor),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("addend", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("projected", stepfuse_tensor),
+        ("scaling", ctypes.c_double),
+        ("second_start", ctypes.c_int64),
+        ("third_start", ctypes.c_int64),
+        ("unadapted", ctypes.c_int64),
+    )
+
+
+class stepfuse_int8_lora_linear_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("q", stepfuse_tensor),
+        ("scale", stepfuse_tensor),
+        ("x_q", stepfuse_tensor),
+        ("x_scale", stepfuse_tensor),
+        ("weight_transposed", stepfuse_tensor),
+        ("weight_scale", stepfuse_tensor),
+        ("a", stepfuse_tensor),
+        ("b", stepfuse_tensor),
+        ("projected", stepfuse_tensor),
+        ("dsum", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("da", stepfuse_tensor),
+        ("db", stepfuse_tensor),
+        ("accumulate", stepfuse_flag),
+        ("scaling", ctypes.c_double),
+        ("second_start", ctypes.c_int64),
+        ("third_start", ctypes.c_int64),
+        ("unadapted", ctypes.c_int64),
     )
 
 
@@ -1291,6 +1376,18 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_int8_linear_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.c_size_t,),
     "stepfuse_int8_linear_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_int8_linear_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_linear_backward_args),),
+    "stepfuse_lora_linear_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_lora_linear_forward_args), ctypes.c_size_t,),
+    "stepfuse_lora_linear_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_lora_linear_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_lora_linear_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_lora_linear_forward_args),),
+    "stepfuse_lora_linear_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_lora_linear_backward_args), ctypes.c_size_t,),
+    "stepfuse_lora_linear_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_lora_linear_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_lora_linear_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_lora_linear_backward_args),),
+    "stepfuse_int8_lora_linear_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_lora_linear_forward_args), ctypes.c_size_t,),
+    "stepfuse_int8_lora_linear_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_lora_linear_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_lora_linear_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_lora_linear_forward_args),),
+    "stepfuse_int8_lora_linear_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_lora_linear_backward_args), ctypes.c_size_t,),
+    "stepfuse_int8_lora_linear_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_lora_linear_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_int8_lora_linear_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_lora_linear_backward_args),),
     "stepfuse_matmul_init": (stepfuse_status, ctypes.POINTER(stepfuse_matmul_args), ctypes.c_size_t,),
     "stepfuse_matmul_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_matmul_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_matmul": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_matmul_args),),

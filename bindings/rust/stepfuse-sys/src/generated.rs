@@ -833,8 +833,9 @@ pub struct stepfuse_int8_linear_forward_args {
     pub bias: stepfuse_tensor,
     pub addend: stepfuse_tensor,
     pub y: stepfuse_tensor,
+    pub unbalanced: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_forward_args>() == 1240);
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_forward_args>() == 1248);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -853,8 +854,96 @@ pub struct stepfuse_int8_linear_backward_args {
     pub dweight: stepfuse_tensor,
     pub accumulate: stepfuse_flag,
     pub dweight_norm: stepfuse_tensor,
+    pub unbalanced: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() == 2128);
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() == 2136);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_lora_linear_forward_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub addend: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub projected: stepfuse_tensor,
+    pub scaling: f64,
+    pub second_start: i64,
+    pub third_start: i64,
+    pub unadapted: i64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_forward_args>() == 1448);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_lora_linear_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub x: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub projected: stepfuse_tensor,
+    pub dsum: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub da: stepfuse_tensor,
+    pub db: stepfuse_tensor,
+    pub accumulate: stepfuse_flag,
+    pub scaling: f64,
+    pub second_start: i64,
+    pub third_start: i64,
+    pub unadapted: i64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_backward_args>() == 1808);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_lora_linear_forward_args {
+    pub struct_size: u64,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub weight_q: stepfuse_tensor,
+    pub weight_scale: stepfuse_tensor,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub addend: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub projected: stepfuse_tensor,
+    pub scaling: f64,
+    pub second_start: i64,
+    pub third_start: i64,
+    pub unadapted: i64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_forward_args>() == 1800);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_int8_lora_linear_backward_args {
+    pub struct_size: u64,
+    pub q: stepfuse_tensor,
+    pub scale: stepfuse_tensor,
+    pub x_q: stepfuse_tensor,
+    pub x_scale: stepfuse_tensor,
+    pub weight_transposed: stepfuse_tensor,
+    pub weight_scale: stepfuse_tensor,
+    pub a: stepfuse_tensor,
+    pub b: stepfuse_tensor,
+    pub projected: stepfuse_tensor,
+    pub dsum: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub da: stepfuse_tensor,
+    pub db: stepfuse_tensor,
+    pub accumulate: stepfuse_flag,
+    pub scaling: f64,
+    pub second_start: i64,
+    pub third_start: i64,
+    pub unadapted: i64,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_backward_args>() == 2336);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -1325,6 +1414,18 @@ extern "C" {
     pub fn stepfuse_int8_linear_backward_init(args: *mut stepfuse_int8_linear_backward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_int8_linear_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_linear_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_int8_linear_backward(launch: *const stepfuse_launch, args: *const stepfuse_int8_linear_backward_args) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_forward_init(args: *mut stepfuse_lora_linear_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_lora_linear_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_forward(launch: *const stepfuse_launch, args: *const stepfuse_lora_linear_forward_args) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_backward_init(args: *mut stepfuse_lora_linear_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_lora_linear_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_lora_linear_backward(launch: *const stepfuse_launch, args: *const stepfuse_lora_linear_backward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_forward_init(args: *mut stepfuse_int8_lora_linear_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_lora_linear_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_forward(launch: *const stepfuse_launch, args: *const stepfuse_int8_lora_linear_forward_args) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_backward_init(args: *mut stepfuse_int8_lora_linear_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_lora_linear_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_int8_lora_linear_backward(launch: *const stepfuse_launch, args: *const stepfuse_int8_lora_linear_backward_args) -> stepfuse_status;
     pub fn stepfuse_matmul_init(args: *mut stepfuse_matmul_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_matmul(launch: *const stepfuse_launch, args: *const stepfuse_matmul_args) -> stepfuse_status;

@@ -181,7 +181,7 @@ operator! {
     input q();
     /// `scale`: \[rows\] F32.
     input scale();
-    /// `balance`: optional \[inputs\] F32: needed if q was made with it.
+    /// `balance`: optional \[inputs\] F32: given exactly if unbalanced is not set.
     input balance();
     /// `weight`: \[outputs, inputs\] float.
     input weight();
@@ -193,6 +193,8 @@ operator! {
     output y();
     /// Gives one view as both `addend` and `y`, which replaces it.
     in_place y_overwriting_addend(y, addend);
+    /// `unbalanced`: q was made with no balance, which is faster and less accurate.
+    flag unbalanced();
 }
 
 operator! {
@@ -213,7 +215,7 @@ operator! {
     input q();
     /// `scale`: \[rows\] F32.
     input scale();
-    /// `balance`: optional \[outputs\] F32: needed if q was made with it.
+    /// `balance`: optional \[outputs\] F32: given exactly if unbalanced is not set.
     input balance();
     /// `q_transposed`: \[outputs, padded rows\] I8; needed only for dweight.
     input q_transposed();
@@ -237,4 +239,6 @@ operator! {
     flag accumulate();
     /// `dweight_norm`: optional out, one F32; needs dweight.
     output dweight_norm();
+    /// `unbalanced`: q was made with no balance, which is faster and less accurate.
+    flag unbalanced();
 }
