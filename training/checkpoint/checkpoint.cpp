@@ -128,8 +128,9 @@ Checkpoint CheckpointFolder::open(int64_t step) const {
   const Placement& place = team_.placement();
   Checkpoint checkpoint;
   const auto map_files = [&] {
-    checkpoint.files = std::make_unique<ShardFiles>(checkpoint.folder, checkpoint.manifest,
-                                                    ModelSpec(checkpoint.config).layout());
+    checkpoint.files = std::make_unique<ShardFiles>(
+        checkpoint.folder, checkpoint.manifest,
+        ModelSpec(checkpoint.config, checkpoint.manifest.lora).layout());
   };
   const auto open_together = [&] {
     // Each file is read through by one rank.

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/manifest.h"
 #include "checkpoint/shard_files.h"
 #include "distributed/team.h"
 #include "distributed/watchdog.h"
-#include "formats/manifest.h"
 #include "model/config.h"
 
 namespace trainer {

@@ -57,7 +57,7 @@ void for_each_entry(const ModelLayout& layout, DType weights, DType state,
                     const std::function<void(const Entry&, DType)>& visit) {
   for (const StateKind& kind : kStateKinds) {
     for (const Unit& unit : layout.units()) {
-      const std::optional<DType> dtype = dtype_of(kind, weights, state);
+      const std::optional<DType> dtype = dtype_of(kind, unit.dtype.value_or(weights), state);
       if (!dtype) continue;
       for (const Entry& entry : entries_of(kind, unit)) visit(entry, *dtype);
     }

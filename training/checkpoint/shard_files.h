@@ -7,15 +7,15 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/manifest.h"
 #include "checkpoint/transfer.h"
-#include "formats/manifest.h"
 #include "formats/safetensors.h"
 #include "parameters/layout.h"
 #include "parameters/state_shard.h"
 
 namespace trainer {
 
-// Of all ranks' tensors, with weights and optimizer state of these dtypes.
+// Of all ranks' tensors, in a model and with optimizer state of these dtypes.
 size_t checkpoint_bytes(const ModelLayout& layout, DType weights, DType state);
 
 // Writes this rank's state to one file, and returns once that is on the disk.

@@ -1,4 +1,4 @@
-#include "formats/manifest.h"
+#include "checkpoint/manifest.h"
 
 #include <algorithm>
 
@@ -14,7 +14,9 @@ constexpr int64_t kLatestVersion = 2;
 constexpr int64_t kMaxCount = int64_t{1} << 60;
 
 // The earliest that can hold the checkpoint, so that as many releases as possible read it.
-int64_t version_of(const Manifest& manifest) { return manifest.state_dtype == kI8 ? 2 : 1; }
+int64_t version_of(const Manifest& manifest) {
+  return manifest.state_dtype == kI8 || manifest.lora ? 2 : 1;
+}
 
 DType read_dtype(const Section& file, const char* key, const std::vector<DType>& dtypes) {
   std::vector<std::string> names(dtypes.size());
@@ -29,6 +31,21 @@ Settings read_settings(const Json& json, const Section& file, const char* key) {
     settings[item.key()] = section.text(item.key().c_str());
   }
   return settings;
+}
+
+LoraSpec read_lora(const Json& json, const Section& lora) {
+  constexpr int64_t kMaxRank = 1 << 24;
+  if (!lora.has("alpha")) lora.reject("alpha", "a positive number");
+  const Json& targets = member(json, "targets");
+  const auto is_target = [](const Json& name) {
+    return std::find(kLoraTargets.begin(), kLoraTargets.end(), name) != kLoraTargets.end();
+  };
+  if (!targets.is_array() || targets.empty() ||
+      !std::all_of(targets.begin(), targets.end(), is_target))
+    lora.reject("targets", "a list of linear layers");
+  return {.rank = lora.integer("rank", 1, kMaxRank),
+          .alpha = lora.positive_number("alpha", 0),
+          .targets = targets.get<std::set<std::string>>()};
 }
 
 ShardRecord read_shard(const Section& shard) {
@@ -56,6 +73,8 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
             {"dtype", dtype_name(manifest.dtype)},
             {"optimizer_state", dtype_name(manifest.state_dtype)},
             {"flags", manifest.flags}};
+  if (const auto& lora = manifest.lora)
+    json["lora"] = {{"rank", lora->rank}, {"alpha", lora->alpha}, {"targets", lora->targets}};
   for (const ShardRecord& shard : manifest.shards) {
     json["shards"].push_back(
         {{"file", shard.file}, {"bytes", shard.bytes}, {"crc32", shard.crc32}});
@@ -91,6 +110,7 @@ Manifest read_manifest(const Path& folder) {
   manifest.state_dtype = read_dtype(file, "optimizer_state", {kF32, kBF16, kI8});
   manifest.identities = read_settings(json, file, "identities");
   manifest.flags = read_settings(json, file, "flags");
+  if (file.has("lora")) manifest.lora = read_lora(member(json, "lora"), file.section("lora"));
   for (const Json& shard : member(json, "shards")) {
     manifest.shards.push_back(read_shard(Section(shard, origin + ": a shard's ")));
   }

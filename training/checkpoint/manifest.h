@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/error.h"
 #include "common/files.h"
 #include "common/tensor.h"
+#include "model/lora_spec.h"
 
 namespace trainer {
 
@@ -35,6 +37,7 @@ struct Manifest {
   DType state_dtype = kF32;
   Settings flags;  // the recorded flags, by name without the dashes
   std::vector<ShardRecord> shards;
+  std::optional<LoraSpec> lora{};  // with it, the shards hold only the adapters and their state
 };
 
 // A checkpoint that is not damaged, but that a later release wrote.
