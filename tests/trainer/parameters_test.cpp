@@ -17,6 +17,7 @@ StepSettings small_model(const Precision& precision, std::optional<LoraSpec> lor
   return {.model = {&kQwen3, /*vocab=*/4 * kSide, /*hidden=*/kSide, /*intermediate=*/kSide,
                     /*layers=*/3, /*heads=*/2, /*kv_heads=*/1, /*head_dim=*/kSide},
           .batch = {.seq_len = kSide, .batch_size = 1, .micro_batches = 2},
+          .adamw = {},
           .precision = &precision,
           .lora = std::move(lora)};
 }
