@@ -219,15 +219,6 @@ Results ExactResults(const OpTester& test, const Layer& layer) {
           product(Transposed(layer.dy), Transposed(layer.x))};
 }
 
-double RelativeError(const Values& got, const Values& want) {
-  double error = 0, norm = 0;
-  for (size_t i = 0; i < want.size(); ++i) {
-    error += (got[i] - want[i]) * (got[i] - want[i]);
-    norm += want[i] * want[i];
-  }
-  return std::sqrt(error / norm);
-}
-
 // A rotated row is close to normal, and its largest value is within about 3.5 deviations. Rounding
 // to steps of 1/127 of that is an error of 0.8% for each operand. With a few roundings to BF16, of
 // 0.17% each, the squares add up to this.

@@ -15,18 +15,6 @@ Ref Between(double least, double most) {
   return {middle, std::abs(middle) + (most - least) / 2 / kRelativeError};
 }
 
-void RotationStage(Refs& v, size_t s) {
-  for (size_t first = 0; first < v.size(); first += 4 * s) {
-    for (size_t i = first; i < first + s; ++i) {
-      const Ref a = v[i], b = v[i + s], c = v[i + 2 * s], d = v[i + 3 * s];
-      v[i] = (a + b + c - d) / 2;
-      v[i + s] = (a + b - c + d) / 2;
-      v[i + 2 * s] = (a - b + c + d) / 2;
-      v[i + 3 * s] = (b - a + c + d) / 2;
-    }
-  }
-}
-
 // Zeros, of which padding makes many, are left alone.
 void RoundToBf16(Refs& v) {
   for (Ref& ref : v) {
@@ -107,6 +95,27 @@ int32_t SumOfProducts(const int16_t* a, const int16_t* b, int64_t count) {
 
 Ref RoundBothEnds(Dtype dtype, Ref value) {
   return Between(Round(dtype, Least(value)), Round(dtype, Most(value)));
+}
+
+void RotationStage(Refs& v, size_t s) {
+  for (size_t first = 0; first < v.size(); first += 4 * s) {
+    for (size_t i = first; i < first + s; ++i) {
+      const Ref a = v[i], b = v[i + s], c = v[i + 2 * s], d = v[i + 3 * s];
+      v[i] = (a + b + c - d) / 2;
+      v[i + s] = (a + b - c + d) / 2;
+      v[i + 2 * s] = (a - b + c + d) / 2;
+      v[i + 3 * s] = (b - a + c + d) / 2;
+    }
+  }
+}
+
+double RelativeError(const Values& got, const Values& want) {
+  double error = 0, norm = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    error += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  return std::sqrt(error / norm);
 }
 
 Refs RefMatrix::Row(int64_t row) const {

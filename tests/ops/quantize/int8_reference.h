@@ -16,6 +16,12 @@ constexpr int64_t Padded(int64_t size) { return (size + kRun - 1) / kRun * kRun;
 
 Ref RoundBothEnds(Dtype dtype, Ref value);
 
+// One stage of quantize.h's rotation, over whole runs.
+void RotationStage(Refs& v, size_t s);
+
+// In the L2 norm.
+double RelativeError(const Values& got, const Values& want);
+
 struct RefMatrix {
   int64_t rows = 0;
   int64_t width = 0;
