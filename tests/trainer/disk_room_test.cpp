@@ -26,11 +26,13 @@ TEST(WritePlan, CountsOnTheRoomOfCheckpointsOnlyOnceTheyAreReplaced) {
   EXPECT_EQ(growth(99, 2, 5, /*replaces_all=*/true), 3 * kCheckpoint - 5);
 }
 
-TEST(WritePlan, IsRefusedIfTheModelAloneHasNoRoom) {
+TEST(WritePlan, IsRefusedIfAnExportAloneHasNoRoom) {
   const Path folder = Path(testing::TempDir()) / "not/yet/there";
-  const auto check = [&](size_t bytes) { check_disk_room({.model_bytes = bytes}, folder, folder); };
-  check(1);
-  EXPECT_THAT([&] { check(size_t{1} << 62U); }, fails_with("no room on the disk for"));
+  const auto check = [&](const WritePlan& plan) { check_disk_room(plan, folder, folder, folder); };
+  constexpr size_t kHuge = size_t{1} << 62U;
+  check({.model_bytes = 1, .adapter_bytes = 1});
+  EXPECT_THAT([&] { check({.model_bytes = kHuge}); }, fails_with("no room on the disk for"));
+  EXPECT_THAT([&] { check({.adapter_bytes = kHuge}); }, fails_with("The adapter takes"));
 }
 
 }  // namespace

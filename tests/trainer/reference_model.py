@@ -61,8 +61,12 @@ def random_model(tied: bool, model_type: str = "qwen3", **changes: object) -> Pr
     return model
 
 
+def trained_parameters(model: torch.nn.Module) -> Tensors:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
 def weights_of(model: torch.nn.Module) -> Tensors:
-    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return {name: parameter.detach() for name, parameter in trained_parameters(model).items()}
 
 
 @dataclass
@@ -121,19 +125,20 @@ class Problem:
         working = copy.deepcopy(self.model)
         for parameter in working.parameters():
             parameter.data = parameter.data.to(dtype)
-        groups = decay_groups(list(master.parameters()), WEIGHT_DECAY)
+        trained = list(trained_parameters(master).values())
+        groups = decay_groups(trained, WEIGHT_DECAY)
         optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=1e-8)
 
         result = Reference([], [], weights_of(master), {})
         for step, learning_rate in enumerate(LEARNING_RATES[:steps]):
             working.load_state_dict(master.state_dict())
             loss = self.loss(working, step)
-            gradients = torch.autograd.grad(loss, list(working.parameters()))
+            gradients = torch.autograd.grad(loss, list(trained_parameters(working).values()))
             if step == 0:
                 result.first_gradients = dict(zip(result.weights, gradients, strict=True))
-            for parameter, gradient in zip(master.parameters(), gradients, strict=True):
+            for parameter, gradient in zip(trained, gradients, strict=True):
                 parameter.grad = gradient.to(torch.float32, copy=True)
-            norm = torch.nn.utils.clip_grad_norm_(master.parameters(), MAX_GRAD_NORM)
+            norm = torch.nn.utils.clip_grad_norm_(trained, MAX_GRAD_NORM)
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
             optimizer.step()

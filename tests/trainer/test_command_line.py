@@ -8,6 +8,8 @@ import pytest
 
 from trainer_cli import (
     REPOSITORY,
+    command_line,
+    execute,
     invoke,
     planned_bytes,
     read_metrics,
@@ -82,17 +84,39 @@ def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss():
     assert run.losses == pytest.approx(train(**flags).losses, rel=1e-5)
 
 
-@pytest.mark.parametrize("budget", ["40MiB", "12MiB", "8MiB"])
-def test_the_advice_of_a_run_that_does_not_fit_works(budget):
+@pytest.mark.parametrize(
+    ("budget", "words", "expected"),
+    [
+        ("40MiB", "--optimizer-state fp32", "--recompute auto"),
+        ("12MiB", "--optimizer-state fp32", "--lora-rank"),
+        ("8MiB", "--optimizer-state fp32", "--lora-rank"),
+        ("8MiB", "--fp8 --optimizer-state bf16", "--fp8=false"),
+        ("8MiB", "--int8-backward --dtype bf16 --reduce-dtype bf16", "--int8-backward=false"),
+        ("8MiB", "--dtype bf16 --grad-accum 2 --grad-accum-dtype bf16", "--lora-rank"),
+        ("3MiB", "--lora-rank 4", "--seq-len"),
+    ],
+)
+def test_all_the_advice_of_a_run_that_does_not_fit_works(budget, words, expected):
     flags = TINY | {"seq_len": 256, "batch_size": 16, "steps": 1, "memory_budget": budget}
-    flags |= {"recompute": "none", "optimizer_state": "fp32"}
-    advice = refusal(**flags).partition("It would fit with")[2]
-    changes = {
-        flag.replace("-", "_"): value
-        for flag, value in re.findall(r"--(\S+) (\S+)", advice.partition(" or with")[0])
-    }
-    assert changes
-    succeed(**flags | changes)
+    command = [*command_line(recompute="none", **flags), *words.split()]
+    advice = execute(command).stderr.partition("It would fit with")[2]
+    assert expected in advice
+    for way in advice.split(" or with "):
+        result = execute(command + way.split())
+        assert result.returncode == 0, f"{way}: {result.stderr}"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--int8=false --int8-backward",
+        "--fp8 --int8-backward --fp8=false",
+        "--int8-backward --int8=0",
+    ],
+)
+def test_a_switch_that_is_turned_off_excludes_nothing(words):
+    log = invoke(*words.split(), dry_run=True, **TINY).stdout
+    assert summary_row(log, "precision").endswith("INT8 in the backward pass")
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def test_bf16_takes_a_length_that_fills_no_tile(solve, untied, device):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "recompute"), [("fp32", "none"), ("fp32", "mlp"), ("fp32", "all"), ("bf16", "all")]
+    ("dtype", "recompute"),
+    [("fp32", level) for level in ("none", "mlp", "all", "attention")]
+    + [("bf16", level) for level in ("all", "attention")],
 )
 def test_recompute_and_poisoned_memory_change_no_bit(solve, tied, device, dtype, recompute):
     flags = {"device": device, "dtype": dtype, "deterministic": True}

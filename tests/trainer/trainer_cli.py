@@ -19,7 +19,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1 = FIXTURES / "checkpoint-v1"
 # With int8 optimizer state, on two ranks. Nor must this.
 VERSION_2 = FIXTURES / "checkpoint-v2"
+# With LoRA, on two ranks, from VERSION_2's model and text. Nor must this.
+VERSION_2_LORA = FIXTURES / "checkpoint-v2-lora"
 BINARY = Path(os.environ.get("STEPFUSE_TRAIN", REPOSITORY / "build/bin/stepfuse-train")).absolute()
+
+MODEL_FILE = "model/model.safetensors"
+ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 # The models are tiny, so more threads only spin, and starve tests that run side by side.
 THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
@@ -105,6 +110,10 @@ class Run(Trajectory):
     model_folder: Path
 
     @property
+    def adapter_folder(self) -> Path:
+        return self.model_folder.with_name("adapter")
+
+    @property
     def step_tokens(self) -> list[int]:
         """The tokens that each step's speed counts."""
         return [round(step["tokens_per_s"] * step["step_ms"] / 1000) for step in self.metrics]
@@ -119,15 +128,19 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def train(output: Path | None = None, **flags: object) -> Run:
-    """With no `output`, it saves to a new folder inside the working one."""
+    """With no `output`, it saves to a new folder inside the working one.
+
+    With LoRA, the run's weights are its adapters.
+    """
     output = output or Path(tempfile.mkdtemp(dir=Path.cwd()))
     metrics_path = output / "metrics.jsonl"
     log = succeed(output=output, metrics=metrics_path, **flags)
     metrics = read_metrics(metrics_path)
+    lora = "; LoRA: " in summary_row(log, "model")
     return Run(
         losses=[step["loss"] for step in metrics],
         grad_norms=[step["grad_norm"] for step in metrics],
-        weights=load_file(output / "model/model.safetensors"),
+        weights=load_file(output / (ADAPTER_FILE if lora else MODEL_FILE)),
         log=log,
         metrics=metrics,
         model_folder=output / "model",

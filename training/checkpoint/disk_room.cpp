@@ -32,14 +32,18 @@ Disk disk_of(const Path& folder) {
 
 void require_room(const WritePlan& plan, size_t needed, const Disk& disk, const Path& folder) {
   if (needed <= disk.free_bytes) return;
+  const size_t export_bytes = plan.model_bytes + plan.adapter_bytes;
+  const char* const exports = plan.adapter_bytes == 0 ? "The model takes"
+                              : plan.model_bytes == 0 ? "The adapter takes"
+                                                      : "The model and the adapter take";
   const std::string remedy =
-      needed == plan.model_bytes
+      needed <= export_bytes
           ? ""
           : formatted(" and each checkpoint {}. A lower --keep-checkpoints needs less",
                       byte_size_text(plan.checkpoint_bytes));
-  fail("no room on the disk for {}: the run needs {}, and {} is free. The model takes {}{}",
-       folder.string(), byte_size_text(needed), byte_size_text(disk.free_bytes),
-       byte_size_text(plan.model_bytes), remedy);
+  fail("no room on the disk for {}: the run needs {}, and {} is free. {} {}{}", folder.string(),
+       byte_size_text(needed), byte_size_text(disk.free_bytes), exports,
+       byte_size_text(export_bytes), remedy);
 }
 
 }  // namespace
@@ -56,18 +60,24 @@ size_t WritePlan::peak_growth(size_t later_bytes) const {
   return std::max(saving, held_after(saves) + later_bytes) - stored_bytes;
 }
 
-void check_disk_room(const WritePlan& plan, const Path& checkpoints, const Path& model) {
+void check_disk_room(const WritePlan& plan, const Path& checkpoints, const Path& model,
+                     const Path& adapter) {
   const size_t shard_bytes = plan.saves > 0 ? plan.checkpoint_bytes / plan.ranks : 0;
-  const size_t largest_file = std::max(plan.model_bytes, shard_bytes);
+  const size_t largest_file = std::max({plan.model_bytes, plan.adapter_bytes, shard_bytes});
   if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < largest_file) {
     fail("no room for the run's files: one takes {}, and `ulimit -f` allows {}",
          byte_size_text(largest_file), byte_size_text(limit.rlim_cur));
   }
-  const Disk first = disk_of(checkpoints);
-  const Disk second = disk_of(model);
-  require_room(plan, plan.model_bytes, second, model);
-  require_room(plan, plan.peak_growth(first.device == second.device ? plan.model_bytes : 0), first,
-               checkpoints.parent_path());
+  const auto exported_to = [&](const Disk& disk) {
+    return (disk_of(model).device == disk.device ? plan.model_bytes : 0) +
+           (disk_of(adapter).device == disk.device ? plan.adapter_bytes : 0);
+  };
+  for (const Path& folder : {model, adapter}) {
+    const Disk disk = disk_of(folder);
+    require_room(plan, exported_to(disk), disk, folder);
+  }
+  const Disk disk = disk_of(checkpoints);
+  require_room(plan, plan.peak_growth(exported_to(disk)), disk, checkpoints.parent_path());
 }
 
 }  // namespace trainer

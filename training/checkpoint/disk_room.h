@@ -17,12 +17,14 @@ struct WritePlan {
   // Of the existing checkpoints, which this run's will replace.
   size_t stored_bytes = 0;
   bool replaces_all = false;  // the first save deletes them all, as with --overwrite
+  size_t adapter_bytes = 0;   // 0 if none is exported
 
-  // The peak increase in disk use, if `later_bytes` of the model follow the last checkpoint.
+  // The peak increase in disk use, if `later_bytes` of exports follow the last checkpoint.
   [[nodiscard]] size_t peak_growth(size_t later_bytes) const;
 };
 
-// Throws an Error that says what is needed. Neither folder need exist yet.
-void check_disk_room(const WritePlan& plan, const Path& checkpoints, const Path& model);
+// Throws an Error that says what is needed. No folder need exist yet.
+void check_disk_room(const WritePlan& plan, const Path& checkpoints, const Path& model,
+                     const Path& adapter);
 
 }  // namespace trainer

@@ -1,5 +1,7 @@
 #include "checkpoint/export_folder.h"
 
+#include <unistd.h>
+
 #include <map>
 #include <optional>
 #include <set>
@@ -16,23 +18,17 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kPartialName = ".stepfuse-partial";
+constexpr const char* kOriginKey = "stepfuse-origin";
 
 std::string record_key(const Path& name) { return "stepfuse/" + name.string(); }
 
-// The file lists the parameters in the layout's order, so an element's index in the whole model is
-// its place in the data.
-std::string weights_header(const ModelLayout& layout, DType dtype, const ModelExtras& files) {
-  std::vector<TensorEntry> entries;
-  for (const Unit& unit : layout.units()) {
-    for (const Parameter& parameter : unit.parameters) {
-      entries.push_back({parameter.name, dtype, parameter.shape});
-    }
-  }
+std::string weights_header(const Export& contents) {
   Metadata record;
-  for (const auto& [name, contents] : files) {
-    record[record_key(name)] = Checksum().add(contents).text();
+  for (const auto& [name, bytes] : contents.files) {
+    record[record_key(name)] = Checksum().add(bytes).text();
   }
-  return safetensors_header(entries, record);
+  if (!contents.origin.empty()) record[kOriginKey] = contents.origin;
+  return safetensors_header(contents.weights, record);
 }
 
 std::string header_as_we_write_it(const SafetensorsFile& file) {
@@ -44,30 +40,6 @@ std::string header_as_we_write_it(const SafetensorsFile& file) {
   entries.reserve(by_place.size());
   for (const auto& entry : by_place) entries.push_back(entry.second);
   return safetensors_header(entries, file.metadata());
-}
-
-// The checksums of the files that were written with the folder's weights, if we wrote those.
-std::optional<Metadata> read_record(const Path& folder) {
-  try {
-    const SafetensorsFile weights(folder / kWeightsFileName);
-    const MappedFile stored(folder / kWeightsFileName);
-    if (weights.metadata().contains(record_key(kConfigFileName))) {
-      // A tool that saves the weights again may pass the record on, but not our header's layout.
-      if (stored.bytes().starts_with(header_as_we_write_it(weights))) return weights.metadata();
-      return std::nullopt;
-    }
-    // Release 0.1.0 kept no record, but no other writer gives its header byte for byte.
-    const ModelLayout layout =
-        ModelSpec(parse_config(MappedFile(folder / kConfigFileName).bytes(), "")).layout();
-    for (const DType dtype : {kF32, kBF16}) {
-      if (stored.bytes().starts_with(weights_header(layout, dtype, {}))) return Metadata();
-    }
-  } catch (const AccessError&) {
-    throw;
-  } catch (const Error&) {
-    // Missing or in another form, so not ours.
-  }
-  return std::nullopt;
 }
 
 // Whether removing the file loses nothing of the user's.
@@ -82,10 +54,59 @@ bool is_expendable(const Path& folder, const Path& name, const Metadata& record,
 
 }  // namespace
 
+std::vector<TensorEntry> trained_tensors(const ModelLayout& layout, DType dtype) {
+  std::vector<TensorEntry> entries;
+  for (const Unit& unit : layout.units()) {
+    for (const Parameter& parameter : unit.parameters) {
+      if (parameter.trained) entries.push_back({parameter.name, dtype, parameter.shape});
+    }
+  }
+  return entries;
+}
+
+Export trained_export(const ModelExtras& files, const ModelLayout& layout, DType dtype,
+                      const std::vector<StateShard>& state) {
+  const auto own_pieces = [&layout, state](const Export::Sink& sink) {
+    int64_t unit_start = 0;
+    for (const StateShard& shard : state) {
+      const Unit& unit = layout.units()[shard.unit];
+      if (!unit.trained) continue;
+      sink(unit_start + shard.first, shard.weights);
+      unit_start += unit.size;
+    }
+  };
+  return {files, trained_tensors(layout, dtype), own_pieces};
+}
+
+// The checksums of the files that were written with the folder's weights, if we wrote those.
+std::optional<Metadata> ExportFolder::read_record() const {
+  try {
+    const SafetensorsFile weights(folder_ / names_.weights);
+    const MappedFile stored(folder_ / names_.weights);
+    if (weights.metadata().contains(record_key(names_.config))) {
+      // A tool that saves the weights again may pass the record on, but not our header's layout.
+      if (stored.bytes().starts_with(header_as_we_write_it(weights))) return weights.metadata();
+      return std::nullopt;
+    }
+    // Release 0.1.0 kept no record, but no other writer gives its header byte for byte.
+    const ModelLayout layout =
+        ModelSpec(parse_config(MappedFile(folder_ / kConfigFileName).bytes(), "")).layout();
+    for (const DType dtype : {kF32, kBF16}) {
+      if (stored.bytes().starts_with(safetensors_header(trained_tensors(layout, dtype))))
+        return Metadata();
+    }
+  } catch (const AccessError&) {
+    throw;
+  } catch (const Error&) {
+    // Missing or in another form, so not ours.
+  }
+  return std::nullopt;
+}
+
 ExportFolder::Contents ExportFolder::contents() const {
   if (!is_taken(folder_)) return Contents::kNothing;
   if (!is_directory(folder_)) return Contents::kOtherModel;
-  if (read_record(folder_)) return Contents::kOurModel;
+  if (read_record()) return Contents::kOurModel;
   Contents contents = Contents::kNothing;
   for (const auto& entry : fs::directory_iterator(folder_)) {
     if (entry.path().extension() == ".safetensors") return Contents::kOtherModel;
@@ -94,29 +115,45 @@ ExportFolder::Contents ExportFolder::contents() const {
   return contents;
 }
 
-std::vector<Path> ExportFolder::write(const ModelExtras& files, const ModelLayout& layout,
-                                      DType dtype, const std::vector<StateShard>& state,
-                                      Transfer& transfer, Replacing replacing) const {
+std::string ExportFolder::origin() const { return read_record().value_or(Metadata())[kOriginKey]; }
+
+void ExportFolder::remove_ours() const {
+  const std::optional<Metadata> record = read_record();
+  if (!record) return;
+  std::vector<Path> names = model_extra_names(folder_);
+  names.emplace_back(names_.config);
+  for (const Path& name : names) {
+    if (!is_expendable(folder_, name, *record, {})) continue;
+    remove(folder_ / name);
+    if (name.has_parent_path()) rmdir((folder_ / name).parent_path().c_str());
+  }
+  remove(folder_ / names_.weights);  // last, since it holds the record
+  rmdir(folder_.c_str());            // which fails if anything is left
+}
+
+std::vector<Path> ExportFolder::write(const Export& contents, Transfer& transfer,
+                                      Replacing replacing) const {
+  const ModelExtras& files = contents.files;
   const Placement& place = team_.placement();
   // Inside a folder that exists, since that may be a link to another disk.
   const Path beside = folder_.string() + kPartialName;
   const bool inside = on_any_rank(team_, place.rank == 0 && is_directory(folder_));
   const Path partial = inside ? folder_ / kPartialName : beside;
-  const std::string header = weights_header(layout, dtype, files);
+  const std::string header = weights_header(contents);
+  const size_t data_start = std::stoull(team_.exchange(std::to_string(header.size())).front());
 
   const auto write_own_ranges = [&] {
-    OutputFile file(partial / kWeightsFileName, header.size());
-    for (const StateShard& shard : state) {
-      const int64_t first = layout.units()[shard.unit].first_index + shard.first;
-      file.seek(header.size() + byte_count(dtype, {first}));
-      transfer.download(shard.weights, [&](std::string_view bytes) { file.write(bytes); });
-    }
+    OutputFile file(partial / names_.weights, data_start);
+    contents.own_pieces([&](int64_t first, const Tensor& piece) {
+      file.seek(data_start + byte_count(piece.dtype, {first}));
+      transfer.download(piece, [&](std::string_view bytes) { file.write(bytes); });
+    });
     file.sync();
   };
   const auto write = [&] {
     on_first_rank(team_, [&] {
       write_model_extras(files, partial);
-      write_file(partial / kWeightsFileName, header);
+      write_file(partial / names_.weights, header);
     });
     // On a network file system, machines that write parts of one page at once can undo each other.
     const int turns = place.local_ranks == place.ranks ? 1 : place.ranks;
@@ -147,11 +184,11 @@ std::vector<Path> ExportFolder::install(const Path& partial, const ModelExtras& 
   if (found == Contents::kOtherModel || (found == Contents::kOurModel && !replacing.model)) {
     const Path aside = unused_path(folder_, ".other");
     publish_folder(partial, aside);
-    fail("something else has written {} meanwhile; this run's model is in {}", folder_.string(),
-         aside.string());
+    fail("something else has written {} meanwhile; this run's {} is in {}", folder_.string(),
+         folder_.filename().string(), aside.string());
   }
 
-  const Metadata record = read_record(folder_).value_or(Metadata());
+  const Metadata record = read_record().value_or(Metadata());
   // With no record, a tokenizer that is there may be that of a run since overwritten.
   replacing.tokenizer |= found == Contents::kOurModel && record.empty();
   const std::vector<Path> extras = model_extra_names(folder_);
@@ -170,7 +207,7 @@ std::vector<Path> ExportFolder::install(const Path& partial, const ModelExtras& 
     make_writable_folder(path.parent_path());
     fs::rename(partial / name, path);
   }
-  fs::rename(partial / kWeightsFileName, folder_ / kWeightsFileName);
+  fs::rename(partial / names_.weights, folder_ / names_.weights);
   sync_folder(folder_);
   remove_all(partial);
   return kept;

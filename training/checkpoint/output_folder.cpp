@@ -9,7 +9,9 @@
 #include <random>
 #include <utility>
 
+#include "checkpoint/adapter.h"
 #include "checkpoint/together.h"
+#include "model/families/config_file.h"
 
 namespace trainer {
 namespace {
@@ -23,15 +25,17 @@ std::string random_name_for_all(Team& team) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(Path folder, ExistingRun existing, Team& team, Seconds timeout)
+OutputFolder::OutputFolder(Path folder, ExistingRun existing, bool lora, Team& team,
+                           Seconds timeout)
     : folder_(std::move(folder)),
       existing_(existing),
       team_(team),
       retry_timeout_(std::min(kLongestStaleView, timeout / 2)),
       checkpoints_(folder_ / "checkpoints", team, retry_timeout_),
-      model_(folder_ / "model", team),
+      model_(folder_ / "model", {kConfigFileName, kWeightsFileName}, team),
+      adapter_(folder_ / "adapter", {kAdapterConfigFileName, kAdapterWeightsFileName}, team),
       holds_old_checkpoints_(existing == ExistingRun::kOverwrite) {
-  on_first_rank(team_, [&] { check_contents(); });
+  on_first_rank(team_, [&] { check_contents(lora); });
 }
 
 OutputFolder::~OutputFolder() {
@@ -46,14 +50,21 @@ Path OutputFolder::fresh_path(Team& team) {
   return Path("runs") / formatted("{}-{}", started, random_name_for_all(team).substr(0, 4));
 }
 
-void OutputFolder::check_contents() const {
+void OutputFolder::check_contents(bool lora) const {
   using Contents = ExportFolder::Contents;
   const bool resumable = !checkpoints_.steps().empty();
   const Contents model = model_.contents();
-  if (model == Contents::kOtherModel || (model == Contents::kOtherFiles && !resumable)) {
-    fail("{} was not written by stepfuse-train; move it, or choose another --output",
-         model_path().string());
-  }
+  const Contents adapter = adapter_.contents();
+  const bool holds_a_run =
+      resumable || model == Contents::kOurModel || adapter == Contents::kOurModel;
+  const auto check_is_ours = [&](const ExportFolder& part, Contents found) {
+    if (found == Contents::kOtherModel || (found == Contents::kOtherFiles && !holds_a_run)) {
+      fail("{} was not written by stepfuse-train; move it, or choose another --output",
+           part.path().string());
+    }
+  };
+  check_is_ours(model_, model);
+  if (lora) check_is_ours(adapter_, adapter);
   if (existing_ == ExistingRun::kResume && resumable && exists(overwrite_mark())) {
     fail(
         "--resume: a run with --overwrite was killed before it saved, so the checkpoints in {} are "
@@ -61,18 +72,20 @@ void OutputFolder::check_contents() const {
         "{}",
         folder_.string(), overwrite_mark().string());
   }
-  if (existing_ != ExistingRun::kRefuse || !(resumable || model == Contents::kOurModel)) return;
+  if (existing_ != ExistingRun::kRefuse || !holds_a_run) return;
   fail("{} already holds a run; {}choose another --output, or pass --overwrite to replace it",
        folder_.string(), resumable ? "pass --resume to go on with it, " : "");
 }
 
-void OutputFolder::claim(WritePlan plan) {
+void OutputFolder::claim(WritePlan plan, bool lora) {
   on_first_rank(team_, [&] {
     created_ = !is_taken(folder_);
     make_writable_folder(folder_);
     if (!lock_) lock_.emplace(folder_);
-    check_contents();  // another run may have finished since the first look
-    for (const Path& part : {checkpoints_.path(), model_path()}) {
+    check_contents(lora);  // another run may have finished since the first look
+    std::vector<Path> parts{checkpoints_.path(), model_.path()};
+    if (lora) parts.push_back(adapter_.path());
+    for (const Path& part : parts) {
       if (is_taken(part)) make_writable_folder(part);
     }
   });
@@ -80,7 +93,7 @@ void OutputFolder::claim(WritePlan plan) {
   on_first_rank(team_, [&] {
     plan.stored_bytes = checkpoints_.stored_bytes();
     plan.replaces_all = holds_old_checkpoints_;
-    check_disk_room(plan, checkpoints_.path(), model_path());
+    check_disk_room(plan, checkpoints_.path(), model_.path(), adapter_.path());
     marked_ = holds_old_checkpoints_ && plan.stored_bytes > 0;
     if (marked_) {
       write_file(overwrite_mark(), "");
@@ -128,15 +141,30 @@ void OutputFolder::save(const Manifest& manifest, const ModelLayout& layout,
   remove_overwrite_mark();
 }
 
-std::vector<Path> OutputFolder::export_model(const ModelExtras& files, const ModelLayout& layout,
-                                             DType dtype, const std::vector<StateShard>& state,
-                                             Transfer& transfer) {
-  std::vector<Path> kept = model_.write(files, layout, dtype, state, transfer,
+std::vector<Path> OutputFolder::write(const ExportFolder& folder, const Export& contents,
+                                      Transfer& transfer) {
+  std::vector<Path> kept = folder.write(contents, transfer,
                                         {.model = existing_ != ExistingRun::kRefuse,
                                          .tokenizer = existing_ == ExistingRun::kOverwrite});
   // A later --resume must not take the old run's steps for this one's.
   if (holds_old_checkpoints_) checkpoints_.keep_latest(0);
   return kept;
+}
+
+std::optional<std::string> OutputFolder::retire(const ExportFolder& folder) {
+  std::optional<std::string> note;
+  on_first_rank(team_, [&] {
+    if (existing_ == ExistingRun::kRefuse || folder.contents() != ExportFolder::Contents::kOurModel)
+      return;
+    const std::string path = folder.path();
+    if (existing_ == ExistingRun::kOverwrite) {
+      folder.remove_ours();
+      note = formatted("removed the earlier run's {}", path);
+    } else {
+      note = formatted("{} was out of date, and is now {}", path, set_aside(path, ".old").string());
+    }
+  });
+  return note;
 }
 
 }  // namespace trainer

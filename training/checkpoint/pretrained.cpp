@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "checkpoint/adapter.h"
 #include "common/error.h"
 #include "device/basic.h"
 #include "model/families/config_file.h"
@@ -13,7 +14,7 @@ namespace trainer {
 static_assert(std::endian::native == std::endian::little, "weights are copied as they are stored");
 
 PretrainedModel::PretrainedModel(const Path& folder) {
-  if (exists(folder / "adapter_config.json")) {
+  if (exists(folder / kAdapterConfigFileName)) {
     fail("{} holds a PEFT adapter, which would be left out; merge it into the model first",
          folder.string());
   }

@@ -1,7 +1,11 @@
 #include "cli/flags.h"
 
+#include <fmt/ranges.h>
+#include <strings.h>
+
 #include <cmath>
 #include <cstdlib>
+#include <sstream>
 #include <type_traits>
 #include <utility>
 
@@ -16,6 +20,7 @@ constexpr double kMaxRate = 1e9;
 constexpr double kMaxToken = 1 << 24;
 constexpr double kMaxRanks = 1 << 16;
 constexpr double kMaxBeta = 0.999999;
+constexpr double kMaxLoraRank = 4096;
 
 // CLI11's own conversion reads "" as 0 and 010 as 8, and its Range accepts NaN.
 template <class Number>
@@ -107,6 +112,35 @@ FlagValue choosing(const Precision*& field, const Precision* precision) {
   return {"", set, [&field, precision] { return formatted("{}", field == precision); }};
 }
 
+// Also takes a list as Python or JSON writes it, and PEFT's name for all the targets.
+std::set<std::string> parse_lora_targets(std::string text) {
+  const auto separates = [](char letter) {
+    return std::string_view(",[]'\"").find(letter) != std::string_view::npos;
+  };
+  std::ranges::replace_if(text, separates, ' ');
+  const std::string known = formatted("{}, or all-linear", fmt::join(kLoraTargets, ", "));
+  std::set<std::string> targets;
+  std::istringstream words(text);
+  for (std::string word; words >> word;) {
+    const auto is = [&](const char* name) { return strcasecmp(word.c_str(), name) == 0; };
+    if (is("all-linear")) {
+      targets.insert(kLoraTargets.begin(), kLoraTargets.end());
+    } else if (const auto* target = std::ranges::find_if(kLoraTargets, is);
+               target != kLoraTargets.end()) {
+      targets.insert(*target);
+    } else {
+      fail("'{}' is not a target; choose from {}", word, known);
+    }
+  }
+  if (targets.empty()) fail("the list is empty; choose from {}", known);
+  return targets;
+}
+
+FlagValue lora_targets(std::set<std::string>& field) {
+  return {kListType, [&field](const std::string& text) { field = parse_lora_targets(text); },
+          [&field] { return lora_targets_text(field); }};
+}
+
 }  // namespace
 
 Flags flag_table(Options& options) {
@@ -136,7 +170,7 @@ Flags flag_table(Options& options) {
 
   heading = "Optimisation";
   add("--lr", number(options.schedule.peak, 0, kMaxRate), "", kRecorded,
-      "Peak learning rate (default: 3e-4; tiny: 1e-3; a folder: 2e-5)");
+      "Peak learning rate (default: 3e-4; tiny: 1e-3; a folder: 2e-5, or 2e-4 with LoRA)");
   add("--warmup-steps", number(options.schedule.warmup_steps, 0, kMaxSteps), "", kRecorded,
       "Steps of linear warm-up (default: a tenth of --steps)");
   add("--steps", number(options.schedule.steps, 0, kMaxSteps), "200", kRecorded,
@@ -158,6 +192,17 @@ Flags flag_table(Options& options) {
       "Clip the gradient to this norm; 0 turns clipping off");
   add("--seed", number(options.seed, 0, kMaxSeed), "0", kRecorded | kFixed,
       "Seed of the initial weights, the data order and stochastic rounding");
+
+  heading = "LoRA";
+  add("--lora-rank", number(options.lora_rank, 1, kMaxLoraRank), "", kFixed,
+      "Freeze the model, and train adapters of this rank");
+  // With a constant alpha, an update is about as large at any rank, so one --lr suits them all.
+  add("--lora-alpha", number(options.lora_alpha, 1e-9, kMaxRate), "32", kFixed,
+      "An adapter's result is scaled by alpha / rank");
+  add("--lora-targets", lora_targets(options.lora_targets), "all-linear", kFixed,
+      formatted("The layers to adapt, among {}", fmt::join(kLoraTargets, ", ")));
+  add("--merge", toggle(options.merge), "", kRecorded,
+      "Beside DIR/adapter, write DIR/model: the original weights with the adapters added");
 
   heading = "Validation";
   add("--validation-data", nonempty(options.validation_data, "FILE"), "", kLocal,
@@ -187,8 +232,10 @@ Flags flag_table(Options& options) {
       "Dtype of gradients accumulated over micro-batches; auto: fp32 if it fits");
   // "none" repeats no GEMM. Only "auto" spends memory on keeping the results of norms.
   add("--recompute",
-      auto_or(memory.recompute,
-              {{"none", Recompute::kNorms}, {"mlp", Recompute::kMlp}, {"all", Recompute::kAll}}),
+      auto_or(memory.recompute, {{"none", Recompute::kNorms},
+                                 {"mlp", Recompute::kMlp},
+                                 {"all", Recompute::kAll},
+                                 {"attention", Recompute::kAttention}}),
       "", kAgreed, "Activations to recompute; auto: as few as will fit, chosen for each block");
   add("--memory-budget", byte_size(memory.budget_bytes), "", kLocal,
       "The most device memory to use, such as 78GiB (default: all that is free)");
@@ -222,7 +269,8 @@ Flags flag_table(Options& options) {
 
   heading = "Output";
   add("--output", nonempty(options.output, "DIR"), "", kLocal,
-      "Write DIR/model and DIR/checkpoints (default with --data: a new folder in runs)");
+      "Write DIR/model or DIR/adapter, and DIR/checkpoints (default with --data: a new folder in "
+      "runs)");
   add("--no-save", toggle(options.no_save), "", kAgreed, "Write no model and no checkpoint")
       .excludes = {"--output"};
   add("--overwrite", toggle(options.overwrite), "", kAgreed, "Replace a run that DIR holds").needs =

@@ -1,5 +1,6 @@
 #include "cli/parse.h"
 
+#include <fmt/ranges.h>
 #include <CLI/CLI.hpp>
 #include <toml.hpp>
 
@@ -20,7 +21,7 @@ using Toml = toml::basic_value<toml::discard_comments, std::map>;
 // Refuses a file that would crash the TOML parser, or that it would not explain.
 void check_options_file(const std::string& path) {
   constexpr size_t kMaxBytes = 65536;
-  // The parser recurses on brackets and on a key's dots, and no option is a list or a table.
+  // The parser recurses on brackets and on a key's dots, and no option needs many of them.
   constexpr int kMaxBrackets = 256;
   constexpr int kMaxDotsInALine = 256;
   if (path.empty()) throw UsageError("--config: must not be empty");
@@ -54,8 +55,31 @@ std::string text_of(const Toml& value, const Flag& flag) {
   if (value.is_boolean()) return formatted("{}", value.as_boolean());
   if (value.is_integer()) return formatted("{}", value.as_integer());
   if (value.is_floating()) return formatted("{}", value.as_floating());
+  if (value.is_array() && flag.value.type == kListType) {
+    std::string text;
+    for (const Toml& item : value.as_array()) text += text_of(item, flag) + ",";
+    return text;
+  }
   if (!value.is_string()) fail("{} must be a string or a number", flag.key());
   return value.as_string();
+}
+
+// Whether the flag has been given so far, and is not a switch that was turned off.
+bool is_on(const CLI::App& app, const Flag& flag) {
+  const CLI::Option& option = *app.get_option(flag.name);
+  return option.count() > 0 && (!flag.value.type.empty() || option.as<bool>());
+}
+
+// A flag that is on and cannot go with this one, or null. CLI11's own `excludes` would count
+// --int8=false too.
+const Flag* rival_of(const Flag& flag, const Flags& flags, const CLI::App& app) {
+  const auto excludes = [](const Flag& one, const Flag& other) {
+    return std::ranges::count(one.excludes, other.name) > 0;
+  };
+  const auto rival = std::ranges::find_if(flags, [&](const Flag& other) {
+    return (excludes(flag, other) || excludes(other, flag)) && is_on(app, other);
+  });
+  return rival == flags.end() ? nullptr : &*rival;
 }
 
 // Reads --config with toml11. CLI11's own reader would cut a quoted string at a '#', leave escapes
@@ -86,7 +110,9 @@ class OptionsFile final : public CLI::ConfigTOML {
         const std::string text = text_of(value, *flag);
         flag->set(text);
         const bool switched_off = value.is_boolean() && !value.as_boolean();
-        if (!switched_off && !is_excluded(*flag)) result.push_back({{}, key, {text}});
+        // As --epochs on the command line overrides `steps` in the file.
+        const bool overridden = rival_of(*flag, flags, app_) != nullptr;
+        if (!switched_off && !overridden) result.push_back({{}, key, {text}});
       } catch (const Error& error) {
         throw UsageError("{}, line {}: {}", path, value.location().line(), error.what());
       }
@@ -95,15 +121,6 @@ class OptionsFile final : public CLI::ConfigTOML {
   }
 
  private:
-  // As --epochs on the command line overrides `steps` in the file.
-  [[nodiscard]] bool is_excluded(const Flag& flag) const {
-    return std::ranges::any_of(app_.get_option(flag.name)->get_excludes(),
-                               [](const CLI::Option* other) {
-                                 const bool is_switch = other->get_expected_max() == 0;
-                                 return other->count() > 0 && (!is_switch || other->as<bool>());
-                               });
-  }
-
   const CLI::App& app_;
 };
 
@@ -111,8 +128,17 @@ void declare(const Flag& flag, CLI::App& app) {
   CLI::Option* const option = app.add_option(flag.name, flag.help)->group(flag.heading);
   option->type_name(flag.value.type)->default_str(flag.default_text);
   if (flag.value.type.empty()) option->expected(0);
-  for (const std::string& other : flag.excludes) option->excludes(other);
+  // The trigger drops an earlier list, so that the last one counts, as with any flag.
+  if (flag.value.type == kListType) option->allow_extra_args()->trigger_on_parse();
   if (!flag.needs.empty()) option->needs(flag.needs);
+}
+
+// Each value that the flag was given.
+std::vector<std::string> values_of(const Flag& flag, const CLI::Option& option) {
+  if (option.count() == 0) return {};
+  if (flag.value.type.empty()) return {formatted("{}", option.as<bool>())};
+  if (flag.value.type == kListType) return {formatted("{}", fmt::join(option.results(), ","))};
+  return option.results();
 }
 
 }  // namespace
@@ -132,9 +158,10 @@ bool parse_options(int argc, const char* const* argv, const Flags& flags, Option
   try {
     app.parse(argc, argv);
     for (const Flag& flag : flags) {
-      const CLI::Option& option = *app.get_option(flag.name);
-      for (const std::string& text : option.results()) {
-        flag.set(flag.value.type.empty() ? formatted("{}", option.as<bool>()) : text);
+      const Flag* const rival = is_on(app, flag) ? rival_of(flag, flags, app) : nullptr;
+      if (rival != nullptr) throw UsageError("{} excludes {}", flag.name, rival->name);
+      for (const std::string& text : values_of(flag, *app.get_option(flag.name))) {
+        flag.set(text);
         options.given.insert(flag.name);
       }
     }

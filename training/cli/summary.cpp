@@ -16,9 +16,12 @@ std::string recompute_text(const ActivationPolicy& policy) {
     return std::count(policy.recompute.begin(), policy.recompute.end(), level);
   };
   std::string text = "none";
-  if (blocks_at(Recompute::kMlp) + blocks_at(Recompute::kAll) > 0) {
-    text = formatted("blocks with all: {}, mlp: {}, none: {}", blocks_at(Recompute::kAll),
-                     blocks_at(Recompute::kMlp), blocks_at(Recompute::kNorms));
+  const auto with_attention = blocks_at(Recompute::kAttention);
+  if (blocks_at(Recompute::kMlp) + blocks_at(Recompute::kAll) + with_attention > 0) {
+    text = formatted("blocks with {}all: {}, mlp: {}, none: {}",
+                     with_attention > 0 ? formatted("attention: {}, ", with_attention) : "",
+                     blocks_at(Recompute::kAll), blocks_at(Recompute::kMlp),
+                     blocks_at(Recompute::kNorms));
   }
   if (blocks_at(Recompute::kNothing) > 0) {
     text += formatted("; blocks that keep their norms too: {}", blocks_at(Recompute::kNothing));
@@ -84,8 +87,31 @@ std::string output_text(const Job& job) {
   std::string times;
   if (options.save_every > 0) times += formatted("every {} steps, ", options.save_every);
   if (options.save_minutes > 0) times += formatted("every {:g} minutes, ", options.save_minutes);
-  return formatted("{}: the model, and a checkpoint {}on a stop", job.output->path().string(),
+  const char* const result = !options.lora_rank ? "the model"
+                             : options.merge    ? "the adapter, the merged model"
+                                                : "the adapter";
+  return formatted("{}: {}, and a checkpoint {}on a stop", job.output->path().string(), result,
                    options.keep_checkpoints > 0 ? times + "at the end and " : "");
+}
+
+bool has_int8_base(const StepSettings& settings) {
+  return settings.lora && settings.precision->quantizes_frozen_weights;
+}
+
+std::string model_text(const Job& job) {
+  const ModelConfig& config = job.model.config;
+  const std::optional<LoraSpec>& lora = job.settings.lora;
+  const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
+  const std::string text =
+      formatted("{}: {} {}parameters, {} layers, vocabulary {}{}, {} weights", job.options.model,
+                ModelSpec(config).layout().parameter_count(), lora ? "frozen " : "", config.layers,
+                config.vocab, config.tied_embeddings ? " (tied)" : "",
+                job.resumed && !lora ? "the checkpoint's" : origin);
+  if (!lora) return text;
+  return formatted("{}{}; LoRA: {} trained parameters, rank {}, alpha {}, targets {}", text,
+                   has_int8_base(job.settings) ? ", INT8 base" : "",
+                   job.settings.spec().layout().parameter_count(), lora->rank, lora->alpha,
+                   lora_targets_text(lora->targets));
 }
 
 // Estimates what the GPU's driver will report, which is more than the plan.
@@ -105,12 +131,7 @@ void print_driver_count(const Job& job) {
 }  // namespace
 
 void print_inputs(const Job& job) {
-  const ModelConfig& config = job.model.config;
-  const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
-  print_row("model", formatted("{}: {} parameters, {} layers, vocabulary {}{}, {} weights",
-                               job.options.model, ModelSpec(config).layout().parameter_count(),
-                               config.layers, config.vocab, config.tied_embeddings ? " (tied)" : "",
-                               job.resumed ? "the checkpoint's" : origin));
+  print_row("model", model_text(job));
   print_row("data", job.data.training->description());
   if (job.data.validation) {
     print_row("validation",
@@ -137,16 +158,22 @@ void print_memory(const Job& job) {
   const bool accumulates = settings.batch.micro_batches > 1;
   std::string precision = formatted("weights {}, optimizer state {}", dtype_name(settings.dtype),
                                     precision_text(choices.state_dtype));
+  if (settings.lora) precision += ", adapters fp32";
   if (settings.precision != &kDense)
     precision += formatted(", the blocks' GEMMs {}", settings.precision->name);
   if (accumulates)
     precision += formatted(", gradient sums {}", precision_text(choices.accumulator_dtype));
   if (settings.ranks > 1)
-    precision += formatted(", reduction {}", dtype_name(settings.reduce_dtype));
+    precision += formatted(", reduction {}", dtype_name(settings.chosen_reduce_dtype()));
   print_row("precision", precision);
   if (settings.ranks > 1) {
     print_row("gathering", choices.keep_gathered ? "weights are kept for the backward pass"
                                                  : "weights are gathered for each pass");
+  }
+  if (has_int8_base(settings)) {
+    print_row("transposes", choices.activations.keeps_transposed_weights
+                                ? "the INT8 base's transposed weights are kept"
+                                : "the INT8 base is transposed in each backward pass");
   }
   print_row("recompute", recompute_text(choices.activations));
 

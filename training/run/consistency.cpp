@@ -50,6 +50,19 @@ void require_same(const Settings& given, const Settings& saved, const Checkpoint
   }
 }
 
+// What the manifest says of each flag, by the flag's key.
+Settings saved_flags(const Manifest& manifest) {
+  Settings saved = manifest.flags;
+  saved["dtype"] = dtype_name(manifest.dtype);
+  saved["optimizer-state"] = dtype_name(manifest.state_dtype);
+  if (const auto& lora = manifest.lora) {
+    saved["lora-rank"] = formatted("{}", lora->rank);
+    saved["lora-alpha"] = formatted("{}", lora->alpha);
+    saved["lora-targets"] = lora_targets_text(lora->targets);
+  }
+  return saved;
+}
+
 }  // namespace
 
 Settings recorded_flags(const Job& job) {
@@ -102,9 +115,12 @@ void restore_options(Job& job) {
   require_same({{"--data", job.data_fingerprint}}, {{"--data", manifest.data}}, checkpoint);
   require_same(named(job.identities), named(manifest.identities), checkpoint);
 
-  Settings saved = manifest.flags;
-  saved["dtype"] = dtype_name(manifest.dtype);
-  saved["optimizer-state"] = dtype_name(manifest.state_dtype);
+  if (const auto flag = options.lora_flag(); flag && !manifest.lora) {
+    fail("--resume: {} is given, but {} was saved without LoRA; leave it out, or start a new run",
+         *flag, checkpoint.folder.string());
+  }
+
+  Settings saved = saved_flags(manifest);
   if (options.epochs) saved.erase("steps");
   // A precision that is asked for replaces the checkpoint's.
   if (options.precision != &kDense) {
@@ -117,6 +133,7 @@ void restore_options(Job& job) {
 
   for (const Flag& flag : job.flags) {
     if ((flag.roles & (kRecorded | kFixed)) == 0) continue;
+    if (flag.name.starts_with("--lora-") && !manifest.lora) continue;
     const bool fixed = (flag.roles & kFixed) != 0;
     const auto value = saved.find(flag.key());
     if (value == saved.end()) {

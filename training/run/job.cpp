@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "checkpoint/adapter.h"
 #include "checkpoint/together.h"
 #include "model/families/config_file.h"
 #include "run/consistency.h"
@@ -10,9 +11,6 @@
 
 namespace trainer {
 namespace {
-
-// NCCL rounds a bf16 sum at every hop, so its error grows with the number of ranks.
-constexpr int kMostRanksSummingInBf16 = 8;
 
 ExistingRun existing_run(const Options& options) {
   if (options.resume) return ExistingRun::kResume;
@@ -38,7 +36,8 @@ void read_inputs(Job& job, Team& team) {
   if (options.saves()) {
     job.output = std::make_unique<OutputFolder>(
         options.output.empty() ? OutputFolder::fresh_path(team) : Path(options.output),
-        existing_run(options), team, Seconds(options.team.timeout_seconds));
+        existing_run(options), options.lora_rank.has_value(), team,
+        Seconds(options.team.timeout_seconds));
   }
   if (options.resume || team.placement().ranks > 1 || (options.saves() && !options.dry_run)) {
     identify_inputs(job, team, on_progress);
@@ -53,12 +52,14 @@ void open_checkpoint(Job& job, Team& team) {
   });
   on_every_rank(team, [&] {
     // --model may name the run's own export, which has newer weights but the same other files.
+    // With LoRA that holds the adapters already, and restoring the options refuses it.
     const Settings& saved = job.resumed->manifest.identities;
-    if (std::error_code absent; saved.contains("model") &&
-                                equivalent(job.output->model_path(), job.options.model, absent)) {
+    if (saved.contains("model") && job.options.model_is_own_export()) {
       job.identities["model"] = saved.at("model");
     }
     restore_options(job);
+    // A preset's weights follow the seed, which may only now be known.
+    if (job.options.model_is_preset) job.model.weights = ModelSource::open(job.options).weights;
   });
 }
 
@@ -88,6 +89,11 @@ void build_export_files(Job& job) {
   job.export_files = std::move(job.model.extras);
   add_stop_tokens(job.export_files, job.data.stop_tokens(job.model.tokenizer),
                   parse_json_object(original, kConfigFileName), job.options.model);
+  if (const auto& lora = job.settings.lora) {
+    job.adapter_files = job.export_files;
+    job.adapter_files[kAdapterConfigFileName] =
+        adapter_config_text(*lora, job.options.model_is_preset ? "" : job.options.model);
+  }
   const std::string& config = job.export_files[kConfigFileName] =
       config_text(job.model.config, job.settings.dtype, original);
   parse_config(config, "the exported config.json");
@@ -114,8 +120,8 @@ StepSettings step_settings(const Job& job, const Placement& place) {
   settings.deterministic = options.deterministic;
   settings.rank = place.rank;
   settings.ranks = planned_ranks(options, place);
-  settings.reduce_dtype =
-      options.reduce_dtype.value_or(settings.ranks > kMostRanksSummingInBf16 ? kF32 : dtype);
+  settings.reduce_dtype = options.reduce_dtype;
+  settings.lora = options.lora();
   if (options.ignored_token >= 0) settings.ignored_token = options.ignored_token;
   settings.debug_delay = options.debug_delay;
   settings.documents = job.data.document_bounds(options.batch.seq_len);
@@ -159,6 +165,9 @@ void plan_memory(Job& job, Team& team) {
   job.budget_bytes = limits.budget_bytes;
   on_every_rank(team, [&] {
     job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);
+    if (!job.options.merge) return;
+    job.merger.emplace(job.settings, *job.model.weights);
+    job.merger->plan(job.fitted.plan, limits.budget_bytes);
   });
   check_plans_agree(job, team);
 }

@@ -7,6 +7,7 @@
 #include "checkpoint/output_folder.h"
 #include "distributed/collectives.h"
 #include "run/job_data.h"
+#include "run/merger.h"
 #include "run/options.h"
 #include "run/target.h"
 
@@ -24,7 +25,8 @@ struct Job {
   // Checksums of the inputs. A single rank that saves nothing leaves them empty.
   Settings identities;
   std::string data_fingerprint;
-  ModelExtras export_files;  // all of DIR/model but the weights
+  ModelExtras export_files;   // all of DIR/model but the weights
+  ModelExtras adapter_files;  // and of DIR/adapter
   std::unique_ptr<OutputFolder> output;
   std::optional<Checkpoint> resumed;
   Target target;
@@ -33,6 +35,7 @@ struct Job {
   std::unique_ptr<Attention> attention;
   size_t budget_bytes = 0;  // the least of all ranks
   FittedStep fitted;
+  std::optional<Merger> merger;  // with --merge
 
   [[nodiscard]] RunPosition start() const {
     return resumed ? RunPosition{resumed->manifest.step, resumed->manifest.next_sequence}
@@ -44,7 +47,7 @@ struct Job {
 // Opens and checks the model, the data, the output folder and the device.
 void prepare(Job& job, Team& team);
 void plan_memory(Job& job, Team& team);
-// Runs the steps and saves checkpoints. Exports the model, unless the run stops early.
+// Runs the steps and saves checkpoints. Exports the result, unless the run stops early.
 void train(Job& job, Team& team);
 
 }  // namespace trainer

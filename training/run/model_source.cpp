@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "checkpoint/adapter.h"
 #include "formats/json.h"
 #include "model/families/config_file.h"
 
@@ -20,6 +21,14 @@ ModelSource ModelSource::open(const Options& options) {
   if (const Path inner = Path(options.model) / "model";
       !exists(Path(options.model) / kConfigFileName) && is_regular_file(inner / kConfigFileName)) {
     fail("--model {} is a run's folder; its model is {}", options.model, inner.string());
+  }
+  if (const Path inner = Path(options.model) / "adapter";
+      !exists(Path(options.model) / kConfigFileName) &&
+      is_regular_file(inner / kAdapterConfigFileName)) {
+    fail(
+        "--model {} is a run's folder, which holds only an adapter; for a whole model, resume that "
+        "run with --merge",
+        options.model);
   }
   auto pretrained = std::make_unique<PretrainedModel>(options.model);
   ModelSource source{pretrained->config(), nullptr, pretrained.get(),

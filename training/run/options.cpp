@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include <filesystem>
+#include <utility>
 
 #include "common/files.h"
 #include "model/config.h"
@@ -54,7 +55,12 @@ void check_output_flags(const Options& options) {
       throw UsageError("{} requires --output, since this run saves nothing", flag);
     }
   }
-  for (const char* name : {"model", "checkpoints"}) {
+  if (options.merge && !options.saves()) {
+    throw UsageError("--merge requires --output, since this run saves nothing");
+  }
+  std::vector<const char*> own_folders{"model", "checkpoints"};
+  if (options.lora_rank) own_folders.push_back("adapter");
+  for (const char* name : own_folders) {
     const Path own = Path(options.output) / name;
     if (!options.output.empty() && lies_in(options.metrics, own)) {
       throw UsageError("--metrics lies where the run writes {}", own.string());
@@ -69,7 +75,62 @@ void check_output_flags(const Options& options) {
   }
 }
 
+void check_lora_flags(const Options& options) {
+  if (!options.lora_rank) {
+    // A resume may yet take the rank from its checkpoint.
+    if (const auto flag = options.lora_flag(); flag && !options.resume)
+      throw UsageError("{} requires --lora-rank", *flag);
+    return;
+  }
+  if (options.precision->make_lora_linear == nullptr) {
+    throw UsageError("LoRA (--lora-rank) does not run with {}; leave it out, or use {}",
+                     options.precision->flag, kInt8.flag);
+  }
+  for (const auto& [flag, dtype] : {std::pair{"--optimizer-state", options.memory.state_dtype},
+                                    {"--grad-accum-dtype", options.memory.accumulator_dtype},
+                                    {"--reduce-dtype", options.reduce_dtype}}) {
+    if (dtype.value_or(kF32) == kF32) continue;
+    throw UsageError(
+        "{} must be fp32 or auto with LoRA (--lora-rank): adapters, their gradients and their "
+        "state are always fp32",
+        flag);
+  }
+  if (options.model_is_own_export()) {
+    throw UsageError(
+        "--model {} is where this run's merged model belongs, so it cannot be the adapters' base "
+        "too; {}",
+        options.model,
+        options.resume ? "give the --model that the run started from" : "choose another --output");
+  }
+}
+
+double default_learning_rate(const Options& options) {
+  if (options.model_is_preset) return options.model == "tiny" ? 1e-3 : 3e-4;
+  return options.lora_rank ? 2e-4 : 2e-5;
+}
+
 }  // namespace
+
+std::string lora_targets_text(const std::set<std::string>& targets) {
+  std::string text;
+  for (const char* target : kLoraTargets) {
+    if (targets.contains(target)) text += formatted("{}{}", text.empty() ? "" : ",", target);
+  }
+  return text;
+}
+
+std::optional<std::string> Options::lora_flag() const {
+  for (const char* flag : {"--lora-rank", "--lora-alpha", "--lora-targets"}) {
+    if (gave(flag)) return flag;
+  }
+  if (merge) return "--merge";
+  return std::nullopt;
+}
+
+bool Options::model_is_own_export() const {
+  std::error_code absent;
+  return !output.empty() && equivalent(Path(output) / "model", Path(model), absent);
+}
 
 void Options::set_steps(int64_t steps) {
   schedule.steps = steps;
@@ -82,7 +143,7 @@ void Options::complete() {
   const bool tiny = model_is_preset && model == "tiny";
   if (!gave("--seq-len")) batch.seq_len = tiny ? 128 : 2048;
   if (!gave("--batch-size")) batch.batch_size = tiny ? 8 : 1;
-  if (!gave("--lr")) schedule.peak = tiny ? 1e-3 : model_is_preset ? 3e-4 : 2e-5;
+  if (!gave("--lr")) schedule.peak = default_learning_rate(*this);
   // Timed checkpoints would push those of --save-every out of the few that are kept.
   if (save_every > 0 && !gave("--save-minutes")) save_minutes = 0;
   set_steps(schedule.steps);
@@ -95,6 +156,7 @@ void Options::complete() {
                      kMaxStepTokens);
   }
   if (epochs && data.empty()) throw UsageError("--epochs needs --data");
+  check_lora_flags(*this);
   check_output_flags(*this);
 }
 

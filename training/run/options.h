@@ -19,6 +19,9 @@ inline constexpr int64_t kMaxMicroBatchTokens = 1 << 24;
 inline constexpr int64_t kMaxStepTokens = 1 << 26;
 inline constexpr double kMaxSteps = 1e9;
 
+// As --lora-targets takes them, in the order of a block's layers.
+std::string lora_targets_text(const std::set<std::string>& targets);
+
 // What the user asked for. The table in cli/flags.cpp gives each field's meaning and default.
 struct Options {
   std::string model;
@@ -27,6 +30,11 @@ struct Options {
   bool no_shuffle = false;
   int64_t ignored_token = 0;
   BatchShape batch;
+
+  std::optional<int64_t> lora_rank;
+  double lora_alpha = 0;
+  std::set<std::string> lora_targets;
+  bool merge = false;
 
   std::string validation_data;
   std::optional<int64_t> validate_every;
@@ -68,6 +76,14 @@ struct Options {
   [[nodiscard]] int64_t last_step() const {
     return std::min(schedule.steps, stop_after.value_or(schedule.steps));
   }
+  [[nodiscard]] std::optional<LoraSpec> lora() const {
+    if (!lora_rank) return std::nullopt;
+    return LoraSpec{*lora_rank, lora_alpha, lora_targets};
+  }
+  // The first flag in effect that only a run with LoRA takes.
+  [[nodiscard]] std::optional<std::string> lora_flag() const;
+  // Whether --model is DIR/model of --output.
+  [[nodiscard]] bool model_is_own_export() const;
   // A run with --data but no --output saves into a new folder.
   [[nodiscard]] bool saves() const {
     return !output.empty() || !(data.empty() || no_save || projected_ranks);

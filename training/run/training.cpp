@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "checkpoint/adapter.h"
 #include "checkpoint/together.h"
 #include "distributed/stop_signal.h"
 #include "model/families/config_file.h"
@@ -29,6 +30,12 @@ class PacedWeights final : public InitialWeights {
   Team& team_;
 };
 
+size_t export_bytes(const ModelExtras& files, const ModelLayout& layout, DType dtype) {
+  size_t bytes = byte_count(dtype, {layout.parameter_count()});
+  for (const auto& file : files) bytes += file.second.size();
+  return bytes;
+}
+
 // What the job will write to its output folder.
 WritePlan write_plan(const Job& job) {
   // The step time is not known yet. Three saves reach the peak of the default --keep-checkpoints.
@@ -36,18 +43,19 @@ WritePlan write_plan(const Job& job) {
   const Options& options = job.options;
   const DType dtype = job.settings.dtype;
   const DType state = job.fitted.choices.state_dtype;
-  const ModelLayout layout = ModelSpec(job.model.config).layout();
+  const ModelLayout layout = job.settings.spec().layout();
   WritePlan plan{.checkpoint_bytes = checkpoint_bytes(layout, dtype, state),
                  .ranks = job.settings.ranks,
                  .kept = std::max<int64_t>(options.keep_checkpoints, 1)};
 
   const int64_t first = job.start().step;
   const int64_t last = options.last_step();
-  if (last == options.schedule.steps) {
-    plan.model_bytes = byte_count(dtype, {layout.parameter_count()});
-    for (const auto& file : job.export_files) plan.model_bytes += file.second.size();
-  }
-  if (last == first || (options.keep_checkpoints == 0 && plan.model_bytes > 0)) return plan;
+  const bool finishes = last == options.schedule.steps;
+  if (finishes && options.lora_rank)
+    plan.adapter_bytes = export_bytes(job.adapter_files, layout, kF32);
+  if (finishes && (!options.lora_rank || options.merge))
+    plan.model_bytes = export_bytes(job.export_files, ModelSpec(job.model.config).layout(), dtype);
+  if (last == first || (options.keep_checkpoints == 0 && finishes)) return plan;
   plan.saves = 1;
   if (options.keep_checkpoints == 0) return plan;
   if (options.save_every > 0)
@@ -84,11 +92,16 @@ class Training : Immovable {
       metrics_.emplace(options_.metrics, start_.step, job_.fitted.plan.total_bytes(),
                        options_.projected_ranks);
     });
-    if (!job_.resumed) return step_.initialize(PacedWeights(*job_.model.weights, team_));
+    // A checkpoint holds no frozen weights.
+    if (!job_.resumed || job_.settings.lora) {
+      step_.initialize(PacedWeights(*job_.model.weights, team_));
+    } else {
+      step_.initialize_for_restore();
+    }
+    if (!job_.resumed) return;
 
     const Checkpoint& checkpoint = *job_.resumed;
     const Manifest& manifest = checkpoint.manifest;
-    step_.initialize_for_restore();
     Transfer transfer(device_, *stream_, team_, "loading " + checkpoint.folder.string());
     on_every_rank(team_, [&] { checkpoint.files->load(step_.layout(), step_.state(), transfer); });
     stream_->copy(step_.updates_made().data, &manifest.updates_made, sizeof manifest.updates_made);
@@ -135,7 +148,7 @@ class Training : Immovable {
     if (stopped) {
       say(formatted("stopped at step {}; {}", end.step, resume_text()));
     } else if (job_.output) {
-      export_model();
+      export_result();
     }
     if (failed_save) std::rethrow_exception(failed_save);
     on_every_rank(team_, [] {
@@ -175,21 +188,70 @@ class Training : Immovable {
                             .dtype = job_.settings.dtype,
                             .state_dtype = job_.fitted.choices.state_dtype,
                             .flags = recorded_flags(job_),
-                            .shards = {}};
+                            .shards = {},
+                            .lora = job_.settings.lora};
     job_.output->save(manifest, step_.layout(), step_.state(), transfer,
                       std::max<int64_t>(options_.keep_checkpoints, 1));
     saved_step_ = position.step;
     say("saved " + job_.output->checkpoints().path_of(position.step).string());
   }
 
-  void export_model() {
-    const std::string path = job_.output->model_path();
+  void export_result() {
+    OutputFolder& output = *job_.output;
+    const auto trained = [&](const ModelExtras& files, DType dtype) {
+      return trained_export(files, step_.layout(), dtype, step_.state());
+    };
+    if (!job_.settings.lora) {
+      write(output.model(), trained(job_.export_files, job_.settings.dtype));
+      retire(output.adapter());
+    } else {
+      write(output.adapter(), with_peft_names(trained(job_.adapter_files, kF32)));
+      export_merged_model();
+    }
+    if (options_.keep_checkpoints == 0) output.checkpoints().keep_latest(0);
+  }
+
+  // Leaves DIR/model as the merge of DIR/adapter, or with no model.
+  void export_merged_model() {
+    const ExportFolder& model = job_.output->model();
+    // Only rank 0 reads it, and so only rank 0 merges: the disk sets the pace.
+    std::optional<StoredAdapter> adapter;
+    bool merged_already = false;
+    on_first_rank(team_, [&] {
+      adapter.emplace(job_.output->adapter().path());
+      merged_already = model.origin() == adapter->identity();
+      if (job_.merger) check_base_is_unchanged();
+    });
+    if (job_.merger) {
+      write(model, job_.merger->merged_export(job_.export_files, executor_,
+                                              adapter ? &*adapter : nullptr));
+      return;
+    }
+    if (options_.overwrite || !on_any_rank(team_, merged_already)) retire(model);
+    if (options_.model_is_preset) {
+      say(formatted("its base is random: --model {} --seed {} --steps 0, without LoRA, writes that",
+                    options_.model, options_.seed));
+    }
+  }
+
+  // Its files are mapped, so they show whatever has been written over them since the start.
+  void check_base_is_unchanged() const {
+    const auto on_progress = [&] { team_.begin("checking " + options_.model); };
+    if (job_.model.identity(on_progress) == job_.identities.at("model")) return;
+    fail("--merge: the weights in {} have changed during the run, so only the adapter was written",
+         options_.model);
+  }
+
+  void write(const ExportFolder& folder, const Export& contents) {
+    const std::string path = folder.path();
     Transfer transfer(device_, *stream_, team_, "writing " + path);
-    const std::vector<Path> kept = job_.output->export_model(
-        job_.export_files, step_.layout(), job_.settings.dtype, step_.state(), transfer);
-    for (const Path& file : kept) say("kept a file that was in the way as " + file.string());
+    for (const Path& file : job_.output->write(folder, contents, transfer))
+      say("kept a file that was in the way as " + file.string());
     say("wrote " + path);
-    if (options_.keep_checkpoints == 0) job_.output->checkpoints().keep_latest(0);
+  }
+
+  void retire(const ExportFolder& folder) {
+    if (const std::optional<std::string> note = job_.output->retire(folder)) say(*note);
   }
 
   [[nodiscard]] std::string resume_text() const {
@@ -243,7 +305,7 @@ class Training : Immovable {
 
 void train(Job& job, Team& team) {
   team.begin("setting up");
-  if (job.output) job.output->claim(write_plan(job));
+  if (job.output) job.output->claim(write_plan(job), job.settings.lora.has_value());
   Training training(job, team);
   training.load();
   job.resumed.reset();  // a file that is still mapped keeps its disk space when it is deleted

@@ -57,11 +57,14 @@ class Trial {
       }
       if (limits_.state_dtype.value_or(kF32) != kF32) changes_["--optimizer-state"] = "auto";
       if (limits_.accumulator_dtype == kBF16) changes_["--grad-accum-dtype"] = "auto";
-      attempt("--lora-rank", std::to_string(kUsualRank),
-              [&] { settings_.lora = LoraSpec{.rank = kUsualRank}; });
+      if (settings_.reduce_dtype == kBF16) changes_["--reduce-dtype"] = "auto";
+      // Not an attempt: where activations take most of the memory, it helps only with what follows.
+      changes_["--lora-rank"] = std::to_string(kUsualRank);
+      settings_.lora = LoraSpec{.rank = kUsualRank};
+      needed_bytes_ = measure();
     }
     economize();
-    if (settings_.lora) attempt(kInt8.flag, "", [&] { settings_.precision = &kInt8; });
+    attempt(kInt8.flag, "", [&] { settings_.precision = &kInt8; });
     return *this;
   }
 

@@ -30,7 +30,7 @@ std::unique_ptr<ParameterStore> make_store(Executor& executor, Communicator& com
       executor, communicator, layout,
       ShardingSettings{.partition = {settings.rank, settings.ranks},
                        .dtype = settings.dtype,
-                       .reduce_dtype = settings.lora ? kF32 : settings.reduce_dtype,
+                       .reduce_dtype = settings.chosen_reduce_dtype(),
                        .accumulator_dtype = accumulator_dtype,
                        .weight_order = Decoder::weight_order(settings.model, layout),
                        .keep_gathered = choices.keep_gathered,

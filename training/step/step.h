@@ -30,12 +30,19 @@ struct StepSettings {
   bool deterministic = false;
   int rank = 0;
   int ranks = 1;
-  DType reduce_dtype = kF32;                  // in which ranks sum gradients: F32, or `dtype`
+  std::optional<DType> reduce_dtype{};        // F32 or `dtype`, if it is asked for
   std::optional<int64_t> ignored_token{};     // as a target, it adds nothing to the loss
   std::optional<StreamRole> debug_delay{};    // stalls that stream, to expose a missing event
   std::optional<DocumentBounds> documents{};  // given if they are packed
   const Precision* precision = &kDense;
   std::optional<LoraSpec> lora{};  // its adapters, their gradients and their state are all F32
+
+  // In which ranks sum gradients.
+  [[nodiscard]] DType chosen_reduce_dtype() const {
+    // NCCL rounds a bf16 sum at every hop, so its error grows with the number of ranks.
+    constexpr int kMostRanksSummingInBf16 = 8;
+    return lora ? kF32 : reduce_dtype.value_or(ranks > kMostRanksSummingInBf16 ? kF32 : dtype);
+  }
 
   [[nodiscard]] ModelSpec spec() const {
     return ModelSpec(model, lora, precision->quantizes_frozen_weights);
