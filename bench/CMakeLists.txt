@@ -21,4 +21,6 @@ if(STEPFUSE_BUILD_TESTS)
     COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^(streaming|arithmetic|flash|chunked)/")
   add_test(NAME bench.cpu.int8
     COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^int8/.*/128x(128|384)[x/]")
+  add_test(NAME bench.cpu.lora
+    COMMAND stepfuse-bench --device=cpu "--benchmark_filter=^lora/.*/128x192x128x16")
 endif()

@@ -9,7 +9,7 @@
 
 namespace bench {
 
-// The report's tables, in the order in which they run. The last four heat the card with GEMMs.
+// The report's tables, in the order in which they run. The last five heat the card with GEMMs.
 enum Group {
   kCopy,  // the one large copy that sets the speed of memory
   kHeadline,
@@ -22,6 +22,7 @@ enum Group {
   kSmall,
   kHost,  // times the calls on the host, not the work that they enqueue; not run on the CPU
   kInt8,
+  kLora,
   kFlash,
   kLinear,
   kChunked,

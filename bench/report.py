@@ -130,6 +130,12 @@ def int8(results: list[Result]) -> Iterator[str]:
         )
 
 
+def lora(results: list[Result]) -> Iterator[str]:
+    yield "Shapes are rows x outputs x inputs x rank. The GEMM is the frozen weight's, in bf16."
+    yield "An INT8 layer's time includes no quantising.\n"
+    yield from ratios(results, "GEMM")
+
+
 def flash_norm(results: list[Result]) -> Iterator[str]:
     found = {(result.shape, result.direction): result.counters for result in results}
 
@@ -162,6 +168,7 @@ SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "linear": ("Linear cross-entropy", partial(ratios, baseline="GEMMs")),
     "fp8": ("FP8 operands", speeds),
     "int8": ("INT8 operands and products", int8),
+    "lora": ("LoRA layers", lora),
     "streaming": ("Further memory-bound operators", speeds),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
     "chunked": ("The tiled MLP and the distillation loss", partial(ratios, baseline="GEMMs")),

@@ -8,6 +8,9 @@ namespace bench {
 
 constexpr int64_t kVocab = 151936;  // Qwen3's
 
+// The width of an INT8 operand.
+constexpr int64_t padded(int64_t size) { return (size + 255) / 256 * 256; }
+
 // Random bits follow the element's index, so the last row gets the same index at any row count.
 inline uint64_t index_ending_at_zero(const Workload& workload, int64_t width) {
   return -(workload.rows() * width);

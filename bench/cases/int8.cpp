@@ -10,8 +10,6 @@ constexpr int64_t kHidden = 4096;
 constexpr int64_t kQkv = 6144;
 constexpr int64_t kIntermediate = 12288;
 
-constexpr int64_t padded(int64_t size) { return (size + 255) / 256 * 256; }
-
 struct Int8Form {
   const char* name;
   bool rows = false;
