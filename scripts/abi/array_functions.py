@@ -197,6 +197,8 @@ class Function:
         main, comment = self._operator.main_input, "of a new result"
         if any(field.dtype == "FP8" for field in self.results):
             return Parameter("dtype", "DType", None, "ml_dtypes' float8_e4m3fn or float8_e5m2")
+        if "dtype" in self._rule.defaults:
+            return Parameter("dtype", "DType", self._rule.defaults["dtype"], comment)
         if main.dtype in ("float", ANY_DTYPE):
             return Parameter("dtype", "DType | None", "None", f"{comment}; default {main.name}'s")
         return Parameter("dtype", "DType", '"float32"', comment)

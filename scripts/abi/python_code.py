@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable
 from abi.fields import PADDED, Field, MarkingError
 from abi.operators import Operator
 
-FIXED_DTYPES = {"F32": "float32", "I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8"}
+FIXED_DTYPES = {
+    "F32": "float32",
+    "BF16": "bfloat16",
+    "I32": "int32",
+    "I64": "int64",
+    "I8": "int8",
+    "U8": "uint8",
+}
 # These do their work in pieces that fit the workspace, so callers may limit it.
 LIMITED_WORKSPACE = ("linear_cross_entropy", "linear_jsd", "tiled_mlp")
 

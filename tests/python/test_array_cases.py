@@ -24,7 +24,7 @@ def takes_dy(name):
 
 OPERATORS = set(filter(takes_dy, (case.operator.__name__ for case in CASES.values())))
 # Their array functions differ more from PyTorch's, and have tests of their own.
-OPERATORS -= {"embedding", "flash_norm_linear", "group_norm"}
+OPERATORS -= {"embedding", "flash_norm_linear", "group_norm", "lora_linear"}
 
 
 def passes(case):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from stepfuse import _arrays
@@ -135,6 +136,8 @@ class Call:
         Without that input there is nothing to allocate, and the result is None.
         """
         if given is None and like is not None:
+            if isinstance(dtype, str) and dtype == "bfloat16":
+                self._find_bfloat16(field)
             given = self.empty(
                 like.shape if shape is None else shape,
                 _arrays.native_dtype(like) if dtype is None else dtype,
@@ -192,6 +195,14 @@ class Call:
         address = 0 if workspace is None else _arrays.address_of(workspace)
         self._hold(workspace, *self._fields.values())
         operator.run(context, args, _arrays.current_stream(self._gpu), address, size)
+
+    def _find_bfloat16(self, field: str) -> None:
+        """NumPy knows the name only once ml_dtypes has been imported."""
+        try:
+            import_module("ml_dtypes")
+        except ImportError:
+            problem = "is a new bfloat16 array, which needs `pip install ml_dtypes`"
+            raise self.error(field, problem, UnsupportedError) from None
 
     def _hold(self, *values: object) -> None:
         """Keeps the arrays that captured work uses, for as long as its graph lives."""

@@ -1713,7 +1713,7 @@ def lora_linear_backward(
     call = Call(
         "lora_linear_backward", dy=dy, x=x, weight=weight, a=a, b=b, projected=projected, dsum=dsum
     )
-    dx = call.optional("dx", dx, x)
+    dx = special.input_gradient(call, dx)
     da = call.optional("da", da, a)
     db = call.optional("db", db, b)
     call.accumulate(accumulate, "da", "db")
@@ -1737,7 +1737,7 @@ def int8_lora_linear_forward(
     second_start: int | None = None,
     third_start: int | None = None,
     unadapted: int = 0,
-    dtype: DType | None = None,
+    dtype: DType = "bfloat16",
     out: Array | None = None,
     projected: Array | None = None,
 ) -> tuple[Array, Array]:
@@ -1773,7 +1773,7 @@ def int8_lora_linear_forward(
         second_start: default 0, which means that there is one layer
         third_start: default 0, which means that there are fewer than three
         unadapted: 1, 2 and 4 stand for the three layers
-        dtype: of a new result; default a's
+        dtype: of a new result
         out: out [rows, outputs] float; may be addend
         projected: out [rows, ranks] BF16
     """
@@ -1790,7 +1790,7 @@ def int8_lora_linear_forward(
     )
     y = call.output("y", out, a, (*shape_of(q)[:1], *shape_of(weight_q)[:1]), dtype=dtype)
     projected = call.output(
-        "projected", projected, a, (*shape_of(q)[:1], *shape_of(a)[:1]), dtype=dtype
+        "projected", projected, a, (*shape_of(q)[:1], *shape_of(a)[:1]), dtype="bfloat16"
     )
     call.run(
         scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
@@ -1814,7 +1814,7 @@ def int8_lora_linear_backward(
     second_start: int | None = None,
     third_start: int | None = None,
     unadapted: int = 0,
-    dtype: DType | None = None,
+    dtype: DType = "bfloat16",
     dx: Output = True,
     da: Output = True,
     db: Output = True,
@@ -1842,7 +1842,7 @@ def int8_lora_linear_backward(
         second_start: default 0, which means that there is one layer
         third_start: default 0, which means that there are fewer than three
         unadapted: 1, 2 and 4 stand for the three layers
-        dtype: of a new result; default a's
+        dtype: of a new result
         dx: optional out [rows, inputs] float; may be dsum
         da: optional out, like a
         db: optional out, like b

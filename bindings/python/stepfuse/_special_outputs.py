@@ -104,6 +104,12 @@ def table_gradient(call: Call, dweight: Array | None, weight: Array | None) -> A
     return call.output("dweight", dweight, weight)
 
 
+def input_gradient(call: Call, dx: Output) -> MaybeArray:
+    """A linear layer's, which is wanted even where its x is not given."""
+    shape = (*shape_of(call["dy"])[:1], *shape_of(call["weight"])[-1:])
+    return call.optional("dx", dx, call["dy"], shape)
+
+
 def rope_tables(
     call: Call, cos: Array | None, sin: Array | None, rotary_dim: int, dtype: DType
 ) -> tuple[Array, Array]:

@@ -94,6 +94,46 @@ fn an_int8_layer_is_close_to_the_exact_product() -> Result<()> {
 }
 
 #[test]
+fn a_lora_layer_updates_only_its_adapted_outputs() -> Result<()> {
+    let cpu = Context::cpu()?;
+    let x = Tensor::new(&[1.0f32, 2.0], &[1, 2])?;
+    let weight = Tensor::new(&[1.0f32, 0.0, 0.0, 1.0], &[2, 2])?;
+    let a = Tensor::new(&[3.0f32, 4.0], &[1, 2])?;
+    let b = Tensor::new(&[5.0f32], &[1, 1])?;
+    let (mut y, mut projected) = ([100.0f32; 2], [0.0f32]);
+    cpu.lora_linear_forward()
+        .x(x)
+        .weight(weight)
+        .a(a)
+        .b(b)
+        .scaling(2.0)
+        .second_start(1)
+        .unadapted(1)
+        .y_overwriting_addend(TensorMut::new(&mut y, &[1, 2])?)
+        .projected(TensorMut::new(&mut projected, &[1, 1])?)
+        .run()?;
+    assert_eq!((y, projected), ([101.0, 212.0], [11.0]));
+
+    let (mut dx, mut da, mut db) = ([0.0f32; 2], [0.0f32; 2], [0.0f32]);
+    cpu.lora_linear_backward()
+        .dy(Tensor::new(&[7.0f32, 1.0], &[1, 2])?)
+        .x(x)
+        .weight(weight)
+        .a(a)
+        .b(b)
+        .projected(Tensor::new(&projected, &[1, 1])?)
+        .scaling(2.0)
+        .second_start(1)
+        .unadapted(1)
+        .dx(TensorMut::new(&mut dx, &[1, 2])?)
+        .da(TensorMut::new(&mut da, &[1, 2])?)
+        .db(TensorMut::new(&mut db, &[1, 1])?)
+        .run()?;
+    assert_eq!((dx, da, db), ([37.0, 41.0], [10.0, 20.0], [22.0]));
+    Ok(())
+}
+
+#[test]
 fn takes_the_least_workspace_and_no_less() -> Result<()> {
     let cpu = Context::cpu()?;
     let mut loss = [f32::NAN];
