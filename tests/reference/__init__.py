@@ -11,9 +11,9 @@ Each family lists:
 - BENCHMARKS: cases at the sizes of real models.
 """
 
-from reference import attention, loss, mlp, norm, optimizer, quantize, rope, tensor
+from reference import attention, lora, loss, mlp, norm, optimizer, quantize, rope, tensor
 
-_FAMILIES = [norm, mlp, rope, attention, loss, tensor, optimizer, quantize]
+_FAMILIES = [norm, mlp, rope, attention, loss, tensor, optimizer, quantize, lora]
 
 PLAIN = [case for family in _FAMILIES for case in getattr(family, "PLAIN", [])]
 VARIANTS = [case for family in _FAMILIES for case in getattr(family, "VARIANTS", [])]

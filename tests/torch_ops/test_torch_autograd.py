@@ -173,6 +173,7 @@ def test_writing_a_saved_input_is_noticed():
         "modulate-fp32-parameters",
         "multi_token_attention-fp32-parameters",
         "linear_jsd-fp32-parameters",
+        "lora_linear-fp32-parameters",
     ],
 )
 def test_autocast_takes_fp32_weights_as_they_are(name, device):

@@ -86,11 +86,13 @@ def _8_bit_calls(device):
     make = Maker(device)
     shapes = (48, 16), (256, 16), (256,), (16, 256)
     x, weight, bias, down = (make.positive(*shape).requires_grad_() for shape in shapes)
+    frozen = sf.Int8Weight(weight.detach())
 
     def layers(x, weight, bias, down):
         return (
             sf.fp8_linear(x, weight),
             sf.int8_linear(x, weight, bias),
+            sf.lora_linear(x, frozen, x[:4], weight[:, :4], bias),
             *int8_qkv_forward(x, weight, bias, weight, None, weight, None, True, True)[:3],
             int8_mlp_forward(x, weight, weight, down, False, True)[0],
         )

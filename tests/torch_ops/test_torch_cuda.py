@@ -65,6 +65,13 @@ def test_graph_replay_of_the_int8_layer(backward_only, cuda):
     test_graph_replay(case, cuda)
 
 
+def test_graph_replay_of_lora_on_an_int8_weight(cuda):
+    def on_int8(function, weight, **arguments):
+        return function(weight=sf.Int8Weight(weight), **arguments)
+
+    test_graph_replay(CASES["lora_linear"].variant(via=on_int8), cuda)
+
+
 def test_graph_replay_with_other_kept_counts_and_upstream(cuda):
     case = CASES["linear_cross_entropy"]
     inputs = case.inputs(Maker(cuda, torch.bfloat16, rows=32))

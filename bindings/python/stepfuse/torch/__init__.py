@@ -3,6 +3,7 @@
 from stepfuse.torch._adamw import AdamW
 from stepfuse.torch._fp8 import FP8Linear
 from stepfuse.torch._int8 import Int8Linear
+from stepfuse.torch._int8_weight import Int8Weight
 from stepfuse.torch._loss_modules import (
     CrossEntropyLoss,
     JSDLoss,
@@ -32,6 +33,7 @@ from stepfuse.torch._operators.attention import (
     sparsemax,
 )
 from stepfuse.torch._operators.int8 import int8_linear
+from stepfuse.torch._operators.lora import lora_linear
 from stepfuse.torch._operators.loss import (
     cross_entropy,
     jsd,
@@ -67,6 +69,7 @@ __all__ = [
     "GeGLU",
     "GroupNorm",
     "Int8Linear",
+    "Int8Weight",
     "JSDLoss",
     "KLDivLoss",
     "LayerNorm",
@@ -104,6 +107,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_jsd",
     "log_softmax",
+    "lora_linear",
     "matmul",
     "modulate",
     "multi_token_attention",
