@@ -102,7 +102,7 @@ std::string model_text(const Job& job) {
   const ModelConfig& config = job.model.config;
   const std::optional<LoraSpec>& lora = job.settings.lora;
   const char* const origin = job.model.pretrained != nullptr ? "pretrained" : "random";
-  const std::string text =
+  std::string text =
       formatted("{}: {} {}parameters, {} layers, vocabulary {}{}, {} weights", job.options.model,
                 ModelSpec(config).layout().parameter_count(), lora ? "frozen " : "", config.layers,
                 config.vocab, config.tied_embeddings ? " (tied)" : "",

@@ -20,6 +20,7 @@ class Trial {
 
   [[nodiscard]] std::string flags() const {
     std::vector<std::string> words;
+    words.reserve(changes_.size());
     for (const auto& [flag, value] : changes_)
       words.push_back(value.empty() ? flag : formatted("{} {}", flag, value));
     return formatted("{}", fmt::join(words, " "));
