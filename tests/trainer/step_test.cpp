@@ -39,8 +39,7 @@ FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batc
                         .backend = STEPFUSE_BACKEND_CUDA,
                         .dtype = kBF16,
                         .adamw = {},
-                        .ranks = ranks,
-                        .reduce_dtype = kBF16};
+                        .ranks = ranks};
   settings.precision = &precision;
   settings.lora = std::move(lora);
   return fit_step(settings, {.budget_bytes = budget_bytes},
@@ -142,7 +141,7 @@ TEST(Fit, SaysWhatWouldFit) {
   EXPECT_THAT([] { fit_qwen3_8b(4096, 23 * kGiB); },
               fails_with("would fit with --lora-rank 16 or with --ranks 4"));
   EXPECT_THAT([] { fit_qwen3_8b(4096, 15 * kGiB); }, fails_with("with --int8 --lora-rank 16 or"));
-  EXPECT_THAT([] { fit_qwen3_8b(4096, 44 * kGiB); }, fails_with("with --optimizer-state int8 or"));
+  EXPECT_THAT([] { fit_qwen3_8b(4096, 48 * kGiB); }, fails_with("with --optimizer-state int8 or"));
   EXPECT_THAT([] { fit_qwen3_8b(2, 2 * kGiB); }, fails_with("No flag helps"));
 }
 
