@@ -26,9 +26,8 @@ bool run_fused(CudaCall call, const UpdatedGemm& gemm) {
       !epilogue.suits(call.device) || !fills(call.device, gemm))
     return false;
   // Gemm's b is [k, n], and the kernel's [n, k].
-  const auto launch = gemm.b.transposed
-                          ? launch_product<Operands::kBf16, BF16, true, false>
-                          : launch_product<Operands::kBf16Transposed, BF16, true, false>;
+  const auto launch = gemm.b.transposed ? launch_product<Operands::kBf16, BF16, false>
+                                        : launch_product<Operands::kBf16Transposed, BF16, false>;
   launch(call, a, b, gemm.k, gemm.update, epilogue);
   return true;
 }

@@ -158,9 +158,8 @@ struct Scales {
     unrolled<kGroups>([&](int group) { bias[group * kShuffledRows + lane] = loaded[group]; });
   }
 
-  // Calls body(group, half, values) for each of the lane's octets.
-  template <class Body>
-  __device__ __forceinline__ void apply(const WarpgroupSums& product, const Body& body) const {
+  // Turns the sums into floats where they are, which takes the fewest registers.
+  __device__ __forceinline__ void apply(WarpgroupSums& product) const {
     await_copies();
     __syncwarp();
     const float2 rows = *reinterpret_cast<const float2*>(of_rows[threadIdx.x % kWarp / 4]);
@@ -168,14 +167,15 @@ struct Scales {
       const int first = group * kShuffledRows + threadIdx.x % 4 * kOctet;
       const Octet scales = load_octet(&of_columns[first]);
       const Octet shifts = load_octet(&bias[first]);
-      unrolled<2>([&](int half) {
-        body(group, half, generate<kOctet>([&](int i) {
-               const int32_t sum = product.sums[index_of_sum(group, half, i)];
-               return scaled_sum(sum, half == 0 ? rows.x : rows.y, scales[i]) + shifts[i];
-             }));
+      unrolled<2 * kOctet>([&](int i) {
+        const int column = i % kOctet;
+        int32_t& sum = product.sums[index_of_sum(group, i / kOctet, column)];
+        sum = __float_as_int(scaled_sum(sum, i < kOctet ? rows.x : rows.y, scales[column]) +
+                             shifts[column]);
       });
       __syncwarp();  // also keeps the next group's loads from taking registers early
     });
+    product.pin();
   }
 };
 

@@ -92,15 +92,16 @@ struct WarpgroupSums {
     pin();
   }
 
+  // Holds the sums in their registers here. The compiler does not know when tensor cores change
+  // them.
+  __device__ __forceinline__ void pin() {
+    unrolled<128>([&](int i) { asm volatile("" : "+r"(sums[i])::"memory"); });
+  }
+
  private:
   __device__ __forceinline__ void begin() {
     pin();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  }
-
-  // The compiler does not know that the sums change between two of these calls.
-  __device__ __forceinline__ void pin() {
-    unrolled<128>([&](int i) { asm volatile("" : "+r"(sums[i])::"memory"); });
   }
 
   __device__ __forceinline__ static uint64_t describe(const void* tile) {

@@ -13,15 +13,10 @@ bool run_on_hopper(CudaCall call, const Int8Gemm& gemm) {
       gemm.m,       gemm.n,       gemm.addend, gemm.out,
       gemm.a.scale, gemm.b.scale, gemm.bias,   gemm.take_squares(call.workspace)};
   if (gemm.k == 0 || !epilogue.suits(call.device)) return false;
-  if (gemm.update.depth > 0) {
-    if (gemm.out.dtype != DType::kBF16 || gemm.norm) return false;
-    launch_product<kInt8, BF16, true, false>(call, gemm.a.q, gemm.b.q, gemm.k, gemm.update,
-                                             epilogue);
-    return true;
-  }
   dispatch_float(gemm.out.dtype, [&]<class T>(T) {
     dispatch_bool(static_cast<bool>(gemm.norm), [&]<class Norm>(Norm) {
-      launch_product<kInt8, T, false, Norm::value>(call, gemm.a.q, gemm.b.q, gemm.k, {}, epilogue);
+      launch_product<kInt8, T, Norm::value>(call, gemm.a.q, gemm.b.q, gemm.k, gemm.update,
+                                            epilogue);
     });
   });
   finish_norm(call, gemm, epilogue.squares, gemm.tiles() * Int8Gemm::kTileWarps);

@@ -19,36 +19,28 @@ struct Shared {
   Scales scales[kMultiplyingWarps];
 };
 
-// Finishes a tile's sums, and calls body(group, half, values) for each of the lane's octets.
-template <Operands kOperands, bool kUpdates, class Body>
-__device__ __forceinline__ void finish_sums(const Schedule& schedule, Pipeline& pipeline,
-                                            const Scales& scales, int first_row, unsigned& count,
-                                            WarpgroupSums& product, const Body& body) {
-  if constexpr (!kUpdates) return scales.apply(product, body);
-  if constexpr (kOperands == Operands::kInt8) {
-    scales.apply(product, [&](int group, int half, const Octet& values) {
-      unrolled<kOctet>(
-          [&](int i) { product.sums[index_of_sum(group, half, i)] = __float_as_int(values[i]); });
-    });
-  }
-#pragma unroll 1
-  for (int left = schedule.update_depth; left > 0; left -= kBf16Step, ++count) {
-    const Stage& stage = pipeline.await_stage(count);
-    product.add_bf16(stage.a[first_row], stage.b, min(left, kBf16Step) / LowRank::kStep);
-    pipeline.release_stage(count);
-  }
+// Returns the sum of the lane's squares.
+template <class Results>
+__device__ __forceinline__ float put_results(const Epilogue& epilogue, const Place& place,
+                                             const WarpgroupSums& product, Results& results) {
+  float squares = 0;
   unrolled<2 * kGroups>([&](int octet) {
-    body(octet / 2, octet % 2, generate<kOctet>([&](int i) {
-           return __int_as_float(product.sums[index_of_sum(octet / 2, octet % 2, i)]);
-         }));
+    const int group = octet / 2;
+    const int half = octet % 2;
+    const auto value = [&](int i) {
+      return __int_as_float(product.sums[index_of_sum(group, half, i)]);
+    };
+    const float own =
+        sum_of_squares(results.put(epilogue, place, group, half, generate<kOctet>(value)));
+    squares += place.has(epilogue, group, half) ? own : 0;
   });
+  return squares;
 }
 
-template <Operands kOperands, class T, bool kAdds, bool kUpdates, bool kSumsSquares>
+template <Operands kOperands, class T, bool kAdds, bool kSumsSquares>
 __device__ __forceinline__ void multiply(const Schedule& schedule, const Epilogue& epilogue,
                                          Shared& shared) {
   constexpr bool kIsScaled = kOperands == Operands::kInt8;
-  static_assert(kIsScaled || kUpdates);
   const int lane = threadIdx.x % kWarp;
   // The shuffle tells the compiler that this is the same throughout the warp.
   const int warp = __shfl_sync(kWholeWarp, (threadIdx.x - kWarpgroup) / kWarp, 0);
@@ -92,13 +84,14 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, const Epilogu
 #pragma unroll 1
     for (int step = kGroups; step < steps; ++step) multiply_step(step, [] {});
 
-    float squares = 0;
-    finish_sums<kOperands, kUpdates>(
-        schedule, pipeline, scales, first_row, count, product,
-        [&](int group, int half, const Octet& values) {
-          const float own = sum_of_squares(results.put(epilogue, place, group, half, values));
-          squares += place.has(epilogue, group, half) ? own : 0;
-        });
+    if (kIsScaled) scales.apply(product);
+#pragma unroll 1
+    for (int left = schedule.update_depth; left > 0; left -= kBf16Step) {
+      const Stage& stage = pipeline.await_stage(count);
+      product.add_bf16(stage.a[first_row], stage.b, min(left, kBf16Step) / LowRank::kStep);
+      pipeline.release_stage(count++);
+    }
+    const float squares = put_results(epilogue, place, product, results);
     if (kSumsSquares) {
       const size_t block = size_t{index} * kPair + rank_in_cluster();
       store_warp_squares(epilogue.squares + block * kMultiplyingWarps + warp, squares);
@@ -106,7 +99,7 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, const Epilogu
   }
 }
 
-template <Operands kOperands, class T, bool kAdds, bool kUpdates, bool kSumsSquares>
+template <Operands kOperands, class T, bool kAdds, bool kSumsSquares>
 __global__ void __launch_bounds__(kThreads, 1)
     product_kernel(const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Epilogue epilogue) {
@@ -125,11 +118,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (threadIdx.x < kWarpgroup) {
     shrink_registers_to<24>();
-    if (threadIdx.x == 0) shared.pipeline.feed<kOperands, kUpdates>(schedule);
+    if (threadIdx.x == 0) shared.pipeline.feed<kOperands>(schedule);
     __syncwarp();
   } else {
     grow_registers_to<240>();
-    multiply<kOperands, T, kAdds, kUpdates, kSumsSquares>(schedule, epilogue, shared);
+    multiply<kOperands, T, kAdds, kSumsSquares>(schedule, epilogue, shared);
   }
   // The other block may still arrive at this one's barriers.
   arrive_in_cluster();
@@ -143,7 +136,7 @@ static __global__ void clear_kernel(unsigned* counter) {
 }
 
 // Takes one word of the workspace.
-template <Operands kOperands, class T, bool kUpdates, bool kSumsSquares>
+template <Operands kOperands, class T, bool kSumsSquares>
 void launch_product(CudaCall call, const Rows& a, const Rows& b, int64_t depth,
                     const LowRank& update, const Epilogue& epilogue) {
   constexpr int kBandHeight = 8;
@@ -151,13 +144,13 @@ void launch_product(CudaCall call, const Rows& a, const Rows& b, int64_t depth,
   const int64_t n = epilogue.n;
   const Schedule schedule{
       feed_of(kOperands, a, b, m, n, depth),
-      kUpdates ? feed_of(kOperands, update, m, n) : Feed{},
+      update.depth > 0 ? feed_of(kOperands, update, m, n) : Feed{},
       static_cast<int>(update.depth),
       {static_cast<int>(ceil_div(m, kTile)), static_cast<int>(ceil_div(n, kTile)), kBandHeight},
       call.workspace.take<unsigned>(1)};
   launch(call, clear_kernel, {1, 1}, schedule.claimed_tiles);
   dispatch_bool(static_cast<bool>(epilogue.addend), [&]<class Adds>(Adds) {
-    constexpr auto kKernel = product_kernel<kOperands, T, Adds::value, kUpdates, kSumsSquares>;
+    constexpr auto kKernel = product_kernel<kOperands, T, Adds::value, kSumsSquares>;
     lift_limits<kKernel>(call.device);
     LaunchShape shape{kPair, kThreads, sizeof(Shared), kPair};
     shape.grid.x = kPair * std::min(schedule.order.count(), resident_count(call, kKernel, shape));

@@ -94,7 +94,7 @@ struct Pipeline {
     if (const int lane = threadIdx.x % kWarp; lane < kPair) emptied[count % kStages].arrive(lane);
   }
 
-  template <Operands kOperands, bool kUpdates>
+  template <Operands kOperands>
   __device__ __forceinline__ void feed(const Schedule& schedule) {
     constexpr bool kTransposed = kOperands == Operands::kBf16Transposed;
     const int rank = rank_in_cluster();
@@ -130,7 +130,7 @@ struct Pipeline {
         fill(schedule.update, kBf16Step, in_order);
       } else {
         fill(schedule.product, step_of(kOperands), shuffled);
-        if (kUpdates) fill(schedule.update, kBf16Step, shuffled);
+        fill(schedule.update, kBf16Step, shuffled);
       }
     }
   }
