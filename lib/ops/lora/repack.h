@@ -64,29 +64,16 @@ struct Repack {
   int parts = 1;
   int64_t part_stride = 0;
   float factor = 1;
-  std::array<Values, 2> position_factors{};  // optional
+  std::array<Values, 2> position_factors{};  // optional, F32
   bool rotates = false;
   bool accumulate = false;
-
-  STEPFUSE_HOST_DEVICE float read(int64_t rank, int64_t position) const {
-    if (!from.has(rank, position)) return 0;
-    float sum = 0;
-    for (int part = 0; part < parts; ++part)
-      sum += from.flat().get_or(part * part_stride + from.offset(rank, position), 1);
-    for (const Values& factors : position_factors) sum *= factors.get_or(position, 1);
-    return sum * factor;
-  }
-
-  STEPFUSE_HOST_DEVICE void write(int64_t rank, int64_t position, float value) const {
-    if (!to.has(rank, position)) return;
-    const int64_t offset = to.offset(rank, position);
-    to.flat().set(offset, accumulate ? to.flat().get(offset) + value : value);
-  }
 };
 
 // Several that share a launch, since each is too small to fill a GPU.
 struct Repacks {
-  std::array<Repack, 6> jobs;
+  static constexpr int kMost = 6;
+
+  std::array<Repack, kMost> jobs;
   int count = 0;
 
   void add(const Repack& job) {

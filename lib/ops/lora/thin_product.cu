@@ -1,7 +1,8 @@
-// A block makes 64 sums for each of up to 48 ranks, over one part of the terms. Its warps take
-// turns along the terms, and feed tensor cores straight from their loads. Their sums are added in
-// a fixed order, so results repeat bit for bit.
-#include "cuda/launch.cuh"
+// A block makes 64 sums for each of up to 48 ranks, over one part of the terms. It copies 128 terms
+// at a time into a ring of stages, and each warp multiplies 16 of them on its tensor cores. The
+// warps' sums are added in a fixed order, so results repeat bit for bit.
+#include "cuda/async_copy.cuh"
+#include "cuda/lift_limits.cuh"
 #include "cuda/mma.cuh"
 #include "ops/lora/thin_product.h"
 
@@ -17,10 +18,9 @@ constexpr int kTile = ThinProduct::kTile;
 constexpr int kSlices = kTile / 8;  // of the tile: one instruction's width
 constexpr int kBand = 16;           // of ranks: one instruction's height
 constexpr int kMaxBands = 3;
-constexpr int kChunk = 32;  // of terms: a packet of factors for each lane of a quad
-
-template <int kCount>
-struct Words : std::array<uint32_t, kCount> {};
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kTerms = kWarps * 16;     // of a stage
+constexpr int kSharedBytes = 96 << 10;  // which the smallest GPUs have, and Hopper has twice
 
 // The I8 values in these two bytes of the words, as BF16. (128 + low bits) - (128 + sign bit) is
 // exact.
@@ -31,108 +31,123 @@ __device__ __forceinline__ uint32_t widened_pair(uint32_t first, uint32_t second
   return bit_cast<uint32_t>(__hsub2(low, sign));
 }
 
-// Zeros unless it is wanted. No value is read twice, and the factors should stay in the L1 cache.
-template <int kWords>
-__device__ __forceinline__ Words<kWords> stream(const void* from, bool wanted) {
-  Words<kWords> words{};
-  if (!wanted) return words;
-  if constexpr (kWords == 4) {
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(from));
-  } else {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "l"(from));
-  }
-  return words;
+// The first of the four terms of a stage that this lane gives its tensor core.
+__device__ __forceinline__ int first_term() {
+  return threadIdx.x / kWarp * 16 + threadIdx.x % 4 * 4;
 }
 
-// A lane's share of 8 KiB of the matrix. operand() gives four terms of one slice: a half of those
-// that begin at first_term(chunk).
-template <class T, SumAlong kAlong>
-class Step;
-
-// A quad reads adjacent packets of one row of each slice.
-template <class T>
-class Step<T, SumAlong::kRows> {
+// Part of a matrix in shared memory. The swizzle keeps a warp's reads in different banks.
+template <class T, int kRows, int kColumns, bool kRowsAreTerms>
+class Tile {
  public:
-  static constexpr int kTerms = 128 / sizeof(T);
-
-  __device__ __forceinline__ Step(const ThinProduct& product, int first_row, int first, int end) {
-    const int lane = threadIdx.x % kWarp;
-    unrolled<kSlices * 2>([&](int i) {
-      const int row = first_row + i / 2 * 8 + lane / 4;
-      const int column = first + (i % 2 * 4 + lane % 4) * cuda::kLanes<T>;
-      words_[i / 2][i % 2] =
-          stream<4>(product.matrix.pointer<T>(row) + column, row < product.rows && column < end);
+  // Whatever lies beyond `rows` or `columns` is zero.
+  __device__ __forceinline__ void request(const Rows& matrix, int top, int left, int rows,
+                                          int columns) {
+    const int column = threadIdx.x % kAcross * cuda::kLanes<T>;
+    unrolled<kRows * kAcross / kThreads>([&](int i) {
+      const int row = (i * kThreads + threadIdx.x) / kAcross;
+      const bool inside = top + row < rows && left + column < columns;
+      cuda::copy_async(&packets_[index(row, column)],
+                       inside ? matrix.pointer<T>(top + row) + left + column : matrix.data,
+                       inside ? sizeof(Packet) : 0);
     });
   }
 
-  __device__ __forceinline__ static int first_term(int chunk) {
-    const int quad_lane = threadIdx.x % 4;
-    if (sizeof(T) == 2) return chunk * kChunk + quad_lane * 8;
-    return chunk / 2 * 2 * kChunk + quad_lane * 16 + chunk % 2 * 8;
-  }
-  __device__ __forceinline__ static int result(int slice, int column) { return slice * 8 + column; }
-
-  __device__ __forceinline__ uint2 operand(int slice, int chunk, int half) const {
-    if constexpr (sizeof(T) == 2) {
-      return {words_[slice][chunk][2 * half], words_[slice][chunk][2 * half + 1]};
-    } else {
-      const uint32_t four = words_[slice][chunk / 2][chunk % 2 * 2 + half];
-      return {widened_pair(four, four, 0x0100), widened_pair(four, four, 0x0302)};
-    }
+  template <class Words>
+  __device__ __forceinline__ Words read(int row, int column) const {
+    const T* const packet = reinterpret_cast<const T*>(&packets_[index(row, column)]);
+    return *reinterpret_cast<const Words*>(packet + column % cuda::kLanes<T>);
   }
 
  private:
-  Words<4> words_[kSlices][2];
+  static constexpr int kAcross = kColumns / cuda::kLanes<T>;
+
+  __device__ __forceinline__ static int index(unsigned row, unsigned column) {
+    const unsigned swizzle = kRowsAreTerms ? row / 4 % 4 * 2 : row * sizeof(T) % 8;
+    return (row * kAcross + column / cuda::kLanes<T>)^swizzle;
+  }
+
+  Packet packets_[kRows * kAcross];
 };
 
-// A lane reads eight adjacent columns, one for each slice, of eight rows in each chunk.
+using Operands = std::array<uint2, kSlices>;
+
+// A stage's share of the large matrix. result() is the sum that a slice's column belongs to.
+template <class T, SumAlong kAlong>
+struct Large;
+
 template <class T>
-class Step<T, SumAlong::kColumns> {
- public:
-  static constexpr int kTerms = 128 / sizeof(T);
+struct Large<T, SumAlong::kRows> {
+  Tile<T, kTile, kTerms, false> tile;
 
-  __device__ __forceinline__ Step(const ThinProduct& product, int left, int first, int end) {
-    const int column = left + threadIdx.x % kWarp / 4 * kSlices;
-    unrolled<kTerms / 4>([&](int i) {
-      const int row = first + first_term(i / 8) + i % 8;
-      words_[i / 8][i % 8] = stream<kWords>(product.matrix.pointer<T>(row) + column,
-                                            row < end && column < product.width);
+  __device__ __forceinline__ void request(const ThinProduct& product, int first_result, int first,
+                                          int end) {
+    tile.request(product.matrix, first_result, first, product.rows, end);
+  }
+
+  __device__ __forceinline__ static int result(int slice, int column) { return slice * 8 + column; }
+
+  __device__ __forceinline__ Operands operands() const {
+    Operands all;
+    unrolled<kSlices>([&](int slice) {
+      const int row = result(slice, threadIdx.x % kWarp / 4);
+      if constexpr (sizeof(T) == 2) {
+        all[slice] = tile.template read<uint2>(row, first_term());
+      } else {
+        const auto four = tile.template read<uint32_t>(row, first_term());
+        all[slice] = {widened_pair(four, four, 0x0100), widened_pair(four, four, 0x0302)};
+      }
     });
+    return all;
+  }
+};
+
+// A lane reads eight adjacent columns, one for each slice, and transposes them.
+template <class T>
+struct Large<T, SumAlong::kColumns> {
+  Tile<T, kTerms, kTile, true> tile;
+
+  __device__ __forceinline__ void request(const ThinProduct& product, int first_result, int first,
+                                          int end) {
+    tile.request(product.matrix, first, first_result, end, product.width);
   }
 
-  __device__ __forceinline__ static int first_term(int chunk) {
-    return chunk * kChunk + threadIdx.x % 4 * 8;
-  }
   __device__ __forceinline__ static int result(int slice, int column) {
     return column * kSlices + slice;
   }
 
-  __device__ __forceinline__ uint2 operand(int slice, int chunk, int half) const {
-    const auto pair = [&](int row) {
-      const uint32_t upper = words_[chunk][row][slice * sizeof(T) / 4];
-      const uint32_t lower = words_[chunk][row + 1][slice * sizeof(T) / 4];
-      if (sizeof(T) == 2) return __byte_perm(upper, lower, slice % 2 == 0 ? 0x5410 : 0x7632);
-      return widened_pair(upper, lower, 0x0400 + slice % 4 * 0x0101);
-    };
-    return {pair(4 * half), pair(4 * half + 2)};
+  __device__ __forceinline__ Operands operands() const {
+    struct alignas(kSlices * sizeof(T)) Row {
+      uint32_t words[kSlices * sizeof(T) / 4];
+    } rows[4];
+    unrolled<4>([&](int i) {
+      rows[i] = tile.template read<Row>(first_term() + i, result(0, threadIdx.x % kWarp / 4));
+    });
+    Operands all;
+    unrolled<kSlices>([&](int slice) {
+      const auto pair = [&](int row) {
+        const uint32_t upper = rows[row].words[slice * sizeof(T) / 4];
+        const uint32_t lower = rows[row + 1].words[slice * sizeof(T) / 4];
+        if (sizeof(T) == 2) return __byte_perm(upper, lower, slice % 2 == 0 ? 0x5410 : 0x7632);
+        return widened_pair(upper, lower, 0x0400 + slice % 4 * 0x0101);
+      };
+      all[slice] = {pair(0), pair(2)};
+    });
+    return all;
   }
-
- private:
-  static constexpr int kWords = kSlices * sizeof(T) / 4;
-
-  Words<kWords> words_[kTerms / kChunk][8];
 };
 
 // x numbers the tiles of all groups, y is the part, and z picks the ranks within a group.
 template <class T, SumAlong kAlong, int kBands>
-__global__ void __launch_bounds__(kWarps* kWarp, kBands == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, 2)
     thin_kernel(const __grid_constant__ ThinProduct product) {
-  using Loaded = Step<T, kAlong>;
-  __shared__ float warp_sums[kWarps][kBand][kTile + 1];
+  struct Stage {
+    Large<T, kAlong> large;
+    Tile<BF16, kBands * kBand, kTerms, false> factors;
+  };
+  constexpr int kStages = kSharedBytes / sizeof(Stage);
+  extern __shared__ Packet memory[];
+  Stage* const stages = reinterpret_cast<Stage*>(memory);
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
   int group = 0;
@@ -147,44 +162,48 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBands == 1 ? 2 : 1)
   cuda::admit_next_kernel();
   cuda::await_earlier_kernels();
 
+  const int stride = gridDim.y * kTerms;
+  const int begin = terms.begin + blockIdx.y * kTerms;
+  const auto request = [&](int first, int stage) {
+    if (first < end) {
+      stages[stage].large.request(product, first_result, first, end);
+      stages[stage].factors.request(product.factors, first_rank, first, last_rank + 1, end);
+    }
+    cuda::end_copy_batch();
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < kStages - 1; ++stage) request(begin + stage * stride, stage);
+
   float sums[kBands][kSlices][4]{};
 #pragma unroll 1
-  for (int first = terms.begin + (blockIdx.y * kWarps + warp) * Loaded::kTerms; first < end;
-       first += gridDim.y * kWarps * Loaded::kTerms) {
-    const Loaded step(product, first_result, first, end);
-    unrolled<Loaded::kTerms / kChunk>([&](int chunk) {
-      // Spare ranks repeat the last.
-      Packet factors[kBands][2];
-      unrolled<2 * kBands>([&](int i) {
-        const BF16* row =
-            product.factors.pointer<BF16>(min(first_rank + 8 * i + lane / 4, last_rank));
-        factors[i / 2][i % 2] =
-            *reinterpret_cast<const Packet*>(row + first + Loaded::first_term(chunk));
-      });
-      unrolled<2 * kSlices>([&](int i) {
-        const int half = i / kSlices;
-        const auto half_of = [&](Packet p) {
-          return half == 0 ? uint2{p.x, p.y} : uint2{p.z, p.w};
-        };
-        const uint2 operand = step.operand(i % kSlices, chunk, half);
-        unrolled<kBands>([&](int band) {
-          cuda::multiply_add_bf16(sums[band][i % kSlices], half_of(factors[band][0]),
-                                  half_of(factors[band][1]), operand);
-        });
+  for (int first = begin, stage = 0; first < end; first += stride, stage = (stage + 1) % kStages) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    __syncthreads();
+    request(first + (kStages - 1) * stride, (stage + kStages - 1) % kStages);
+    const Operands operands = stages[stage].large.operands();
+    unrolled<kBands>([&](int band) {
+      const auto factors = [&](int row) {
+        return stages[stage].factors.template read<uint2>(band * kBand + row, first_term());
+      };
+      const uint2 upper = factors(lane / 4);
+      const uint2 lower = factors(lane / 4 + 8);
+      unrolled<kSlices>([&](int slice) {
+        cuda::multiply_add_bf16(sums[band][slice], upper, lower, operands[slice]);
       });
     });
   }
 
+  auto* const warp_sums = reinterpret_cast<float(*)[kBand][kTile + 1]>(memory);
   const Rows out = product.sums.from(blockIdx.y * product.groups.count * product.groups.ranks);
   unrolled<kBands>([&](int band) {
-    if (band > 0) __syncthreads();
+    __syncthreads();
     unrolled<kSlices * 4>([&](int i) {
-      warp_sums[warp][i % 4 / 2 * 8 + lane / 4][Loaded::result(i / 4, lane % 4 * 2 + i % 2)] =
-          sums[band][i / 4][i % 4];
+      warp_sums[warp][i % 4 / 2 * 8 + lane / 4]
+               [Large<T, kAlong>::result(i / 4, lane % 4 * 2 + i % 2)] = sums[band][i / 4][i % 4];
     });
     __syncthreads();
-    unrolled<kBand * kTile / (kWarps * kWarp)>([&](int i) {
-      const int row = (i * kWarps * kWarp + threadIdx.x) / kTile;
+    unrolled<kBand * kTile / kThreads>([&](int i) {
+      const int row = (i * kThreads + threadIdx.x) / kTile;
       const int column = threadIdx.x % kTile;
       float total = 0;
       unrolled<kWarps>([&](int other) { total += warp_sums[other][row][column]; });
@@ -194,17 +213,21 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBands == 1 ? 2 : 1)
   });
 }
 
+template <auto kKernel>
+void launch_kernel(const CudaCall& call, const dim3& grid, const ThinProduct& product) {
+  cuda::lift_limits<kKernel>(call.device, /*static_shared_bytes=*/0);
+  cuda::launch(call, kKernel, {grid, kThreads, kSharedBytes}, product);
+}
+
 template <class T, SumAlong kAlong>
 int launch_thin(const CudaCall& call, const ThinProduct& product) {
   const int64_t bands = ceil_div(product.groups.ranks, kBand);
   const int64_t passes = ceil_div(bands, kMaxBands);
-  int64_t tiles = 0;
-  for (int group = 0; group < product.groups.count; ++group)
-    tiles += ceil_div(product.results_of(group).size(), kTile);
-  const std::array kernels{thin_kernel<T, kAlong, 1>, thin_kernel<T, kAlong, 2>,
-                           thin_kernel<T, kAlong, kMaxBands>};
-  const dim3 grid(tiles, product.most_parts(), passes);
-  cuda::launch(call, kernels[ceil_div(bands, passes) - 1], {grid, kWarps * kWarp}, product);
+  const std::array launchers{launch_kernel<thin_kernel<T, kAlong, 1>>,
+                             launch_kernel<thin_kernel<T, kAlong, 2>>,
+                             launch_kernel<thin_kernel<T, kAlong, kMaxBands>>};
+  launchers[ceil_div(bands, passes) - 1](call, dim3(product.tiles(), product.most_parts(), passes),
+                                         product);
   return product.most_parts();
 }
 

@@ -59,17 +59,19 @@ class ThinProduct {
     return along == SumAlong::kRows ? Span{0, rows} : groups.columns[group];
   }
 
+  int64_t tiles() const {
+    int64_t count = 0;
+    for (int group = 0; group < groups.count; ++group)
+      count += ceil_div(results_of(group).size(), kTile);
+    return count;
+  }
+
   // Enough to give each multiprocessor of a large GPU two blocks, if each then has work to do.
   int most_parts() const {
     constexpr int64_t kBlocks = 264;
     constexpr int64_t kLeastTerms = 1024;
-    int64_t tiles = 0;
-    int64_t terms = 0;
-    for (int group = 0; group < groups.count; ++group) {
-      tiles += ceil_div(results_of(group).size(), kTile);
-      terms = std::max(terms, terms_of(group).size());
-    }
-    const int64_t parts = std::min(kBlocks / std::max<int64_t>(tiles, 1), terms / kLeastTerms);
+    const int64_t terms = along == SumAlong::kRows ? width : rows;
+    const int64_t parts = std::min(kBlocks / std::max<int64_t>(tiles(), 1), terms / kLeastTerms);
     return static_cast<int>(std::max<int64_t>(parts, 1));
   }
 
