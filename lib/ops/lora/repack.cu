@@ -27,40 +27,58 @@ struct Grid {
   std::array<unsigned, Repacks::kMost> across;        // its tiles along the positions
 };
 
-// Where a thread's elements lie, in a matrix and in the tile.
-struct Elements {
-  std::array<int64_t, kEach> offsets;
-  std::array<bool, kEach> inside;
-  std::array<int, kEach> positions;
-  std::array<int, kEach> in_tile;
-};
-
+// Where a thread's elements lie, in a matrix and in the tile. They are evenly spaced.
 template <int kRanks>
-__device__ __forceinline__ Elements elements_of(const Thin& matrix, int first_rank, int first) {
-  constexpr int kPositions = kElements / kRanks;
-  Elements elements;
-  unrolled<kEach>([&](int i) {
-    const unsigned index = i * kThreads + threadIdx.x;
-    const int rank = matrix.values.stride == 1 ? index / kPositions : index % kRanks;
-    const int position = matrix.values.stride == 1 ? index % kPositions : index / kRanks;
-    elements.offsets[i] = matrix.offset(first_rank + rank, first + position);
-    elements.inside[i] = matrix.has(first_rank + rank, first + position);
-    elements.positions[i] = first + position;
-    elements.in_tile[i] = rank * pitch_of(kRanks) + position;
-  });
-  return elements;
-}
+class Elements {
+ public:
+  __device__ __forceinline__ Elements(const Thin& matrix, int first_rank, int first) {
+    constexpr int kPositions = kElements / kRanks;
+    const bool along_positions = matrix.values.stride == 1;
+    const int rank = along_positions ? threadIdx.x / kPositions : threadIdx.x % kRanks;
+    const int position = along_positions ? threadIdx.x % kPositions : threadIdx.x / kRanks;
+    const int rank_step = along_positions ? kThreads / kPositions : 0;
+    position_step_ = along_positions ? 0 : kThreads / kRanks;
+    position_ = first + position;
+    in_tile_ = rank * pitch_of(kRanks) + position;
+    tile_step_ = rank_step * pitch_of(kRanks) + position_step_;
+    offset_ = matrix.offset(first_rank + rank, position_);
+    step_ = rank_step * matrix.rank_stride + position_step_ * matrix.values.stride;
+    const int ranks_left = static_cast<int>(matrix.ranks) - first_rank - rank;
+    const auto within = static_cast<unsigned>(position_ - matrix.span.begin);
+    const auto size = static_cast<unsigned>(matrix.span.size());
+    unrolled<kEach>([&](int i) {
+      inside_[i] = i * rank_step < ranks_left && within + i * position_step_ < size;
+    });
+  }
 
-// Zeros for those that lie outside, and for all unless they are wanted.
-template <class T>
-__device__ __forceinline__ cuda::Floats<kEach> load(const Thin& matrix, const Elements& elements,
-                                                    int64_t shift, bool wanted) {
-  std::array<T, kEach> loaded{};
-  unrolled<kEach>([&](int i) {
-    if (wanted && elements.inside[i]) loaded[i] = matrix.flat().at<T>(elements.offsets[i] + shift);
-  });
-  return generate<kEach>([&](int i) { return widen(loaded[i]); });
-}
+  __device__ __forceinline__ bool inside(int i) const { return inside_[i]; }
+  __device__ __forceinline__ int position(int i) const { return position_ + i * position_step_; }
+  __device__ __forceinline__ int in_tile(int i) const { return in_tile_ + i * tile_step_; }
+
+  template <class T>
+  __device__ __forceinline__ T& at(void* matrix, int i) const {
+    return (static_cast<T*>(matrix) + offset_)[i * step_];
+  }
+
+  // Zeros for those that lie outside.
+  template <class T>
+  __device__ __forceinline__ cuda::Floats<kEach> load(void* matrix) const {
+    std::array<T, kEach> loaded{};
+    unrolled<kEach>([&](int i) {
+      if (inside(i)) loaded[i] = at<T>(matrix, i);
+    });
+    return generate<kEach>([&](int i) { return widen(loaded[i]); });
+  }
+
+ private:
+  int64_t offset_;
+  int64_t step_;
+  int position_;
+  int position_step_;
+  int in_tile_;
+  int tile_step_;
+  bool inside_[kEach];
+};
 
 template <class Body>
 __device__ __forceinline__ void with_type_of(const Thin& matrix, const Body& body) {
@@ -69,33 +87,47 @@ __device__ __forceinline__ void with_type_of(const Thin& matrix, const Body& bod
   body(F16{});
 }
 
+template <int kRanks>
+__device__ __forceinline__ cuda::Floats<kEach> sum_parts(const Repack& job,
+                                                         const Elements<kRanks>& from) {
+  if (!job.from.values) return generate<kEach>([&](int i) { return from.inside(i) ? 1.0F : 0.0F; });
+  cuda::Floats<kEach> sums{};
+  if (job.parts == 1) {
+    with_type_of(job.from, [&]<class T>(T) { sums = from.template load<T>(job.from.values.data); });
+    return sums;
+  }
+#pragma unroll 1
+  for (int first = 0; first < job.parts; first += kPartsAtOnce) {
+    std::array<cuda::Floats<kEach>, kPartsAtOnce> terms{};
+    unrolled<kPartsAtOnce>([&](int j) {
+      if (first + j < job.parts)
+        terms[j] =
+            from.template load<float>(&job.from.flat().at<float>((first + j) * job.part_stride));
+    });
+    unrolled<kPartsAtOnce * kEach>([&](int i) { sums[i % kEach] += terms[i / kEach][i % kEach]; });
+  }
+  return sums;
+}
+
 template <bool kRotates>
 __device__ __forceinline__ void move_tile(const Repack& job, int down, int across, float* tile) {
   constexpr int kRanks = ranks_in_tile(kRotates);
   const int first = job.to.span.whole_runs().begin + across * (kElements / kRanks);
-  const Elements from = elements_of<kRanks>(job.from, down * kRanks, first);
-  const Elements to = elements_of<kRanks>(job.to, down * kRanks, first);
+  const Elements<kRanks> from(job.from, down * kRanks, first);
   cuda::await_earlier_kernels();
 
   std::array<cuda::Floats<kEach>, 2> factors;
-  unrolled<2 * kEach>([&](int i) {
-    const Values& values = job.position_factors[i / kEach];
-    const bool given = values && from.inside[i % kEach];
-    factors[i / kEach][i % kEach] = given ? values.at<float>(from.positions[i % kEach]) : 1;
-  });
-  auto sums = generate<kEach>([&](int i) { return !job.from.values && from.inside[i] ? 1 : 0; });
-  with_type_of(job.from, [&]<class T>(T) {
-    for (int part = 0; job.from.values && part < job.parts; part += kPartsAtOnce) {
-      std::array<cuda::Floats<kEach>, kPartsAtOnce> terms;
-      unrolled<kPartsAtOnce>([&](int j) {
-        terms[j] = load<T>(job.from, from, (part + j) * job.part_stride, part + j < job.parts);
+  unrolled<2>([&](int j) {
+    factors[j] = generate<kEach>([](int) { return 1.0F; });
+    if (const Values& given = job.position_factors[j]) {
+      unrolled<kEach>([&](int i) {
+        if (from.inside(i)) factors[j][i] = given.at<float>(from.position(i));
       });
-      unrolled<kPartsAtOnce * kEach>(
-          [&](int i) { sums[i % kEach] += terms[i / kEach][i % kEach]; });
     }
   });
+  const cuda::Floats<kEach> sums = sum_parts(job, from);
   unrolled<kEach>(
-      [&](int i) { tile[from.in_tile[i]] = sums[i] * factors[0][i] * factors[1][i] * job.factor; });
+      [&](int i) { tile[from.in_tile(i)] = sums[i] * factors[0][i] * factors[1][i] * job.factor; });
   __syncthreads();
 
   if constexpr (kRotates) {
@@ -110,16 +142,17 @@ __device__ __forceinline__ void move_tile(const Repack& job, int down, int acros
     });
   }
 
+  const Elements<kRanks> to(job.to, down * kRanks, first);
   with_type_of(job.to, [&]<class T>(T) {
-    const auto earlier = load<T>(job.to, to, 0, job.accumulate);
+    void* const matrix = job.to.values.data;
+    const auto earlier = job.accumulate ? to.template load<T>(matrix) : cuda::Floats<kEach>{};
     unrolled<kEach>([&](int i) {
-      if (to.inside[i])
-        job.to.flat().at<T>(to.offsets[i]) = narrow<T>(earlier[i] + tile[to.in_tile[i]]);
+      if (to.inside(i)) to.template at<T>(matrix, i) = narrow<T>(earlier[i] + tile[to.in_tile(i)]);
     });
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 5)
     repack_kernel(const __grid_constant__ Repacks repacks, const __grid_constant__ Grid grid) {
   __shared__ float tile[kElements + cuda::kWarp];
   cuda::admit_next_kernel();

@@ -61,7 +61,7 @@ struct Thin {
 struct Repack {
   Thin from{};
   Thin to{};
-  int parts = 1;
+  int parts = 1;  // if there are more, they are F32
   int64_t part_stride = 0;
   float factor = 1;
   std::array<Values, 2> position_factors{};  // optional, F32

@@ -26,9 +26,13 @@ constexpr int kSharedBytes = 96 << 10;  // which the smallest GPUs have, and Hop
 // exact.
 __device__ __forceinline__ uint32_t widened_pair(uint32_t first, uint32_t second, int selector) {
   const uint32_t bytes = __byte_perm(first, second, selector);
-  const auto low = bit_cast<__nv_bfloat162>((bytes & 0x007f007fU) | 0x43004300U);
-  const auto sign = bit_cast<__nv_bfloat162>((bytes & 0x00800080U) | 0x43004300U);
-  return bit_cast<uint32_t>(__hsub2(low, sign));
+  // Written in C++, this would be two instructions, each with one constant.
+  const auto plus_128 = [&](uint32_t mask) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, 0x43004300, 0xea;" : "=r"(bits) : "r"(bytes), "r"(mask));
+    return bit_cast<__nv_bfloat162>(bits);
+  };
+  return bit_cast<uint32_t>(__hsub2(plus_128(0x007f007f), plus_128(0x00800080)));
 }
 
 // The first of the four terms of a stage that this lane gives its tensor core.
@@ -40,23 +44,47 @@ __device__ __forceinline__ int first_term() {
 template <class T, int kRows, int kColumns, bool kRowsAreTerms>
 class Tile {
  public:
-  // Whatever lies beyond `rows` or `columns` is zero.
-  __device__ __forceinline__ void request(const Rows& matrix, int top, int left, int rows,
-                                          int columns) {
-    const int column = threadIdx.x % kAcross * cuda::kLanes<T>;
-    unrolled<kRows * kAcross / kThreads>([&](int i) {
-      const int row = (i * kThreads + threadIdx.x) / kAcross;
-      const bool inside = top + row < rows && left + column < columns;
-      cuda::copy_async(&packets_[index(row, column)],
-                       inside ? matrix.pointer<T>(top + row) + left + column : matrix.data,
-                       inside ? sizeof(Packet) : 0);
-    });
-  }
+  // A thread's part in copying tiles that are `step` terms apart. Beyond `rows` and `columns` lie
+  // zeros.
+  class Copier {
+   public:
+    __device__ __forceinline__ Copier(const Rows& matrix, int top, int left, int rows, int columns,
+                                      int step)
+        : stride_(matrix.stride), step_(step) {
+      const int row = threadIdx.x / kAcross;
+      const int column = threadIdx.x % kAcross * cuda::kLanes<T>;
+      next_ = matrix.pointer<T>(top + row) + left + column;
+      rows_left_ = rows - top - row;
+      columns_left_ = columns - left - column;
+      index_ = index(row, column);
+    }
 
+    __device__ __forceinline__ void request_next(Tile& tile) {
+      constexpr int kRowsAtOnce = kThreads / kAcross;
+      unrolled<kRows / kRowsAtOnce>([&](int i) {
+        const bool inside = i * kRowsAtOnce < rows_left_ && columns_left_ > 0;
+        cuda::copy_async(&tile.packets_[index_] + i * kThreads, next_ + i * kRowsAtOnce * stride_,
+                         inside ? sizeof(Packet) : 0);
+      });
+      next_ += kRowsAreTerms ? step_ * stride_ : step_;
+      (kRowsAreTerms ? rows_left_ : columns_left_) -= step_;
+    }
+
+   private:
+    const T* next_;
+    int64_t stride_;
+    int step_;
+    int rows_left_;
+    int columns_left_;
+    int index_;
+  };
+
+  // `eights` of rows further down, where the swizzle is the same unless the rows are terms.
   template <class Words>
-  __device__ __forceinline__ Words read(int row, int column) const {
-    const T* const packet = reinterpret_cast<const T*>(&packets_[index(row, column)]);
-    return *reinterpret_cast<const Words*>(packet + column % cuda::kLanes<T>);
+  __device__ __forceinline__ Words read(int row, int column, int eights = 0) const {
+    const Packet* const packet = &packets_[index(row, column)] + eights * 8 * kAcross;
+    return *reinterpret_cast<const Words*>(reinterpret_cast<const T*>(packet) +
+                                           column % cuda::kLanes<T>);
   }
 
  private:
@@ -80,9 +108,10 @@ template <class T>
 struct Large<T, SumAlong::kRows> {
   Tile<T, kTile, kTerms, false> tile;
 
-  __device__ __forceinline__ void request(const ThinProduct& product, int first_result, int first,
-                                          int end) {
-    tile.request(product.matrix, first_result, first, product.rows, end);
+  __device__ __forceinline__ static auto copier(const ThinProduct& product, int first_result,
+                                                int first, int end, int step) {
+    return typename decltype(tile)::Copier(product.matrix, first_result, first, product.rows, end,
+                                           step);
   }
 
   __device__ __forceinline__ static int result(int slice, int column) { return slice * 8 + column; }
@@ -90,11 +119,11 @@ struct Large<T, SumAlong::kRows> {
   __device__ __forceinline__ Operands operands() const {
     Operands all;
     unrolled<kSlices>([&](int slice) {
-      const int row = result(slice, threadIdx.x % kWarp / 4);
+      const int row = threadIdx.x % kWarp / 4;
       if constexpr (sizeof(T) == 2) {
-        all[slice] = tile.template read<uint2>(row, first_term());
+        all[slice] = tile.template read<uint2>(row, first_term(), slice);
       } else {
-        const auto four = tile.template read<uint32_t>(row, first_term());
+        const auto four = tile.template read<uint32_t>(row, first_term(), slice);
         all[slice] = {widened_pair(four, four, 0x0100), widened_pair(four, four, 0x0302)};
       }
     });
@@ -107,9 +136,10 @@ template <class T>
 struct Large<T, SumAlong::kColumns> {
   Tile<T, kTerms, kTile, true> tile;
 
-  __device__ __forceinline__ void request(const ThinProduct& product, int first_result, int first,
-                                          int end) {
-    tile.request(product.matrix, first, first_result, end, product.width);
+  __device__ __forceinline__ static auto copier(const ThinProduct& product, int first_result,
+                                                int first, int end, int step) {
+    return typename decltype(tile)::Copier(product.matrix, first, first_result, end, product.width,
+                                           step);
   }
 
   __device__ __forceinline__ static int result(int slice, int column) {
@@ -139,11 +169,12 @@ struct Large<T, SumAlong::kColumns> {
 
 // x numbers the tiles of all groups, y is the part, and z picks the ranks within a group.
 template <class T, SumAlong kAlong, int kBands>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBands < kMaxBands ? 2 : 1)
     thin_kernel(const __grid_constant__ ThinProduct product) {
+  using Factors = Tile<BF16, kBands * kBand, kTerms, false>;
   struct Stage {
     Large<T, kAlong> large;
-    Tile<BF16, kBands * kBand, kTerms, false> factors;
+    Factors factors;
   };
   constexpr int kStages = kSharedBytes / sizeof(Stage);
   extern __shared__ Packet memory[];
@@ -164,10 +195,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const int stride = gridDim.y * kTerms;
   const int begin = terms.begin + blockIdx.y * kTerms;
+  auto large = Large<T, kAlong>::copier(product, first_result, begin, end, stride);
+  typename Factors::Copier factors(product.factors, first_rank, begin, last_rank + 1, end, stride);
   const auto request = [&](int first, int stage) {
     if (first < end) {
-      stages[stage].large.request(product, first_result, first, end);
-      stages[stage].factors.request(product.factors, first_rank, first, last_rank + 1, end);
+      large.request_next(stages[stage].large.tile);
+      factors.request_next(stages[stage].factors);
     }
     cuda::end_copy_batch();
   };
@@ -182,11 +215,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     request(first + (kStages - 1) * stride, (stage + kStages - 1) % kStages);
     const Operands operands = stages[stage].large.operands();
     unrolled<kBands>([&](int band) {
-      const auto factors = [&](int row) {
-        return stages[stage].factors.template read<uint2>(band * kBand + row, first_term());
-      };
-      const uint2 upper = factors(lane / 4);
-      const uint2 lower = factors(lane / 4 + 8);
+      const Factors& tile = stages[stage].factors;
+      const auto upper = tile.template read<uint2>(lane / 4, first_term(), 2 * band);
+      const auto lower = tile.template read<uint2>(lane / 4, first_term(), 2 * band + 1);
       unrolled<kSlices>([&](int slice) {
         cuda::multiply_add_bf16(sums[band][slice], upper, lower, operands[slice]);
       });
