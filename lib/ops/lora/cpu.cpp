@@ -26,7 +26,7 @@ void write(const Repack& job, int64_t rank, int64_t position, float value) {
 
 void run(CpuCall /*call*/, const Repacks& repacks) {
   for (const Repack& job : std::span(repacks.jobs).first(repacks.count)) {
-    const Span span = job.to.span.whole_runs();
+    const Interval span = job.to.span.whole_runs();
     cpu::for_each_row(job.to.ranks, span.size(), [&](int64_t rank) {
       cpu::Floats values(span.size());
       for (int64_t i = 0; i < span.size(); ++i) values[i] = read(job, rank, span.begin + i);

@@ -49,7 +49,7 @@ RankGroups adapted_layers(const Args& args, int64_t rank, int64_t outputs) {
 
 int64_t adapted_outputs(const RankGroups& groups) {
   int64_t count = 0;
-  for (const Span& span : groups.columns) count += span.size();
+  for (const Interval& span : groups.columns) count += span.size();
   return count;
 }
 

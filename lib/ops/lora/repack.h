@@ -10,7 +10,7 @@
 namespace stepfuse {
 
 // Positions along a matrix, from `begin` up to `end`.
-struct Span {
+struct Interval {
   int64_t begin = 0;
   int64_t end = 0;
 
@@ -19,7 +19,7 @@ struct Span {
     return begin <= position && position < end;
   }
   // A rotation spreads a value over its whole run.
-  STEPFUSE_HOST_DEVICE Span whole_runs() const {
+  STEPFUSE_HOST_DEVICE Interval whole_runs() const {
     return {begin / kRotatedRun * kRotatedRun, round_up(end, kRotatedRun)};
   }
 };
@@ -29,13 +29,13 @@ struct Thin {
   Values values{};  // rank 0's, from span.begin on. If not given, every element is 1
   int64_t rank_stride = 0;
   int64_t ranks = 0;
-  Span span{};
+  Interval span{};
 
   // With a row for each rank, or for each position.
-  static Thin by_rank(const Rows& rows, int64_t ranks, Span span) {
+  static Thin by_rank(const Rows& rows, int64_t ranks, Interval span) {
     return {rows[0], rows.stride, ranks, span};
   }
-  static Thin by_position(const Rows& rows, int64_t ranks, Span span) {
+  static Thin by_position(const Rows& rows, int64_t ranks, Interval span) {
     return {{rows.data, rows.dtype, rows.stride}, 1, ranks, span};
   }
 

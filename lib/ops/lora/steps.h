@@ -30,8 +30,8 @@ void run(Call call, const LoraForward<Product>& op) {
   const auto [projection, update] = op.take_scratch(call.workspace);
   const int64_t ranks = op.adapters.ranks();
   const int64_t used_ranks = ranks + (op.bias ? 1 : 0);
-  const Span rows{0, op.product.m};
-  const Span outputs{0, op.product.n};
+  const Interval rows{0, op.product.m};
+  const Interval outputs{0, op.product.n};
   const Thin u = Thin::by_position(update.u, update.depth, rows);
   const Thin v = Thin::by_position(update.v, update.depth, outputs);
 
@@ -62,7 +62,7 @@ void run(Call call, const LoraBackward<Product>& op) {
   const auto [dprojected, db, da, update] = op.take_scratch(call.workspace);
   const Adapters& adapters = op.adapters;
   const int64_t ranks = adapters.ranks();
-  const Span rows{0, op.dy.rows};
+  const Interval rows{0, op.dy.rows};
   const Thin u = Thin::by_position(update.u, update.depth, rows);
   const Thin v = Thin::by_position(update.v, update.depth, {0, adapters.inputs});
   const auto as_gradient = [&](Repack job, float factor) {

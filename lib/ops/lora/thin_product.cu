@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, kBands < kMaxBands ? 2 : 1)
   while (tile * kTile >= product.results_of(group).size())
     tile -= ceil_div(product.results_of(group++).size(), kTile);
   const int first_result = product.results_of(group).begin + tile * kTile;
-  const Span terms = product.terms_of(group);
+  const Interval terms = product.terms_of(group);
   const int end = terms.end;
   const int first_rank = group * product.groups.ranks + blockIdx.z * kBands * kBand;
   const int last_rank = (group + 1) * product.groups.ranks - 1;

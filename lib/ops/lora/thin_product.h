@@ -15,7 +15,7 @@ inline constexpr int kMaxAdapters = 3;
 struct RankGroups {
   int64_t ranks = 0;
   int count = 0;
-  std::array<Span, kMaxAdapters> columns{};
+  std::array<Interval, kMaxAdapters> columns{};
 
   int64_t all_ranks() const { return count * ranks; }
 };
@@ -42,7 +42,7 @@ class ThinProduct {
   ThinProduct(Workspace& workspace, int64_t row_count, int64_t column_count, const Rows& large,
               SumAlong sum_along, const RankGroups& rank_groups, DType factor_dtype)
       : rows(row_count), width(column_count), matrix(large), along(sum_along), groups(rank_groups) {
-    for (Span& span : groups.columns)
+    for (Interval& span : groups.columns)
       span = {span.whole_runs().begin, std::min(span.whole_runs().end, width)};
     const int64_t terms = round_up(along == SumAlong::kRows ? width : rows, kRotatedRun);
     const int64_t results = round_up(along == SumAlong::kRows ? rows : width, kRotatedRun);
@@ -52,11 +52,11 @@ class ThinProduct {
             results};
   }
 
-  STEPFUSE_HOST_DEVICE Span terms_of(int group) const {
-    return along == SumAlong::kRows ? groups.columns[group] : Span{0, rows};
+  STEPFUSE_HOST_DEVICE Interval terms_of(int group) const {
+    return along == SumAlong::kRows ? groups.columns[group] : Interval{0, rows};
   }
-  STEPFUSE_HOST_DEVICE Span results_of(int group) const {
-    return along == SumAlong::kRows ? Span{0, rows} : groups.columns[group];
+  STEPFUSE_HOST_DEVICE Interval results_of(int group) const {
+    return along == SumAlong::kRows ? Interval{0, rows} : groups.columns[group];
   }
 
   int64_t tiles() const {
@@ -82,7 +82,7 @@ class ThinProduct {
 
   // Reads one group's sums, or with no group, all. `parts` is what multiply() returned.
   Repack sums_into(const Thin& to, int parts, int group = -1) const {
-    const Span span = results_of(std::max(group, 0));
+    const Interval span = results_of(std::max(group, 0));
     const Rows first = sums.from(std::max(group, 0) * groups.ranks, span.begin);
     return {.from = Thin::by_rank(first, group < 0 ? groups.all_ranks() : groups.ranks, span),
             .to = to,
@@ -108,8 +108,8 @@ int multiply_by_gemm(const Call& call, const ThinProduct& product) {
   const bool along_rows = product.along == SumAlong::kRows;
   const int64_t ranks = product.groups.ranks;
   for (int group = 0; group < product.groups.count; ++group) {
-    const Span terms = product.terms_of(group);
-    const Span results = product.results_of(group);
+    const Interval terms = product.terms_of(group);
+    const Interval results = product.results_of(group);
     multiply(call, ranks, results.size(), terms.size(),
              {product.factors.from(group * ranks, terms.begin)},
              {product.matrix.from(0, product.groups.columns[group].begin), along_rows},
