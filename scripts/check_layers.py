@@ -24,7 +24,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "lib/api": [*_ENGINES, "lib/gemm"],
     "lib/ops/attention": _BELOW_OPS,
     "lib/ops/lora": [*_BELOW_OPS, "lib/ops/quantize"],  # whose operands it reads
-    "lib/ops/loss": _BELOW_OPS,
+    "lib/ops/loss": [*_BELOW_OPS, "lib/ops/quantize"],  # for the head's weight gradient
     "lib/ops/mlp": _BELOW_OPS,
     "lib/ops/norm": _BELOW_OPS,
     "lib/ops/optimizer": _BELOW_OPS,

@@ -17,11 +17,12 @@ struct Int8Form {
   bool columns = false;
 };
 
-// The trainer always balances rows.
+// The trainer balances inputs, and not gradients.
 constexpr std::array kForms{Int8Form{.name = "rows", .rows = true},
                             Int8Form{.name = "balanced_rows", .rows = true, .balance = true},
                             Int8Form{.name = "columns", .columns = true},
-                            Int8Form{"both", true, true, true}};
+                            Int8Form{"both", true, false, true},
+                            Int8Form{"both_balanced", true, true, true}};
 
 Work bind_with_results(Workload& workload, auto args, int64_t width, Int8Form form) {
   if (form.rows) {
@@ -108,13 +109,13 @@ Work int8_matmul(Workload& workload, int64_t n, int64_t k) {
 auto with_operands(Workload& workload, auto args, int64_t width, int64_t outputs, int64_t inputs) {
   args.q = workload.input(kI8, {kRows, padded(width)});
   args.scale = scales(workload, kRows);
-  args.balance = workload.input(kF32, {width}, uniform(0.1, 0.2));
   args.weight = random_weight(workload, outputs, inputs);
   return args;
 }
 
 Work linear_forward(Workload& workload, int64_t outputs, int64_t inputs) {
   auto args = with_operands(workload, BENCH_ARGS(int8_linear_forward), inputs, outputs, inputs);
+  args.balance = workload.input(kF32, {inputs}, uniform(0.1, 0.2));
   args.y = workload.output(kBF16, {kRows, outputs});
   workload.count_product(workload.rows(), outputs, inputs);
   return workload.bind(args);
@@ -122,6 +123,7 @@ Work linear_forward(Workload& workload, int64_t outputs, int64_t inputs) {
 
 Work linear_backward(Workload& workload, int64_t outputs, int64_t inputs) {
   auto args = with_operands(workload, BENCH_ARGS(int8_linear_backward), outputs, outputs, inputs);
+  args.unbalanced = 1;
   args.q_transposed = workload.input(kI8, {outputs, padded(workload.rows())});
   args.scale_transposed = scales(workload, outputs);
   args.x_transposed = workload.input(kI8, {inputs, padded(workload.rows())});

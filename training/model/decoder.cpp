@@ -22,7 +22,7 @@ Decoder::Decoder(Executor& executor, const ModelConfig& config, ModelSpec spec, 
       linears_(context_, precision, spec_.lora.has_value(), config.layers * Block::kLinears),
       embedding_(context_, spec_.embedding, config.padding_token),
       head_(context_, spec_.final_norm, tied_ ? spec_.embedding : spec_.projection,
-            policy_.loss_workspace_share) {
+            policy_.loss_workspace_share, precision.int8_head_gradient) {
   for (const BlockSpec& block : spec_.blocks)
     blocks_.emplace_back(context_, linears_, rotary_tables_, attention, block);
 }

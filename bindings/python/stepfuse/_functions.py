@@ -1529,7 +1529,7 @@ def int8_linear_forward(
         weight: [outputs, inputs] float
         bias: optional [outputs] float
         addend: optional, like y
-        unbalanced: q was made with no balance, which is faster and less accurate
+        unbalanced: q was made with no balance, which is faster. Gradients need none
         dtype: of a new result; default weight's
         out: out [rows, outputs] float; may be addend
     """
@@ -1584,7 +1584,7 @@ def int8_linear_backward(
         x_scale: [inputs] F32; needed only for dweight
         weight: [outputs, inputs] float
         dsum: optional, like dx: the gradient that reaches x by other paths
-        unbalanced: q was made with no balance, which is faster and less accurate
+        unbalanced: q was made with no balance, which is faster. Gradients need none
         dtype: of a new result; default weight's
         dx: optional out [rows, inputs] float; may be dsum
         dweight: optional out [outputs, inputs] float
@@ -2043,6 +2043,7 @@ def linear_cross_entropy_forward(
     reduction: Literal["mean", "sum", "none"] = "mean",
     denominator: Scalar | None = None,
     max_kept_tokens: int | None = None,
+    int8_dweight: bool = False,
     loss: Output = True,
     z_loss: Output = False,
     token_loss: Output = False,
@@ -2106,6 +2107,8 @@ def linear_cross_entropy_forward(
         max_kept_tokens: An upper bound on the tokens that are not ignored. They are packed on the
             device and no GEMM work goes to the rest. If more are kept, the last of them are
             invalid; default -1, which means no bound
+        int8_dweight: Makes dweight as stepfuse_int8_linear_backward does. The other results are as
+            without it, for the same plan. The workspace holds an INT8 copy of each piece
         loss: optional out, one F32; not with NONE
         z_loss: optional out, one F32; not with NONE
         token_loss: optional out [...] F32
@@ -2146,6 +2149,7 @@ def linear_cross_entropy_forward(
         softcap=softcap,
         reduction=reduction,
         max_kept_tokens=max_kept_tokens,
+        int8_dweight=int8_dweight,
         max_workspace_bytes=max_workspace_bytes,
     )
     return CrossEntropyResult(

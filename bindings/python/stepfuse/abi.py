@@ -300,6 +300,7 @@ class stepfuse_linear_cross_entropy_forward_args(ctypes.Structure):
         ("dweight", stepfuse_tensor),
         ("dbias", stepfuse_tensor),
         ("accumulate", stepfuse_flag),
+        ("int8_dweight", stepfuse_flag),
     )
 
 

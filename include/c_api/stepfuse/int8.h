@@ -148,7 +148,7 @@ typedef struct stepfuse_int8_linear_forward_args {
   stepfuse_tensor bias;     /* optional [outputs] float */
   stepfuse_tensor addend;   /* optional, like y */
   stepfuse_tensor y;        /* out [rows, outputs] float; may be addend */
-  stepfuse_flag unbalanced; /* q was made with no balance, which is faster and less accurate */
+  stepfuse_flag unbalanced; /* q was made with no balance, which is faster. Gradients need none */
 } stepfuse_int8_linear_forward_args;
 
 stepfuse_status stepfuse_int8_linear_forward_init(stepfuse_int8_linear_forward_args* args,

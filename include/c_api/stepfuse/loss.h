@@ -135,6 +135,9 @@ typedef struct stepfuse_linear_cross_entropy_forward_args {
   stepfuse_tensor dweight;  /* optional out [vocab, hidden] parameter */
   stepfuse_tensor dbias;    /* optional out [vocab] parameter; needs bias */
   stepfuse_flag accumulate; /* add to dweight and dbias */
+  /* Makes dweight as stepfuse_int8_linear_backward does. The other results are as without it, for
+   * the same plan. The workspace holds an INT8 copy of each piece */
+  stepfuse_flag int8_dweight;
 } stepfuse_linear_cross_entropy_forward_args;
 
 stepfuse_status stepfuse_linear_cross_entropy_forward_init(

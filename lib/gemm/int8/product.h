@@ -19,6 +19,11 @@ struct Int8Rows {
   constexpr explicit operator bool() const { return static_cast<bool>(q); }
 };
 
+inline Int8Rows take_int8_rows(Workspace& workspace, int64_t rows, int64_t width) {
+  return {{workspace.take<int8_t>(rows * width), DType::kI8, width},
+          {workspace.take<float>(rows), DType::kF32}};
+}
+
 // out[m, n] = a[m, k] b[n, k]^T + bias[n] + addend[m, n] + update. k is a multiple of 16, and the
 // rows of a and b start on 16 bytes.
 struct Int8Gemm {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "gemm/pieces.h"
+#include "ops/quantize/int8_linear/weight_gradient.h"
 
 namespace stepfuse {
 namespace {
@@ -86,12 +87,16 @@ std::array<Walk, 3> walks(const ChunkProblem& problem) {
 ChunkPlan::Scratch ChunkPlan::take_scratch(Workspace& workspace,
                                            const ChunkProblem& problem) const {
   const auto take_logits = [&] {
-    const int64_t bytes = rows * logit_stride * size_of(problem.logits);
-    return Rows{workspace.take<char>(bytes), problem.logits, logit_stride};
+    const int64_t size = rows * logit_stride * size_of(problem.logits);
+    return Rows{workspace.take<char>(size), problem.logits, logit_stride};
   };
   const int64_t sum_rows = sums_dx ? problem.rows : (sums_dweight ? problem.vocab : 0);
-  return {take_logits(), problem.has_teacher ? take_logits() : Rows{},
-          workspace.take<float>(sum_rows * problem.hidden)};
+  const Int8WeightGradient product{rows, columns, problem.hidden};
+  const size_t bytes = problem.int8_dweight ? product.workspace_bytes(problem.backend) : 0;
+  return {take_logits(),
+          problem.has_teacher ? take_logits() : Rows{},
+          workspace.take<float>(sum_rows * problem.hidden),
+          {workspace.take<char>(static_cast<int64_t>(bytes)), bytes}};
 }
 
 WorkspaceSize chunk_workspace(const ChunkProblem& problem) {

@@ -22,6 +22,7 @@ struct ChunkProblem {
   bool has_teacher = false;  // a second model, with logits of its own and no gradient
   DType dx = DType::kNone;
   DType dweight = DType::kNone;
+  bool int8_dweight = false;
 };
 
 struct Piece {
@@ -42,8 +43,9 @@ struct ChunkPlan {
 
   struct Scratch {
     Rows logits;
-    Rows teacher_logits;
-    float* sums;
+    Rows teacher_logits{};
+    float* sums = nullptr;
+    Workspace for_int8_dweight{};
   };
   Scratch take_scratch(Workspace& workspace, const ChunkProblem& problem) const;
 

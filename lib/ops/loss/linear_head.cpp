@@ -33,7 +33,8 @@ ChunkProblem LinearHead::chunk_problem(Backend backend, int64_t rows, int passes
           .logits = x.dtype,
           .passes = passes,
           .dx = dx.dtype,
-          .dweight = dweight.dtype};
+          .dweight = dweight.dtype,
+          .int8_dweight = int8_dweight};
 }
 
 Rows take_rows(Workspace& workspace, DType dtype, int64_t rows, int64_t width) {

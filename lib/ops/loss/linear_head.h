@@ -7,6 +7,7 @@
 #include "core/move_rows.h"
 #include "gemm/gemm.h"
 #include "ops/loss/chunk_plan.h"
+#include "ops/quantize/int8_linear/weight_gradient.h"
 
 namespace stepfuse {
 
@@ -18,6 +19,7 @@ struct LinearHead {
   Rows dx;
   Rows dweight;
   bool accumulate = false;
+  bool int8_dweight = false;
   Rows gemm_weight;  // the weight, or scratch for it in x's dtype
 
   // The gradients are optional.
@@ -42,14 +44,15 @@ void skip_head(const Call& call, const LinearHead& head) {
 template <class Call>
 class HeadSteps {
  public:
-  // `logits` and `sums` are the plan's scratch. What is left of the call's workspace is the GEMMs'.
-  HeadSteps(const Call& call, const LinearHead& head, const ChunkPlan& plan, Rows logits,
-            float* sums)
+  // What is left of the call's workspace is the GEMMs'.
+  HeadSteps(const Call& call, const LinearHead& head, const ChunkPlan& plan,
+            const ChunkPlan::Scratch& scratch)
       : call_(call),
         head_(head),
         plan_(plan),
-        logits_(logits),
-        sums_{sums, DType::kF32, head.hidden} {}
+        logits_(scratch.logits),
+        sums_{scratch.sums, DType::kF32, head.hidden},
+        for_int8_dweight_(scratch.for_int8_dweight) {}
 
   void begin() const {
     if (head_.weight.dtype != head_.x.dtype) move(head_.weight, head_.gemm_weight, head_.vocab);
@@ -67,11 +70,17 @@ class HeadSteps {
                {head_.gemm_weight.from(piece.first_column)},
                (plan_.sums_dx ? sums_ : head_.dx).from(piece.first_row), piece.first_column > 0);
     }
-    if (head_.dweight) {
-      multiply(call_, piece.columns, head_.hidden, piece.rows, transposed(logits_),
-               {head_.x.from(piece.first_row)},
-               (plan_.sums_dweight ? sums_ : head_.dweight).from(piece.first_column),
-               piece.first_row > 0 || (head_.accumulate && !plan_.sums_dweight));
+    if (!head_.dweight) return;
+    const Rows x = head_.x.from(piece.first_row);
+    const Rows out = (plan_.sums_dweight ? sums_ : head_.dweight).from(piece.first_column);
+    const bool adds = piece.first_row > 0 || (head_.accumulate && !plan_.sums_dweight);
+    if (head_.int8_dweight) {
+      Call within = call_;
+      within.workspace = for_int8_dweight_;
+      run(within,
+          Int8WeightGradient{piece.rows, piece.columns, head_.hidden, logits_, x, out, adds});
+    } else {
+      multiply(call_, piece.columns, head_.hidden, piece.rows, transposed(logits_), {x}, out, adds);
     }
   }
 
@@ -95,6 +104,7 @@ class HeadSteps {
   ChunkPlan plan_;
   Rows logits_;
   Rows sums_;
+  Workspace for_int8_dweight_;
 };
 
 }  // namespace stepfuse

@@ -58,10 +58,10 @@ void Verify(OpTester& test, const ForwardArgs& args, const LossUpstream& upstrea
 void VerifyForward(OpTester& test, const ForwardArgs& args) { Verify(test, args, {}); }
 void VerifyBackward(OpTester& test, const BackwardArgs& args);
 
-const auto kForward =
-    OPERATOR(linear_cross_entropy_forward, VerifyForward, INPUT(x), INPUT(weight), INPUT(bias),
-             LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), LOSS_OUTPUT_FIELDS, OPTION(dloss, 1),
-             OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
+const auto kForward = OPERATOR(linear_cross_entropy_forward, VerifyForward, INPUT(x), INPUT(weight),
+                               INPUT(bias), LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1),
+                               LOSS_OUTPUT_FIELDS, OPTION(dloss, 1), OUTPUT(dx), OUTPUT(dweight),
+                               OUTPUT(dbias), OPTION(accumulate, 0), OPTION(int8_dweight, 0));
 
 const auto kBackward =
     OPERATOR(linear_cross_entropy_backward, VerifyBackward, INPUT(x), INPUT(weight), INPUT(bias),
@@ -187,6 +187,38 @@ TEST_P(LinearCrossEntropy, NeedsNoMoreWorkspaceForAFrozenHead) {
     return size.least_bytes;
   };
   EXPECT_LE(least_bytes(true), least_bytes(false));
+}
+
+// Each row has a scale of its own, so that of a token which is never a target is as accurate.
+TEST_P(LinearCrossEntropy, MakesEveryRowOfTheWeightGradientInInt8ByAnyPlan) {
+  constexpr int64_t kHidden = 64;
+  for (const auto& [tokens, vocab] : {std::pair(512, 1056), std::pair(2304, 50)}) {
+    for (const double share : {0.0, 0.001, 0.01, 1.0}) {
+      OpTester test = MakeTester({.workspace_share = share});
+      const auto [x, weight] =
+          DrawModel(test, kBF16, {tokens, kHidden}, vocab, /*logit_deviation=*/1);
+      Values targets(tokens);
+      for (int i = 0; i < tokens; ++i) targets[i] = i % 7 == 0 ? -100 : i % (vocab / 2);
+      ForwardArgs args = WithGradients(
+          test,
+          Forward(test, x, weight, PlainLoss(test, {tokens}, targets, STEPFUSE_REDUCTION_MEAN)));
+      args.int8_dweight = 1;
+      ASSERT_EQ(test.Try(kForward(args)), STEPFUSE_OK) << stepfuse_last_error();
+
+      const HeadReference head(test, x, weight);
+      const LinearReference want = Reference(test, args, {}, head, false);
+      test.ExpectClose(args.dx, want.dx, Reference(test, args, {}, head, true).dx);
+      const Values got = test.After(args.dweight);
+      for (int row = 0; row < vocab; ++row) {
+        double error = 0, norm = 0;
+        for (int64_t i = row * kHidden; i < (row + 1) * kHidden; ++i) {
+          error += std::pow(got[i] - want.dweight[i].value, 2);
+          norm += std::pow(want.dweight[i].value, 2);
+        }
+        ASSERT_LT(std::sqrt(error / norm), 0.03) << "row " << row << " at share " << share;
+      }
+    }
+  }
 }
 
 ForwardArgs WithIdentityHead(OpTester& test, Dtype dtype, const Values& logits,

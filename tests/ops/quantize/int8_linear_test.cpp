@@ -37,12 +37,12 @@ void VerifyBackward(OpTester& test, const BackwardArgs& args) {
 
 const auto kForward =
     OPERATOR(int8_linear_forward, VerifyForward, INPUT(q), INPUT(scale), INPUT(balance),
-             INPUT(weight), INPUT(bias), INPUT(addend), OUTPUT(y));
+             INPUT(weight), INPUT(bias), INPUT(addend), OUTPUT(y), OPTION(unbalanced, 0));
 const auto kBackward =
     OPERATOR(int8_linear_backward, VerifyBackward, INPUT(q), INPUT(scale), INPUT(balance),
              INPUT(q_transposed), INPUT(scale_transposed), INPUT(x_transposed), INPUT(x_scale),
              INPUT(weight), INPUT(dsum), OUTPUT(dx), OUTPUT(dweight), OPTION(accumulate, 0),
-             OUTPUT(dweight_norm));
+             OUTPUT(dweight_norm), OPTION(unbalanced, 0));
 
 struct Layer {
   Tensor x;

@@ -5,11 +5,12 @@
 namespace trainer {
 
 Head::Head(LayerContext& context, const NormSpec& norm, const ParameterStack& projection,
-           double workspace_share)
+           double workspace_share, bool int8_gradient)
     : context_(context),
       norm_(context, norm),
       projection_(context.groups, projection),
-      workspace_share_(workspace_share) {}
+      workspace_share_(workspace_share),
+      int8_gradient_(int8_gradient) {}
 
 void Head::forward(Activation& x, const Targets& targets) {
   run_loss(norm_.of(x).forward(), targets, /*dnormalized=*/{});
@@ -38,6 +39,7 @@ void Head::run_loss(const Tensor& normalized, const Targets& targets,
   args.dx = dnormalized;
   args.dweight = dprojection.tensor;
   args.accumulate = dprojection.accumulate;
+  args.int8_dweight = int8_gradient_;
   size_t workspace_bytes = executor.workspace_bytes(args, workspace_share_);
   if (targets.kept) {
     // The memory plan holds one size: enough to gather all but one token, or to take them as they

@@ -21,7 +21,7 @@ class Head {
  public:
   // `workspace_share` is as Executor::workspace_bytes takes it.
   Head(LayerContext& context, const NormSpec& norm, const ParameterStack& projection,
-       double workspace_share);
+       double workspace_share, bool int8_gradient);
 
   void forward(Activation& x, const Targets& targets);
   // Returns dx.
@@ -34,6 +34,7 @@ class Head {
   RmsNorm norm_;
   Weight projection_;
   double workspace_share_;
+  bool int8_gradient_;  // of the projection
 };
 
 }  // namespace trainer

@@ -33,13 +33,9 @@ namespace {
 // The forward pass is in the weights' own dtype.
 class Int8BackwardLinear : public TrainedLinear {
  public:
-  // With an exact forward pass there is error to spare, so the gradients are not balanced.
-  explicit Int8BackwardLinear(const Setup& setup, Balance balance = Balance::kOff)
-      : TrainedLinear(setup), quantizer_(executor(), balance) {}
+  using TrainedLinear::TrainedLinear;
 
  protected:
-  [[nodiscard]] const Int8Quantizer& quantizer() const { return quantizer_; }
-
   [[nodiscard]] Operand operand(Role role, Buffer matrix, Layouts layouts) const override {
     if (role == Role::kWeight) return {{borrowed(matrix)}, {borrowed(matrix)}};
     if (role == Role::kGradient) return quantizer_.of(matrix, layouts);
@@ -92,16 +88,17 @@ class Int8BackwardLinear : public TrainedLinear {
     return {quantizer_.of_swiglu_gradient(gate_up, dy, Layouts::kBoth, y), std::move(y)};
   }
 
-  Int8Quantizer quantizer_;
+  // Balancing the gradients would take 2% of a step, and hardly lowers their error.
+  Int8Quantizer quantizer_{executor(), Balance::kOff};
 };
 
 class Int8Linear final : public Int8BackwardLinear {
  public:
-  explicit Int8Linear(const Setup& setup) : Int8BackwardLinear(setup, Balance::kOn) {}
+  using Int8BackwardLinear::Int8BackwardLinear;
 
  private:
   [[nodiscard]] Operand operand(Role role, Buffer matrix, Layouts layouts) const override {
-    if (role == Role::kInput) return quantizer().of(matrix, layouts);
+    if (role == Role::kInput) return balancing_.of(matrix, layouts);
     return Int8BackwardLinear::operand(role, std::move(matrix), layouts);
   }
 
@@ -115,12 +112,14 @@ class Int8Linear final : public Int8BackwardLinear {
   }
 
   [[nodiscard]] Operand norm_operand(RmsNorm& norm, Layouts layouts) const override {
-    return quantizer().of_norm(norm, layouts);
+    return balancing_.of_norm(norm, layouts);
   }
 
   [[nodiscard]] Operand swiglu_operand(const Tensor& gate_up) const override {
-    return quantizer().of_swiglu(gate_up);
+    return balancing_.of_swiglu(gate_up);
   }
+
+  Int8Quantizer balancing_{executor(), Balance::kOn};
 };
 
 template <class Layer>
@@ -135,6 +134,7 @@ const Precision kInt8{.flag = "--int8",
                       .help = "Run the blocks' GEMMs in INT8",
                       .name = "INT8",
                       .memory_share_for_norms = 0.08,
+                      .int8_head_gradient = true,
                       .make_linear = make_int8_linear<Int8Linear>,
                       .make_lora_linear = make_int8_lora_linear,
                       .quantizes_frozen_weights = true};
@@ -143,6 +143,7 @@ const Precision kInt8Backward{.flag = "--int8-backward",
                               .help = "Run the blocks' GEMMs in INT8, in the backward pass only",
                               .name = "INT8 in the backward pass",
                               .memory_share_for_norms = 0.08,
+                              .int8_head_gradient = true,
                               .make_linear = make_int8_linear<Int8BackwardLinear>};
 
 }  // namespace trainer

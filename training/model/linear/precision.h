@@ -18,6 +18,7 @@ struct Precision {
   int least_capability = 0;   // of a GPU: 89 is compute capability 8.9
   // How much the planner may add to a step's memory to keep what Recompute::kNorms drops.
   double memory_share_for_norms = 0;
+  bool int8_head_gradient = false;  // of its weight
   int64_t state_words = 0;  // F32 words that each layer holds on the device, and that start as 0
   std::unique_ptr<Linear> (*make_linear)(const Linear::Setup& setup, const Tensor& state) = nullptr;
   // Null if it has no LoRA.

@@ -309,8 +309,9 @@ pub struct stepfuse_linear_cross_entropy_forward_args {
     pub dweight: stepfuse_tensor,
     pub dbias: stepfuse_tensor,
     pub accumulate: stepfuse_flag,
+    pub int8_dweight: stepfuse_flag,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_linear_cross_entropy_forward_args>() == 3072);
+const _: () = assert!(std::mem::size_of::<stepfuse_linear_cross_entropy_forward_args>() == 3080);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

@@ -23,6 +23,8 @@ LinearCrossEntropyCall<ArgsStruct> LinearCrossEntropyCall<ArgsStruct>::parse(con
   const Tensor dweight = check.output("dweight", args.dweight);
   LinearCrossEntropyCall op;
   op.head = LinearHead::parse(x, weight, dx, dweight, args.accumulate);
+  if constexpr (requires { args.int8_dweight; })
+    op.head.int8_dweight = flag("int8_dweight", args.int8_dweight) && dweight;
   const Tensor bias = check.input("bias", args.bias).parameter_of(x).shaped({op.head.vocab});
   op.loss = parse_token_loss(args, check, x, weight, op.head.vocab);
   op.loss.bias = bias.dense();

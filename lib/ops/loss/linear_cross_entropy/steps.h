@@ -41,7 +41,7 @@ class LinearLossSteps {
     const ChunkPlan plan = plan_chunks(problem, call_.workspace.left());
     const ChunkPlan::Scratch scratch = plan.take_scratch(call_.workspace, problem);
     const Rows logits = scratch.logits;
-    const HeadSteps<Call> head(call_, in_.head, plan, logits, scratch.sums);
+    const HeadSteps<Call> head(call_, in_.head, plan, scratch);
     const auto walk = [&](bool measure, bool differentiate) {
       plan.for_each_piece(problem, [&](const Piece& piece) {
         head.make_logits(piece);

@@ -10,8 +10,8 @@ template <class Call>
 void walk_jsd_logits(Call call, const LinearJsd::Operands& in, const ChunkProblem& problem) {
   const ChunkPlan plan = plan_chunks(problem, call.workspace.left());
   const ChunkPlan::Scratch scratch = plan.take_scratch(call.workspace, problem);
-  const HeadSteps<Call> student(call, in.student, plan, scratch.logits, scratch.sums);
-  const HeadSteps<Call> teacher(call, in.teacher, plan, scratch.teacher_logits, nullptr);
+  const HeadSteps<Call> student(call, in.student, plan, scratch);
+  const HeadSteps<Call> teacher(call, in.teacher, plan, {scratch.teacher_logits});
 
   student.begin();
   teacher.begin();

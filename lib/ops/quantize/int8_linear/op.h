@@ -18,8 +18,7 @@ struct WeightProduct {
   Int8Gemm gemm;
 
   Int8Rows take_operand(Workspace& workspace) const {
-    return {{workspace.take<int8_t>(gemm.n * gemm.k), DType::kI8, gemm.k},
-            {workspace.take<float>(gemm.n), DType::kF32}};
+    return take_int8_rows(workspace, gemm.n, gemm.k);
   }
 
   WorkspaceSize workspace(Backend backend) const {

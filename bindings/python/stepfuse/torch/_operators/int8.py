@@ -64,10 +64,9 @@ def int8_linear_backward(
     weight: Tensor,
     x_transposed: Tensor | None,
     x_scale: Tensor | None,
-    backward_only: bool,
     wanted: Sequence[bool],
 ) -> Gradients:
-    return steps.project_backward([(weight, dy)], x_transposed, x_scale, backward_only, wanted)
+    return steps.project_backward([(weight, dy)], x_transposed, x_scale, wanted)
 
 
 @custom_op(returns="q k v x_transposed x_scale")
@@ -102,11 +101,10 @@ def int8_qkv_backward(
     v_weight: Tensor,
     x_transposed: Tensor | None,
     x_scale: Tensor | None,
-    backward_only: bool,
     wanted: Sequence[bool],
 ) -> Gradients:
     layers = [(q_weight, dq), (k_weight, dk), (v_weight, dv)]
-    return steps.project_backward(layers, x_transposed, x_scale, backward_only, wanted)
+    return steps.project_backward(layers, x_transposed, x_scale, wanted)
 
 
 @custom_op(returns="y gate_up x_transposed x_scale")
@@ -128,7 +126,7 @@ def int8_mlp_forward(
     if backward_only:
         product = raw.packed_swiglu_forward.function(gate_up, 1.0, 1.0)
     else:
-        product = steps.empty_quantized(gate_up, width, by_row=True)
+        product = steps.empty_quantized(gate_up, width, by_row=True, balanced=True)
         launch("int8_swiglu_forward", product._asdict(), gate_up=gate_up)
     y = steps.empty_rows(x, down_weight.shape[0])
     steps.multiply(product, down_weight, None, steps.as_matrix(y))
@@ -146,21 +144,16 @@ def int8_mlp_backward(
     gate_up: Tensor,
     x_transposed: Tensor | None,
     x_scale: Tensor | None,
-    backward_only: bool,
     wanted: Sequence[bool],
 ) -> Gradients:
     for_x, for_gate, for_up, for_down = wanted
     width = gate_weight.shape[0]
-    dy8 = steps.quantize(
-        steps.as_matrix(dy), by_row=True, by_column=for_down, balanced=not backward_only
-    )
+    dy8 = steps.quantize(steps.as_matrix(dy), by_row=True, by_column=for_down)
     dproduct = steps.empty_rows(gate_up, width)
     steps.input_gradient(dy8, down_weight, dproduct)
 
     # One pass gives the gradients of gate and up, and rebuilds the product for the last weight's.
-    both = steps.empty_quantized(
-        gate_up, 2 * width, by_row=for_x, by_column=for_gate or for_up, balanced=not backward_only
-    )
+    both = steps.empty_quantized(gate_up, 2 * width, by_row=for_x, by_column=for_gate or for_up)
     *_, y_transposed, y_scale = steps.empty_quantized(gate_up, width, by_column=for_down)
     outputs = both._asdict() | {"y_transposed": y_transposed, "y_scale": y_scale}
     launch("int8_swiglu_backward", outputs, dy=dproduct, gate_up=gate_up)

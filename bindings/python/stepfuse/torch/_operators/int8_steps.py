@@ -45,7 +45,7 @@ def empty_quantized(
     *,
     by_row: bool = False,
     by_column: bool = False,
-    balanced: bool = True,
+    balanced: bool = False,
 ) -> Quantized:
     """For a matrix that has as many rows as `like`."""
     rows = like.shape[0]
@@ -60,7 +60,7 @@ def empty_quantized(
     return Quantized(q, scale, balance, q_transposed, scale_transposed)
 
 
-def quantize(x: Tensor, *, by_row: bool, by_column: bool, balanced: bool = True) -> Quantized:
+def quantize(x: Tensor, *, by_row: bool, by_column: bool, balanced: bool = False) -> Quantized:
     result = empty_quantized(x, x.shape[1], by_row=by_row, by_column=by_column, balanced=balanced)
     if by_row or by_column:
         launch("int8_quantize", result._asdict(), x=x)
@@ -87,7 +87,7 @@ def project(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Runs each (weight, bias, y) on one quantised `x`. Returns x_transposed and x_scale."""
     x = as_matrix(x)
-    x8 = quantize(x, by_row=not backward_only, by_column=keep_x)
+    x8 = quantize(x, by_row=not backward_only, by_column=keep_x, balanced=True)
     for weight, bias, y in layers:
         multiply(x if backward_only else x8, weight, bias, as_matrix(y))
     return x8.q_transposed, x8.scale_transposed
@@ -112,7 +112,6 @@ def project_backward(
     layers: Sequence[tuple[Tensor, Tensor | None]],
     x_transposed: Tensor | None,
     x_scale: Tensor | None,
-    backward_only: bool,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     """From each layer's (weight, dy): the gradient of x, then of each weight and bias in turn."""
@@ -123,7 +122,7 @@ def project_backward(
             gradients += [None, None]
             continue
         rows = as_matrix(dy)
-        dy8 = quantize(rows, by_row=wanted[0], by_column=for_weight, balanced=not backward_only)
+        dy8 = quantize(rows, by_row=wanted[0], by_column=for_weight)
         if wanted[0]:
             accumulate = dx is not None
             dx = empty_rows(dy, weight.shape[1]) if dx is None else dx

@@ -193,7 +193,7 @@ operator! {
     output y();
     /// Gives one view as both `addend` and `y`, which replaces it.
     in_place y_overwriting_addend(y, addend);
-    /// `unbalanced`: q was made with no balance, which is faster and less accurate.
+    /// `unbalanced`: q was made with no balance, which is faster. Gradients need none.
     flag unbalanced();
 }
 
@@ -239,6 +239,6 @@ operator! {
     flag accumulate();
     /// `dweight_norm`: optional out, one F32; needs dweight.
     output dweight_norm();
-    /// `unbalanced`: q was made with no balance, which is faster and less accurate.
+    /// `unbalanced`: q was made with no balance, which is faster. Gradients need none.
     flag unbalanced();
 }

@@ -198,6 +198,9 @@ operator! {
     output dbias();
     /// `accumulate`: add to dweight and dbias.
     flag accumulate();
+    /// `int8_dweight`: Makes dweight as stepfuse_int8_linear_backward does. The other results are
+    /// as without it, for the same plan. The workspace holds an INT8 copy of each piece.
+    flag int8_dweight();
 }
 
 operator! {
