@@ -24,7 +24,8 @@ sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
 .PHONY: all train test test-build test-cpp test-python wheel bench bench-scaling bench-packing \
-	bench-peers bench-gradient-error bench-fine-tune sanitize lint format bindings abi-record clean
+	bench-memory bench-peers bench-gradient-error bench-fine-tune sanitize lint format bindings \
+	abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -71,6 +72,10 @@ bench-scaling: all
 bench-packing: all
 	@$(SETUP) tables
 	.venv/bin/python bench/packing.py --trainer "$(trainer)" $(ARGS)
+
+bench-memory: all
+	@$(SETUP) tables
+	.venv/bin/python bench/memory.py --trainer "$(trainer)" --output $(BUILD)/memory.json $(ARGS)
 
 bench-peers: all
 	@$(SETUP) peers

@@ -17,11 +17,12 @@ from pathlib import Path
 
 from peers import trainer
 from peers.cases import Case
-from peers.plan import ROOT, TRAINERS, Job, Row, jobs, parse_arguments
+from peers.plan import ROOT, STEP_CONTENDERS, Job, Row, jobs, parse_arguments
 from peers.processes import Worker, WorkerError
 from peers.results import FAILED, INACCURATE, TIMED_OUT, UNAVAILABLE, Results, fault
+from peers.setups import TRAINERS, engine_of
 
-PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "quack-kernels")
+PACKAGES = ("torch", "triton", "transformers", "peft", "liger-kernel", "quack-kernels")
 PEER_MODULES = {"liger": "liger_kernel", "quack": "quack"}
 
 
@@ -59,7 +60,13 @@ def library_path() -> str:
 
 
 def why_unavailable(job: Job, options: argparse.Namespace) -> str | None:
-    module = PEER_MODULES.get(job.contender.partition("-")[0])
+    if (
+        job.part == "lora"
+        and job.contender not in TRAINERS
+        and not importlib.util.find_spec("peft")
+    ):
+        return "peft is not installed"
+    module = PEER_MODULES.get(engine_of(job.contender))
     if module and not importlib.util.find_spec(module):
         return f"{module} is not installed"
     return "it needs a GPU" if module and options.device == "cpu" else None
@@ -98,9 +105,9 @@ class Run:
         for job, worker in self.workers.items():
             try:
                 self.machine |= worker.await_ready()
-                self.say(f"{job.contender} is ready for the {job.part}")
+                self.say(f"{job.contender} is ready for the {job.part} part")
             except WorkerError as error:
-                self.say(f"{job.contender} could not prepare the {job.part}: {error}")
+                self.say(f"{job.contender} could not prepare the {job.part} part: {error}")
         self.machine["driver"] = ask_driver(self.machine.get("uuid"), "driver_version")
         self.machine["power_limit_w"] = ask_driver(self.machine.get("uuid"), "power.limit")
 
@@ -119,7 +126,7 @@ class Run:
             except WorkerError as error:
                 figures = error.row
                 # A longer step would time out too, but kernels have nothing in common.
-                if figures["status"] == TIMED_OUT and job.part == "step":
+                if figures["status"] == TIMED_OUT and job.part in STEP_CONTENDERS:
                     lasting_fault = fault(TIMED_OUT, "it was not tried, after an earlier time-out")
             rows.append(self.record(job, case, figures))
         self.workers.pop(job).stop()
@@ -140,7 +147,7 @@ class Run:
         )
         for job, why in absent.items():
             if why:
-                self.say(f"{job.contender} is left out of the {job.part}: {why}")
+                self.say(f"{job.contender} is left out of the {job.part} part: {why}")
                 for case in job.cases:
                     self.results.add(job, case, fault(UNAVAILABLE, why))
             elif job.contender in TRAINERS:

@@ -8,9 +8,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from peers.plan import PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER, Row
+from peers.plan import Row
 from peers.results import OUT_OF_MEMORY
 from peers.run_file import STEP_LABELS, RunFile, contenders
+from peers.setups import INT8_STATE, PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER
 from trainer_run import GIB
 
 TRAINER_COLOR, PATCHED_COLOR = "#0053a0", "#56b4e9"
@@ -22,6 +23,7 @@ PRECISION_STYLES: dict[str, dict[str, Any]] = {
 STYLES: dict[str, dict[str, Any]] = {
     TRAINER: {"color": TRAINER_COLOR, "marker": "o", "linewidth": 2.6, "zorder": 4},
     **{n: {"color": TRAINER_COLOR, **PRECISION_STYLES[p]} for n, p in QUANTIZED_TRAINERS.items()},
+    INT8_STATE: {"color": TRAINER_COLOR, "marker": "o", "fillstyle": "none", "linewidth": 1},
     PATCHED: {"color": PATCHED_COLOR, "marker": "o", "linewidth": 2, "zorder": 3},
     **{n: {"color": PATCHED_COLOR, **PRECISION_STYLES[p]} for n, p in QUANTIZED_PATCHES.items()},
     "eager": {"color": "#8c8c8c", "marker": "v"},

@@ -11,6 +11,7 @@ from typing import Any
 
 import peers
 from peers.cases import FURTHER, HEADLINE, LINEAR_LOSSES, OPERATOR_SETS, Case, shrunk
+from peers.setups import FULL_SETUPS, LORA_SETUPS, TRAINER, TRAINERS
 from trainer_run import BUILT_TRAINER, count, counts, rate
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -18,20 +19,13 @@ ROOT = Path(__file__).resolve().parents[2]
 # One measurement, as the JSON holds it.
 Row = dict[str, Any]
 
-TRAINER = "stepfuse-train"
-PATCHED = "stepfuse"
-# Each has its precision, as the trainer's flag or `patch`'s `linear` names it.
-QUANTIZED_TRAINERS = {f"{TRAINER}-{name}": name for name in ("fp8", "int8", "int8-backward")}
-QUANTIZED_PATCHES = {f"{PATCHED}-{name}": name for name in ("int8", "int8-backward")}
-QUANTIZED = QUANTIZED_TRAINERS | QUANTIZED_PATCHES
-TRAINERS = (TRAINER, *QUANTIZED_TRAINERS)
 KERNEL_CONTENDERS = ("stepfuse", "eager", "compile", "liger", "liger-default", "quack")
-# In running order. A waiting process holds a little of the card, so those that need most are last.
-STEP_CONTENDERS = (
-    *("floor", "compile", PATCHED, *QUANTIZED_PATCHES),
-    *("liger", "liger-checkpoint", "eager", *TRAINERS),
+# By part, in running order. A part's name is also its cases' operator.
+STEP_CONTENDERS = {"lora": tuple(LORA_SETUPS), "step": ("floor", *FULL_SETUPS)}
+LONG_CONTENDERS = (
+    *("liger-checkpoint", TRAINER),
+    *("peft-trl-liger", f"{TRAINER}-lora", f"{TRAINER}-lora-int8"),
 )
-LONG_CONTENDERS = ("liger-checkpoint", TRAINER)
 # Compiling takes longest and mostly uses one core, so cases are shared among processes.
 CASES_PER_COMPILER = {"compile": 4, "liger": 12}
 MAX_COMPILERS = 8
@@ -93,18 +87,21 @@ def _kernel_jobs(options: argparse.Namespace, contender: str) -> Iterator[Job]:
         yield Job("kernels", contender, cases[first::processes])
 
 
-def _step_job(options: argparse.Namespace, contender: str) -> Job:
-    cases = [Case("step", (n,), options.memory_limit) for n in options.lengths]
+def _step_job(options: argparse.Namespace, part: str, contender: str) -> Job:
+    cases = [Case(part, (n,), options.memory_limit) for n in options.lengths]
     if contender in options.long_contenders:
         limit = options.memory_limit or options.long_memory_limit
-        cases += [Case("step", (n,), limit, long=True) for n in options.long_lengths]
-    return Job("step", contender, tuple(cases), 1 if contender == "floor" else options.ranks)
+        cases += [Case(part, (n,), limit, long=True) for n in options.long_lengths]
+    return Job(part, contender, tuple(cases), 1 if contender == "floor" else options.ranks)
 
 
 def jobs(options: argparse.Namespace) -> list[Job]:
     found = [job for name in KERNEL_CONTENDERS for job in _kernel_jobs(options, name)]
-    if "step" in options.parts:
-        found += [_step_job(options, name) for name in STEP_CONTENDERS]
+    for part, names in STEP_CONTENDERS.items():
+        if part in options.parts:
+            found += [_step_job(options, part, name) for name in names]
+    # The trainer's count of device memory takes in every process, so it runs when no other waits.
+    found.sort(key=lambda job: job.contender in TRAINERS)
     return [job for job in found if job.cases and job.contender in options.contenders]
 
 
@@ -129,8 +126,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
     )
-    parts = ["kernels", "loss", "step"]
-    everyone = list(dict.fromkeys(KERNEL_CONTENDERS + STEP_CONTENDERS))
+    parts = ["kernels", "loss", "step", "lora"]
+    steppers = STEP_CONTENDERS["step"] + STEP_CONTENDERS["lora"]
+    everyone = list(dict.fromkeys(KERNEL_CONTENDERS + steppers))
     trainer = os.environ.get("STEPFUSE_TRAIN", BUILT_TRAINER)
     add = parser.add_argument
     add("--output", type=Path, default=ROOT / "build/peers.json", help="the JSON to write")
@@ -146,13 +144,14 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     add("--long-lengths", type=_lengths, default="32768", help="timed over 2 steps, or none")
     add(
         "--long-contenders",
-        type=_some_of(STEP_CONTENDERS),
+        type=_some_of(steppers),
         default=",".join(LONG_CONTENDERS),
         help="who runs the long lengths",
     )
     add("--memory-limit", type=rate, metavar="GIB", help="for the step, at every length")
     add("--long-memory-limit", type=rate, default=78, metavar="GIB", help="at the long lengths")
     add("--ranks", type=count, default=1, help="for the step; PyTorch then runs under FSDP2")
+    add("--lora-rank", type=count, default=16, help="of the adapters, on all seven linear layers")
     add("--warm-up", type=count, default=3, help="untimed steps")
     add("--repeats", type=count, default=12, help="timed steps, and rounds of kernels")
     add("--layers", type=count, help="in place of the model's; stepfuse-train keeps them all")

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from peers.plan import QUANTIZED, ROOT, TRAINER, Row
+from peers.plan import ROOT, Row
 from peers.results import INACCURATE, OK, OUT_OF_MEMORY
-from peers.run_file import LABELS, STEP_LABELS, RunFile, contenders
-from peers.speedups import PASSES, kernel_speedup, mean_kernel_speedup, total_speedup
+from peers.run_file import LABELS, LORA_LABELS, STEP_LABELS, RunFile, contenders
+from peers.setups import LORA_SETUPS, QUANTIZED, TRAINER
+from peers.speedups import PASSES, kernel_speedup, mean_kernel_speedup, step_speedup, total_speedup
 from report import table
 from trainer_run import GIB
 
@@ -38,30 +39,63 @@ def setting(run: RunFile) -> Iterator[str]:
         yield "\n**The run was stopped before its end.**"
 
 
+MEMORY_HEADINGS = ["Peak allocated GiB", "Device memory GiB", "Recompute"]
+
+
+def memory_cells(row: Row) -> list[str]:
+    sizes = (shown(row, key, ".2f", GIB) for key in ("peak_bytes", "device_bytes"))
+    return [*sizes, row.get("recompute", "")]
+
+
+SPEED_HEADINGS = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU"]
+
+
+def speed_cells(run: RunFile, row: Row, label: str) -> list[str]:
+    tokens, limit = row["tokens"], row["memory_limit_gib"]
+    mixed = run.options["layers"] is not None
+    return [
+        f"{tokens:,}" + (f" in {limit:g} GiB" if limit else ""),
+        label + (f", {row['layers']} layers" if mixed and "layers" in row else ""),
+        cell(row, lambda row: f"{row['ms']:,.1f}"),
+        shown(row, "ms_spread", ".1%"),
+        f"{tokens / row['ms'] * 1e3:,.0f}" if "ms" in row else "",
+    ]
+
+
 def step_table(run: RunFile) -> Iterator[str]:
     def cells(name: str, tokens: int) -> list[str]:
         row = run.step(name, tokens)
-        over_floor = run.step_ratio("ms", name, "floor", tokens)
-        limit = row["memory_limit_gib"]
         return [
-            f"{tokens:,}" + (f" in {limit:g} GiB" if limit else ""),
-            STEP_LABELS[name] + (f", {row['layers']} layers" if mixed and "layers" in row else ""),
-            cell(row, lambda row: f"{row['ms']:,.1f}"),
-            shown(row, "ms_spread", ".1%"),
-            f"{tokens / row['ms'] * 1e3:,.0f}" if "ms" in row else "",
-            f"{over_floor:.3f}" if over_floor else "",
+            *speed_cells(run, row, STEP_LABELS[name]),
+            ratio_cell(run.step_ratio("ms", name, "floor", tokens)),
             "" if name == "floor" else ratio_cell(run.step_ratio("ms", name, TRAINER, tokens)),
-            shown(row, "peak_bytes", ".2f", GIB),
-            shown(row, "device_bytes", ".2f", GIB),
-            row.get("recompute", ""),
+            *memory_cells(row),
         ]
 
-    mixed = run.options["layers"] is not None
-    headings = ["Tokens", "Contender", "ms", "Spread", "Tokens/s per GPU", "Time / floor"]
-    headings += [f"Time / {TRAINER}", "Peak allocated GiB", "Device memory GiB", "Recompute"]
+    headings = [*SPEED_HEADINGS, "Time / floor", f"Time / {TRAINER}", *MEMORY_HEADINGS]
     names = [name for name in contenders(run.steps) if name not in QUANTIZED]
     points = ((name, tokens) for tokens in run.lengths for name in names)
     yield table(headings, (cells(*point) for point in points if "case" in run.step(*point)))
+
+
+def lora_table(run: RunFile) -> Iterator[str]:
+    peers = [name for name, setup in LORA_SETUPS.items() if setup.is_peer]
+    rivals = {
+        "Speedup over the fastest PEFT": peers,
+        "Over the fastest as TRL sets it up": [n for n in peers if LORA_SETUPS[n].autocast],
+    }
+    yield f"Adapters of rank {run.options['lora_rank']} on all seven linear layers.\n"
+    yield table(
+        [*SPEED_HEADINGS, *rivals, *MEMORY_HEADINGS],
+        (
+            [
+                *speed_cells(run, row, LORA_LABELS[row["contender"]]),
+                *(ratio_cell(step_speedup(run, row, names)) for names in rivals.values()),
+                *memory_cells(row),
+            ]
+            for row in sorted(run.lora_steps, key=lambda row: row["tokens"])
+        ),
+    )
 
 
 def quantized_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
@@ -69,7 +103,7 @@ def quantized_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
     headings = ["Tokens", "Contender", "ms", "Spread"]
     headings += [f"Speedup over bf16 {LABELS[name]}" for name in peers]
     yield table(
-        [*headings, "Peak allocated GiB", "Device memory GiB", "Recompute"],
+        [*headings, *MEMORY_HEADINGS],
         (
             [
                 f"{row['tokens']:,}",
@@ -80,8 +114,7 @@ def quantized_table(run: RunFile, rows: list[Row]) -> Iterator[str]:
                     ratio_cell(run.step_ratio("ms", name, row["contender"], row["tokens"]))
                     for name in peers
                 ),
-                *(shown(row, key, ".2f", GIB) for key in ("peak_bytes", "device_bytes")),
-                row.get("recompute", ""),
+                *memory_cells(row),
             ]
             for row in rows
         ),
@@ -155,7 +188,7 @@ def notes(run: RunFile) -> Iterator[str]:
             remarks.append("`chunk_mem_const={chunk_mem_const}`".format(**row))
             remarks.append(f"for chunks of {row['chunk_tokens']:,} tokens")
         if remarks:
-            labels = STEP_LABELS if row["operator"] == "step" else LABELS
+            labels = {"step": STEP_LABELS, "lora": LORA_LABELS}.get(row["operator"], LABELS)
             cases.setdefault((labels[row["contender"]], ", ".join(remarks)), []).append(row["case"])
     for (label, remark), names in cases.items():
         where = ", ".join(names) if len(names) < 4 else f"{len(names)} cases"
@@ -171,6 +204,7 @@ def report(run: RunFile) -> Iterator[str]:
     for title, wanted, lines in (
         ("The step", run.steps, step_table(run)),
         ("The step in 8 bits", quantized, quantized_table(run, quantized)),
+        ("The step with LoRA", run.lora_steps, lora_table(run)),
         ("The floor", floors, floor_table(floors)),
         ("Kernels", run.kernels, kernel_table(run)),
         ("The linear loss", run.losses, gemm_bound_table(run.losses)),

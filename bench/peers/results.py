@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from peers.cases import Case
-from peers.plan import Job, Row
+from peers.plan import STEP_CONTENDERS, Job, Row
 
 # Both of these come with figures.
 OK, INACCURATE = "ok", "inaccurate"
@@ -17,6 +17,7 @@ REFUSED = "refused"
 TIMED_OUT = "timed out"
 UNAVAILABLE = "unavailable"
 LEARNING_RATE = 3e-5
+LORA_ALPHA = 32
 
 
 def summary(name: str, samples: Sequence[float]) -> Row:
@@ -42,7 +43,7 @@ class Results:
 
     def add(self, job: Job, case: Case, figures: Row) -> Row:
         row: Row = {"contender": job.contender, "operator": case.operator, "case": case.name}
-        if job.part == "step":
+        if job.part in STEP_CONTENDERS:
             row |= {"tokens": case.shape[0], "memory_limit_gib": case.memory_limit_gib}
         self.rows.append(row | figures)
         self.save()

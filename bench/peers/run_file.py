@@ -4,13 +4,23 @@ import json
 from pathlib import Path
 
 from peers.cases import GEMM_BOUND, OPERATOR_SETS
-from peers.plan import PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER, Row
+from peers.plan import Row
+from peers.setups import (
+    INT8_STATE,
+    LORA_SETUPS,
+    PATCHED,
+    QUANTIZED_PATCHES,
+    QUANTIZED_TRAINERS,
+    TRAINER,
+    Setup,
+)
 
 PATCH_LABEL = "stepfuse.hf.patch"
 PRECISION_LABELS = {"fp8": "FP8", "int8": "INT8", "int8-backward": "INT8 backward"}
 LABELS = {
     TRAINER: TRAINER,
     **{name: f"{TRAINER} in {PRECISION_LABELS[p]}" for name, p in QUANTIZED_TRAINERS.items()},
+    INT8_STATE: f"{TRAINER} with INT8 moments",
     "stepfuse": "stepfuse.torch",
     **{name: f"{PATCH_LABEL} in {PRECISION_LABELS[p]}" for name, p in QUANTIZED_PATCHES.items()},
     "eager": "Eager",
@@ -22,6 +32,19 @@ LABELS = {
     "floor": "Floor",
 }
 STEP_LABELS = LABELS | {PATCHED: PATCH_LABEL, "eager": "Hugging Face eager"}
+
+
+def _lora_label(setup: Setup) -> str:
+    engine = STEP_LABELS[setup.engine]
+    if setup.precision:
+        engine += f" in {PRECISION_LABELS[setup.precision]}"
+    if setup.engine == TRAINER:
+        return engine
+    peft = "PEFT as TRL sets it up" if setup.autocast else "PEFT with bf16 adapters"
+    return peft if setup.engine == "eager" else f"{peft}, {engine}"
+
+
+LORA_LABELS = {name: _lora_label(setup) for name, setup in LORA_SETUPS.items()}
 
 
 def contenders(rows: list[Row]) -> list[str]:
@@ -41,6 +64,7 @@ class RunFile:
         self.card: str = self.run["machine"].get("card", "an unknown device")
         self.steps = [row for row in self.rows if row["operator"] == "step"]
         self.lengths: list[int] = sorted({row["tokens"] for row in self.steps})
+        self.lora_steps = [row for row in self.rows if row["operator"] == "lora"]
         order = list(dict.fromkeys(row["case"] for row in self.rows))
 
         def cases_of(operators: set[str]) -> dict[str, dict[str, Row]]:
@@ -53,7 +77,8 @@ class RunFile:
         self.further_layers = cases_of(further.intersection(GEMM_BOUND))
 
     def step(self, contender: str, tokens: int) -> Row:
-        found = (r for r in self.steps if (r["contender"], r["tokens"]) == (contender, tokens))
+        rows = self.steps + self.lora_steps
+        found = (r for r in rows if (r["contender"], r["tokens"]) == (contender, tokens))
         return next(found, {"status": "not run"})
 
     def step_ratio(self, key: str, above: str, below: str, tokens: int) -> float | None:

@@ -1,12 +1,20 @@
 """Our speed over the peers', as ratios within one run."""
 
 import statistics
+from collections.abc import Iterable
 
 from peers.cases import HEADLINE
 from peers.plan import Row
 from peers.results import OK
+from peers.run_file import RunFile
 
 PASSES = ("forward_us", "backward_us")
+
+
+def step_speedup(run: RunFile, row: Row, peers: Iterable[str]) -> float | None:
+    """Over the fastest of the peers that were measured at the row's length."""
+    ratios = (run.step_ratio("ms", peer, row["contender"], row["tokens"]) for peer in peers)
+    return min(filter(None, ratios), default=None)
 
 
 def kernel_speedup(entries: dict[str, Row]) -> float | None:

@@ -16,15 +16,33 @@ from torch.distributed.fsdp import fully_shard
 from peers.cases import Case
 from peers.clock import sustained_ms
 from peers.operators import liger_chunking
-from peers.plan import PATCHED, QUANTIZED, Model, Row, model_of, step_counts
-from peers.results import FAILED, LEARNING_RATE, OK, fault, summary
+from peers.plan import Model, Row, model_of, step_counts
+from peers.results import FAILED, LEARNING_RATE, LORA_ALPHA, OK, fault, summary
+from peers.setups import LORA_SETUPS, PATCHED, SETUPS, Setup
 
 # Enough for Liger to compile the loss kernel that it uses for any larger vocabulary.
 WARM_UP_VOCAB = 32768
 
 
-def build(contender: str, sizes: Model, device: str, ranks: int) -> Any:
-    if contender.startswith("liger"):
+def with_adapters(model: Any, rank: int, fp32: bool) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=LORA_ALPHA,
+        lora_dropout=0.0,
+        target_modules="all-linear",
+    )
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=fp32)
+
+
+def trained_parameters(model: Any) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def build(setup: Setup, sizes: Model, lora_rank: int | None, device: str, ranks: int) -> Any:
+    if setup.engine == "liger":
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_qwen3()
     config = transformers.AutoConfig.for_model(
         "qwen3",
@@ -40,48 +58,52 @@ def build(contender: str, sizes: Model, device: str, ranks: int) -> Any:
     )
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        base = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         )
+        # PEFT wraps the base, which keeps the blocks and the loss.
+        model = with_adapters(base, lora_rank, fp32=setup.autocast) if lora_rank else base
     model.train()
-    if contender == PATCHED or contender in QUANTIZED:
+    if setup.checkpointing:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    if setup.engine == PATCHED:
         import stepfuse.hf
 
-        linear: Any = QUANTIZED.get(contender)
+        linear: Any = setup.precision
         stepfuse.hf.patch(model, linear=linear)
-    elif contender == "liger-checkpoint":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    elif contender == "compile":
-        for block in model.model.layers:
+    elif setup.engine == "compile":
+        for block in base.model.layers:
             block.compile(dynamic=False)
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+        base.loss_function = torch.compile(base.loss_function, dynamic=False)
     if ranks > 1:
         mesh = init_device_mesh(device, (ranks,))
-        for unit in (*model.model.layers, model):
+        for unit in (*base.model.layers, model):
             fully_shard(unit, mesh=mesh)
     return model
 
 
 class Step:
     def __init__(self, contender: str, options: argparse.Namespace) -> None:
-        self.contender = contender
+        self.setup = SETUPS[contender]
+        self.lora_rank: int | None = options.lora_rank if contender in LORA_SETUPS else None
         self.options = options
         self.device: str = options.device
         self.sizes = model_of(options)
         self.trained: tuple[Any, torch.optim.Optimizer] | None = None
 
     def prepare(self, case: Case) -> None:
-        """Compiles on one layer. All contenders do this at once, so it must take little memory."""
-        sizes = replace(self.sizes, layers=1)
-        if self.contender != "compile":
+        """Compiles on few layers. All contenders do this at once, so it must take little memory."""
+        # On a frozen embedding the first block's input has no gradient, so it compiles apart.
+        sizes = replace(self.sizes, layers=2 if self.lora_rank else 1)
+        if self.setup.engine != "compile":
             sizes = replace(sizes, vocab=min(sizes.vocab, WARM_UP_VOCAB))
-        model = build(self.contender, sizes, self.device, self.options.ranks)
+        model = self._build(sizes)
         self._loss(model, case).backward()  # type: ignore[no-untyped-call]
 
     def measure(self, case: Case) -> Row:
         # A step that fails may leave half-made state, so only a success hands the model on.
         (model, optimizer), self.trained = self.trained or self._start(), None
-        parameters = list(model.parameters())
+        parameters = trained_parameters(model)
         losses = []
 
         def step() -> None:
@@ -108,14 +130,18 @@ class Step:
             row |= {"peak_bytes": torch.cuda.max_memory_allocated(), "card_bytes": total - free}
         return row | self._chunking(case) | summary("ms", times_ms)
 
+    def _build(self, sizes: Model) -> Any:
+        return build(self.setup, sizes, self.lora_rank, self.device, self.options.ranks)
+
     def _start(self) -> tuple[Any, torch.optim.Optimizer]:
-        model = build(self.contender, self.sizes, self.device, self.options.ranks)
+        model = self._build(self.sizes)
+        parameters = trained_parameters(model)
         torch.manual_seed(torch.distributed.get_rank() if self.options.ranks > 1 else 0)
         optimizer = torch.optim.AdamW(
-            model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True
+            parameters, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True
         )
         # Moments made among a step's activations would fragment the memory of the later lengths.
-        for parameter in model.parameters():
+        for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         optimizer.step()
         optimizer.zero_grad()
@@ -124,7 +150,7 @@ class Step:
         return model, optimizer
 
     def _chunking(self, case: Case) -> dict[str, int]:
-        if not self.contender.startswith("liger"):
+        if self.setup.engine != "liger":
             return {}
         least = self.options.liger_chunk_tokens
         return liger_chunking(case.shape[0], self.sizes.hidden, self.sizes.vocab, least)
@@ -137,5 +163,7 @@ class Step:
         # Given its masks ready-made, transformers does not synchronise to look for packed
         # sequences. With none, attention is causal and reads the KV heads without repeating them.
         masks = {"full_attention": None}
-        loss: Tensor = model(input_ids=tokens, labels=tokens, attention_mask=masks, **settings).loss
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.setup.autocast):
+            output = model(input_ids=tokens, labels=tokens, attention_mask=masks, **settings)
+        loss: Tensor = output.loss
         return loss

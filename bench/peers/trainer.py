@@ -4,10 +4,11 @@ import argparse
 import subprocess
 
 from peers.cases import Case
-from peers.plan import MODELS, QUANTIZED, Row, step_counts
+from peers.plan import MODELS, Row, step_counts
 from peers.results import (
     FAILED,
     LEARNING_RATE,
+    LORA_ALPHA,
     OK,
     OUT_OF_MEMORY,
     TIMED_OUT,
@@ -15,21 +16,26 @@ from peers.results import (
     fault,
     summary,
 )
+from peers.setups import LORA_SETUPS, SETUPS
 from trainer_run import RunError, train
 
 
 def measure(options: argparse.Namespace, contender: str, case: Case) -> Row:
+    setup = SETUPS[contender]
     flags = {
         "--ranks": options.ranks,
         "--seq-len": case.shape[0],
         "--batch-size": 1,
         "--dtype": "bf16",
-        "--optimizer-state": "bf16",
         "--lr": LEARNING_RATE,
     }
+    if contender in LORA_SETUPS:
+        flags |= {"--lora-rank": options.lora_rank, "--lora-alpha": LORA_ALPHA}
+    else:
+        flags["--optimizer-state"] = setup.optimizer_state
     if case.memory_limit_gib:
         flags["--memory-budget"] = f"{int(case.memory_limit_gib * 1024)}MiB"
-    precision = [f"--{QUANTIZED[contender]}"] if contender in QUANTIZED else []
+    precision = [f"--{setup.precision}"] if setup.precision else []
     extra = options.trainer_flags + precision
     warm_up, repeats = step_counts(options, case)
     try:

@@ -17,6 +17,7 @@ from peers.floor import Floor
 from peers.kernels import Kernels
 from peers.plan import Job, Row
 from peers.results import FAILED, OUT_OF_MEMORY, fault
+from peers.setups import engine_of
 from trainer_run import GIB
 
 
@@ -93,7 +94,7 @@ def serve(pipe: Connection, job: Job, options: argparse.Namespace, rank: int, st
     if job.ranks > 1:
         backend = "nccl" if device == "cuda" else "gloo"
         torch.distributed.init_process_group(backend, store, rank=rank, world_size=job.ranks)
-    if job.contender == "compile":
+    if engine_of(job.contender) == "compile":
         # Each shape is compiled apart, and past the limit PyTorch would run eagerly.
         torch._dynamo.config.recompile_limit = 256
     bench = _bench(job, options)

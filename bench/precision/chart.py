@@ -11,8 +11,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from peers.chart import STYLES
-from peers.plan import QUANTIZED_TRAINERS, TRAINER, Row
+from peers.plan import Row
 from peers.run_file import LABELS, PRECISION_LABELS, RunFile
+from peers.setups import QUANTIZED_TRAINERS, TRAINER
 from precision import UNQUANTISED
 from trainer_run import count
 

@@ -11,7 +11,7 @@ from peers.kernels import MAX_ERROR, Kernels, error_against_eager
 from peers.operators import function_of, liger_chunking, reference
 from peers.plan import MODELS, jobs, parse_arguments
 from peers.run_file import RunFile
-from peers.speedups import kernel_speedup, mean_kernel_speedup, total_speedup
+from peers.speedups import kernel_speedup, mean_kernel_speedup, step_speedup, total_speedup
 
 
 def passes(forward, backward, status="ok"):
@@ -43,6 +43,19 @@ def test_fp8_never_stands_in_for_bf16(run_of):
     run = run_of([step("compile", 4096, 150), step("stepfuse-train-fp8", 4096, 100)])
     assert run.step_ratio("ms", "compile", "stepfuse-train-fp8", 4096) == 1.5
     assert run.step_ratio("ms", "compile", "stepfuse-train", 4096) is None
+
+
+def test_a_step_is_set_beside_the_fastest_peer_that_ran_at_its_length(run_of):
+    ours = step("stepfuse-train-lora", 4096, 100, operator="lora")
+    times = [("peft-trl", 4096, 300), ("peft-liger", 4096, 150), ("peft-compile", 2048, 50)]
+    run = run_of([ours, *(step(*each, operator="lora") for each in times)])
+    assert step_speedup(run, ours, ["peft-trl", "peft-liger", "peft-compile"]) == 1.5
+    assert step_speedup(run, ours, ["peft-compile"]) is None
+
+
+def test_the_trainer_runs_after_every_other_process():
+    order = [job.contender.startswith("stepfuse-train") for job in jobs(parse_arguments([]))]
+    assert order == sorted(order)
 
 
 def test_the_best_peer_is_chosen_for_each_pass():

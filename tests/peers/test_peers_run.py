@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from peers.cases import FURTHER, HEADLINE, LINEAR_LOSSES
-from peers.plan import TRAINERS
+from peers.setups import FULL_SETUPS, TRAINERS
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNEL_CASES = len(HEADLINE + FURTHER + LINEAR_LOSSES)
@@ -37,21 +37,39 @@ def compare(tmp_path):
 
 
 def test_8_bits_have_a_table_of_their_own(compare, tmp_path):
-    names = ["stepfuse-int8", "stepfuse-int8-backward", *TRAINERS]
+    names = ["stepfuse-int8", "stepfuse-int8-backward", *(n for n in TRAINERS if n in FULL_SETUPS)]
     rows = compare(f"--long-lengths none --contenders {','.join(names)}")
-    patched, patched_backward, plain, fp8, int8, int8_backward = rows
+    patched, patched_backward, plain, fp8, int8, int8_backward, int8_state = rows
     assert patched["loss"] != patched_backward["loss"]
     assert "FP8" not in plain["output"]
     assert "FP8" in fp8["output"]
     assert "INT8" in int8["output"]
     assert "INT8 in the backward pass" in int8_backward["output"]
+    assert "optimizer state bf16" in plain["output"]
+    assert "optimizer state int8" in int8_state["output"]
     result = python("peers.report", tmp_path / "run.json", "--chart", tmp_path / "chart.png")
     assert result.returncode == 0, result.stderr
     bf16_table, table = result.stdout.split("## The step\n")[1].split("## The step in 8 bits")
     assert "FP8" not in bf16_table
     assert "INT8" not in bf16_table
-    for row in patched, patched_backward, fp8, int8, int8_backward:
+    for row in patched, patched_backward, fp8, int8, int8_backward, int8_state:
         assert f"| {plain['ms'] / row['ms']:.3f} |" in table
+
+
+def test_lora_has_a_table_of_its_own(compare, tmp_path):
+    names = "peft-trl,peft-liger,stepfuse-train,stepfuse-train-lora,stepfuse-train-lora-int8"
+    trl, liger, *ours, full = compare(f"--long-lengths none --lora-rank 4 --contenders {names}")
+    assert (trl["recompute"], liger["status"]) == ("every block", "unavailable")
+    assert "LoRA" not in full["output"]
+    assert all("rank 4," in row["output"] for row in ours)
+    assert ["INT8 base" in row["output"] for row in ours] == [False, True]
+    result = python("peers.report", tmp_path / "run.json", "--chart", tmp_path / "chart.png")
+    assert result.returncode == 0, result.stderr
+    full_table, table = result.stdout.split("## The step\n")[1].split("## The step with LoRA")
+    assert full_table.count("| 16 |") == 1
+    for row in ours:
+        assert f"| {trl['ms'] / row['ms']:.3f} |" in table
+    assert "PEFT with bf16 adapters, Liger (lora 16): unavailable" in table
 
 
 def test_every_part_is_measured_and_reported(compare, tmp_path):

@@ -1,5 +1,6 @@
-"""bench/packing.py and bench/scaling.py, on the CPU."""
+"""bench/memory.py, bench/packing.py and bench/scaling.py, on the CPU."""
 
+import json
 import re
 import sys
 
@@ -12,7 +13,9 @@ PACKING = ["packing.py", "--seq-len", "128", "--document-tokens", "20"]
 
 def benchmark(script, *flags):
     command = [sys.executable, str(REPOSITORY / "bench" / script), "--trainer", str(BINARY)]
-    command += ["--model", "tiny", "--device", "cpu", "--batch-size", "1", "--steps", "1"]
+    command += ["--model", "tiny", "--device", "cpu"]
+    if script != "memory.py":
+        command += ["--batch-size", "1", "--steps", "1"]
     return execute([*command, *flags])
 
 
@@ -37,6 +40,22 @@ def test_packing_passes_on_the_trainers_refusal():
     assert result.returncode == 1
     assert "does not fit" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_memory_times_long_steps_less_often_and_goes_past_a_case_that_does_not_fit(tmp_path):
+    cases = ["16 1 --optimizer-state int8", "16 0.001", "128 1 --lora-rank 4"]
+    output = tmp_path / "memory.json"
+    flags = ["--timed-tokens", "64", "--output", str(output), *(f"--case={c}" for c in cases)]
+    result = benchmark("memory.py", *flags)
+    assert result.returncode == 1
+    assert "does not fit" in result.stderr
+
+    short, unfit, long = json.loads(output.read_text())["rows"]
+    assert "optimizer state int8" in short["output"]
+    assert f"({long['peak_bytes']} bytes), of 1.00 GiB" in long["output"]
+    assert unfit["status"] == "out of memory"
+    assert f"| 16 | --optimizer-state int8 | 1 | {short['ms']:,.1f} | 4 after 2 |" in result.stdout
+    assert f"| 128 | --lora-rank 4 | 1 | {long['ms']:,.1f} | 1 after 0 |" in result.stdout
 
 
 def test_scaling_labels_projections_and_goes_past_out_of_memory():
