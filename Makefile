@@ -16,6 +16,8 @@ complete_wheel = -DSTEPFUSE_CUDA=ON -DSTEPFUSE_ALL_GPUS=ON \
 # A pass over the whole corpus would take minutes on a CPU.
 demo_length = $(if $(findstring --epochs,$(ARGS))$(findstring --resume,$(ARGS)),,--steps 200)
 
+fine_tune = $(BUILD)/$(if $(findstring --lora-rank,$(ARGS)),lora-)fine-tune
+
 library = $(abspath $(BUILD))/lib/libstepfuse.so
 trainer = $(abspath $(BUILD))/bin/stepfuse-train
 bench_python = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
@@ -88,8 +90,7 @@ bench-gradient-error: all
 
 bench-fine-tune: all
 	@$(SETUP) precision
-	$(bench_python) -m precision.fine_tune --runs $(BUILD)/fine-tune \
-		--output $(BUILD)/fine-tune.json $(ARGS)
+	$(bench_python) -m precision.fine_tune --runs $(fine_tune) --output $(fine_tune).json $(ARGS)
 
 sanitize:
 	@$(SETUP) build gtest bench

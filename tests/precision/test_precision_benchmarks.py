@@ -112,6 +112,18 @@ def test_fine_tunes_learn_and_stay_nearer_than_another_seed(tune):
         assert 0 < row["update_distance"] < yardstick["update_distance"]
 
 
+def test_adapters_learn_on_either_base_and_stay_nearer_than_another_seed(tune, tmp_path):
+    results = tune("--lora-rank", 4)
+    assert len(list(tmp_path.glob("runs/*/adapter"))) == 4
+    yardstick, *quantised = results["rows"]
+    assert [(row["precision"], row["seed"]) for row in quantised] == [("int8", 0), ("int8", 1)]
+    for row in quantised:
+        assert row["held_out_loss"] < results["starting_loss"] - 0.1
+        assert 0 < row["update_distance"] < yardstick["update_distance"]
+    with pytest.raises(SystemExit, match="holds other settings"):
+        tune("--lora-rank", 8)
+
+
 def test_a_finished_fine_tune_is_reused_with_its_own_settings_only(tune):
     flags = ["--precisions", "fp8", "--seeds", 0]
     assert tune(*flags) == tune(*flags, "--trainer", "missing")
