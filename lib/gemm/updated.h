@@ -19,15 +19,16 @@ struct UpdatedGemm : Gemm {
 };
 
 namespace cuda {
-// Does all of it in one kernel and returns true, if the GPU and the sizes suit that.
-bool run_fused(CudaCall call, const UpdatedGemm& gemm);
+// The kernel in gemm/hopper does all of it, if the GPU and the sizes suit that.
+bool suits_hopper(const CudaCall& call, const UpdatedGemm& gemm);
+void run_on_hopper(CudaCall call, const UpdatedGemm& gemm);
 }  // namespace cuda
 
 template <class Call>
 void run(Call call, const UpdatedGemm& gemm) {
   if (!gemm.out.rows || gemm.m == 0 || gemm.n == 0) return;
   if constexpr (Call::kBackend == Backend::kCuda) {
-    if (cuda::run_fused(call, gemm)) return;
+    if (cuda::suits_hopper(call, gemm)) return cuda::run_on_hopper(call, gemm);
   }
   // The update goes first, since the larger product can hide the time of reading it back.
   Gemm base = gemm;

@@ -14,22 +14,25 @@ bool fills(const Device& device, const Gemm& gemm) {
          kLeastUse * static_cast<double>(places) * hopper::kTile * hopper::kTile;
 }
 
+hopper::Epilogue epilogue_of(const Gemm& gemm) {
+  return {gemm.m, gemm.n, gemm.addend.rows, gemm.out.rows};
+}
+
 }  // namespace
 
-bool run_fused(CudaCall call, const UpdatedGemm& gemm) {
+bool suits_hopper(const CudaCall& call, const UpdatedGemm& gemm) {
+  return gemm.a.rows.dtype == DType::kBF16 && gemm.k > 0 && gemm.update.depth > 0 &&
+         all_aligned(gemm.a.rows, gemm.b.rows) && epilogue_of(gemm).suits(call.device) &&
+         fills(call.device, gemm);
+}
+
+void run_on_hopper(CudaCall call, const UpdatedGemm& gemm) {
   using hopper::launch_product;
   using hopper::Operands;
-  const Rows& a = gemm.a.rows;
-  const Rows& b = gemm.b.rows;
-  const hopper::Epilogue epilogue{gemm.m, gemm.n, gemm.addend.rows, gemm.out.rows};
-  if (a.dtype != DType::kBF16 || gemm.k == 0 || gemm.update.depth == 0 || !all_aligned(a, b) ||
-      !epilogue.suits(call.device) || !fills(call.device, gemm))
-    return false;
   // Gemm's b is [k, n], and the kernel's [n, k].
   const auto launch = gemm.b.transposed ? launch_product<Operands::kBf16, BF16, false>
                                         : launch_product<Operands::kBf16Transposed, BF16, false>;
-  launch(call, a, b, gemm.k, gemm.update, epilogue);
-  return true;
+  launch(call, gemm.a.rows, gemm.b.rows, gemm.k, gemm.update, epilogue_of(gemm));
 }
 
 }  // namespace stepfuse::cuda

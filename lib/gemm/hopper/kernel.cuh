@@ -113,6 +113,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncwarp();
   arrive_in_cluster();
   await_cluster();
+  // In this order, a later kernel that does not read the result need not wait at all.
   await_earlier_kernels();
   admit_next_kernel();
 

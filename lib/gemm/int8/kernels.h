@@ -5,8 +5,7 @@
 
 namespace stepfuse::cuda {
 
-// Does all of it and returns true, if the GPU and the sizes suit the Hopper kernel.
-bool run_on_hopper(CudaCall call, const Int8Gemm& gemm);
+void run_on_hopper(CudaCall call, const Int8Gemm& gemm);
 
 // Writes gemm.norm, if it is wanted, from the sums of this many warps, a multiple of 4.
 void finish_norm(const CudaCall& call, const Int8Gemm& gemm, const float* squares, int64_t warps);

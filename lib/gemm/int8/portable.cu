@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void run_bounded(CudaCall call, const Int8Gemm& gemm) {
-  if (cuda::run_on_hopper(call, gemm)) return;
+  if (cuda::suits_hopper(call, gemm)) return cuda::run_on_hopper(call, gemm);
   const cuda::TileOrder order{static_cast<int>(ceil_div(gemm.m, kTile)),
                               static_cast<int>(ceil_div(gemm.n, kTile)), kBandHeight};
   const bool whole_packets = cuda::any_packet_lanes(gemm.n, {gemm.addend, gemm.out}) == kOctet;

@@ -62,6 +62,11 @@ STEPFUSE_HOST_DEVICE float scaled_sum(int32_t sum, float a_scale, float b_scale)
   return static_cast<float>(sum) * a_scale * b_scale;
 }
 
+namespace cuda {
+// Whether the GPU and the sizes suit the kernel in gemm/hopper.
+bool suits_hopper(const CudaCall& call, const Int8Gemm& gemm);
+}  // namespace cuda
+
 // m and n are not 0, and k is at most kMaxDepth.
 void run_bounded(CpuCall call, const Int8Gemm& gemm);
 void run_bounded(CudaCall call, const Int8Gemm& gemm);

@@ -59,7 +59,7 @@ void run(Call call, const LoraForward<Product>& op) {
 
 template <class Call, class Product>
 void run(Call call, const LoraBackward<Product>& op) {
-  const auto [dprojected, db, da, update] = op.take_scratch(call.workspace);
+  auto [dprojected, db, da, update] = op.take_scratch(call.workspace);
   const Adapters& adapters = op.adapters;
   const int64_t ranks = adapters.ranks();
   const Interval rows{0, op.dy.rows};
@@ -81,21 +81,27 @@ void run(Call call, const LoraBackward<Product>& op) {
   run(call, before);
 
   const int parts = multiply(call, dprojected);
-  const int db_parts = multiply(call, db);
 
   Repacks between;
   between.add(scaled(dprojected.sums_into(u, parts), op.dy.scale));
   between.add(scaled(dprojected.sums_into(da.factors_view(), parts), op.dy.scale, op.x.scale));
-  for (int i = 0; i < db.groups.count; ++i)
-    between.add(as_gradient(db.sums_into(op.gradients.b_view(i), db_parts, i), op.scaling));
   run(call, between);
 
   Product product = op.product;
   product.update = update;
   run(call, product);
 
+  // Its last tiles leave some multiprocessors idle, for long enough to hide most of these.
+  if constexpr (Call::kBackend == Backend::kCuda)
+    db.overlaps = da.overlaps =
+        op.wants_dx && product.m > 0 && product.n > 0 && cuda::suits_hopper(call, product);
+  const int db_parts = multiply(call, db);
+  const int da_parts = multiply(call, da);
+
   Repacks after;
-  after.add(as_gradient(da.sums_into(op.gradients.a_view(), multiply(call, da)), 1));
+  for (int i = 0; i < db.groups.count; ++i)
+    after.add(as_gradient(db.sums_into(op.gradients.b_view(i), db_parts, i), op.scaling));
+  after.add(as_gradient(da.sums_into(op.gradients.a_view(), da_parts), 1));
   run(call, after);
 }
 

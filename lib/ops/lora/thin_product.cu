@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, kBands < kMaxBands ? 2 : 1)
   const int first_rank = group * product.groups.ranks + blockIdx.z * kBands * kBand;
   const int last_rank = (group + 1) * product.groups.ranks - 1;
   cuda::admit_next_kernel();
-  cuda::await_earlier_kernels();
+  if (!product.overlaps) cuda::await_earlier_kernels();
 
   const int stride = gridDim.y * kTerms;
   const int begin = terms.begin + blockIdx.y * kTerms;
@@ -242,6 +242,10 @@ __global__ void __launch_bounds__(kThreads, kBands < kMaxBands ? 2 : 1)
         out.pointer<float>(rank)[first_result + column] = total;
     });
   });
+  // The next kernel takes this one's end for the end of all before it. Any block but the last
+  // would keep others from its place by waiting.
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y && blockIdx.z + 1 == gridDim.z)
+    cuda::await_earlier_kernels();
 }
 
 template <auto kKernel>

@@ -38,6 +38,8 @@ class ThinProduct {
   RankGroups groups;
   Rows factors;
   Rows sums;  // F32: one matrix for each part of the sum
+  // Its operands were complete before the GPU's last kernel began, so it may start beside that one.
+  bool overlaps = false;
 
   ThinProduct(Workspace& workspace, int64_t row_count, int64_t column_count, const Rows& large,
               SumAlong sum_along, const RankGroups& rank_groups, DType factor_dtype)
