@@ -94,6 +94,7 @@ def test_a_tight_budget_recomputes_some_blocks_and_changes_no_loss():
         ("8MiB", "--int8-backward --dtype bf16 --reduce-dtype bf16", "--int8-backward=false"),
         ("8MiB", "--dtype bf16 --grad-accum 2 --grad-accum-dtype bf16", "--lora-rank"),
         ("3MiB", "--lora-rank 4", "--seq-len"),
+        ("24MiB", "--lora-rank 1024", "--lora-rank"),
     ],
 )
 def test_all_the_advice_of_a_run_that_does_not_fit_works(budget, words, expected):
@@ -101,6 +102,18 @@ def test_all_the_advice_of_a_run_that_does_not_fit_works(budget, words, expected
     command = [*command_line(recompute="none", **flags), *words.split()]
     advice = execute(command).stderr.partition("It would fit with")[2]
     assert expected in advice
+    for way in advice.split(" or with "):
+        result = execute(command + way.split())
+        assert result.returncode == 0, f"{way}: {result.stderr}"
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 64}], ids=["full", "lora"])
+def test_a_resume_is_advised_only_what_it_may_change(tmp_path, lora):
+    flags = TINY | lora | {"output": tmp_path}
+    succeed(stop_after=1, **flags)
+    command = command_line(resume=True, dry_run=True, memory_budget="8MiB", **flags)
+    advice = execute(command).stderr.partition("It would fit with")[2]
+    assert "--ranks" in advice
     for way in advice.split(" or with "):
         result = execute(command + way.split())
         assert result.returncode == 0, f"{way}: {result.stderr}"

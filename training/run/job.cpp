@@ -161,7 +161,10 @@ void prepare(Job& job, Team& team) {
 
 void plan_memory(Job& job, Team& team) {
   team.begin("planning memory");
-  const MemoryLimits limits = agree_on_limits(job.options, job.target, team);
+  MemoryLimits limits = agree_on_limits(job.options, job.target, team);
+  for (const Flag& flag : job.flags) {
+    if (job.resumed && (flag.roles & kFixed) != 0) limits.fixed_flags.insert(flag.name);
+  }
   job.budget_bytes = limits.budget_bytes;
   on_every_rank(team, [&] {
     job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);

@@ -9,6 +9,8 @@
 namespace trainer {
 namespace {
 
+constexpr int64_t kUsualRank = 16;
+
 // A run whose flags are changed one after another, until it fits.
 class Trial {
  public:
@@ -49,8 +51,8 @@ class Trial {
   }
 
   Trial& train_adapters() {
-    constexpr int64_t kUsualRank = 16;
     if (!settings_.lora) {
+      if (limits_.fixed_flags.contains("--lora-rank")) return *this;
       // LoRA refuses these.
       if (settings_.precision->make_lora_linear == nullptr) {
         changes_[formatted("{}=false", settings_.precision->flag)] = "";
@@ -66,6 +68,13 @@ class Trial {
     }
     economize();
     attempt(kInt8.flag, "", [&] { settings_.precision = &kInt8; });
+    return *this;
+  }
+
+  Trial& shrink_adapters() {
+    const int64_t given = settings_.lora.value_or(LoraSpec()).rank;
+    for (int64_t rank = given / 2; rank >= kUsualRank; rank /= 2)
+      attempt("--lora-rank", std::to_string(rank), [&] { settings_.lora->rank = rank; });
     return *this;
   }
 
@@ -89,7 +98,7 @@ class Trial {
   // Keeps a change only if it is needed and saves memory.
   void attempt(const std::string& flag, const std::string& value,
                const std::function<void()>& change) {
-    if (fits()) return;
+    if (fits() || limits_.fixed_flags.contains(flag)) return;
     const auto before = std::pair(settings_, limits_);
     change();
     if (const size_t bytes = measure(); bytes < needed_bytes_) {
@@ -130,7 +139,8 @@ std::string advice_to_fit(const StepSettings& settings, const MemoryLimits& limi
   size_t least_bytes = given.needed_bytes();
   for (const Trial& trial :
        {Trial(thrifty).shrink_batch(), Trial(thrifty).quantize_moments().shrink_batch(),
-        Trial(given).train_adapters().shrink_batch(), Trial(thrifty).add_ranks()}) {
+        Trial(given).shrink_adapters().train_adapters().shrink_batch(),
+        Trial(thrifty).add_ranks()}) {
     least_bytes = std::min(least_bytes, trial.needed_bytes());
     if (trial.fits() && std::ranges::find(ways, trial.flags()) == ways.end())
       ways.push_back(trial.flags());

@@ -3,6 +3,8 @@
 
 #include <limits>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "planner/plan.h"
 #include "step/step.h"
@@ -16,6 +18,7 @@ struct MemoryLimits {
   std::optional<DType> accumulator_dtype{};
   std::optional<Recompute> recompute{};
   std::optional<bool> keep_gathered = false;
+  std::set<std::string> fixed_flags{};  // which a resume cannot change, so they are no advice
 };
 
 struct FittedStep {
