@@ -79,8 +79,15 @@ def test_the_old_model_outlasts_an_overwrite_that_stops(output):
 
 
 @pytest.mark.parametrize("flags", [{}, {"merge": True}], ids=["plain", "merge"])
-def test_the_base_is_never_overwritten(output, text, tmp_path, flags):
-    (tmp_path / "link").symlink_to(output / "model")
+@pytest.mark.parametrize("linked", ["folder", "weights"])
+def test_the_base_is_never_overwritten(output, text, tmp_path, flags, linked):
+    if linked == "folder":
+        (tmp_path / "link").symlink_to(output / "model")
+    else:
+        shutil.copytree(
+            output / "model", tmp_path / "link", ignore=lambda *_: ["model.safetensors"]
+        )
+        (tmp_path / "link/model.safetensors").symlink_to(output / MODEL_FILE)
     before = contents_of(output)
     flags = LORA | {"model": tmp_path / "link", "data": text} | flags
     assert "choose another --output" in refusal(output=output, overwrite=True, **flags)

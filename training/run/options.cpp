@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <utility>
 
@@ -75,6 +76,18 @@ void check_output_flags(const Options& options) {
   }
 }
 
+// Whether --model is DIR/model, or has a link to a file in it.
+bool base_lies_in_own_export(const Options& options) {
+  if (options.model_is_preset || options.output.empty()) return false;
+  std::error_code unknown;
+  return options.model_is_own_export() ||
+         std::ranges::any_of(std::filesystem::directory_iterator(options.model, unknown),
+                             [&](const auto& entry) {
+                               return entry.is_symlink(unknown) && entry.is_regular_file(unknown) &&
+                                      lies_in(entry, Path(options.output) / "model");
+                             });
+}
+
 void check_lora_flags(const Options& options) {
   if (!options.lora_rank) {
     // A resume may yet take the rank from its checkpoint.
@@ -95,10 +108,10 @@ void check_lora_flags(const Options& options) {
         "state are always fp32",
         flag);
   }
-  if (options.model_is_own_export()) {
+  if (base_lies_in_own_export(options)) {
     throw UsageError(
-        "--model {} is where this run's merged model belongs, so it cannot be the adapters' base "
-        "too; {}",
+        "--model {} has its files where this run's merged model belongs, so it cannot be the "
+        "adapters' base too; {}",
         options.model,
         options.resume ? "give the --model that the run started from" : "choose another --output");
   }
