@@ -171,7 +171,10 @@ SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "lora": ("LoRA layers", lora),
     "streaming": ("Further memory-bound operators", speeds),
     "arithmetic": ("Multi-token attention and batched matmul", arithmetic),
-    "chunked": ("The tiled MLP and the distillation loss", partial(ratios, baseline="GEMMs")),
+    "chunked": (
+        "The tiled MLP, distillation and log-probabilities",
+        partial(ratios, baseline="GEMMs"),
+    ),
     "flash": ("FlashNorm", flash_norm),
     "sweep": ("Every width", sweep),
     "small": ("Small inputs", partial(ratios, baseline="Copy")),

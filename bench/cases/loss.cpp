@@ -156,6 +156,43 @@ BENCH_CASES(90) {
   add(kHost, "one_pass", 8, {64, 256});
 }
 
+Work token_log_probs(Workload& workload, Pass pass, const LinearLoss& loss, bool with_entropy) {
+  const auto with_options = [&](auto args) {
+    args.target =
+        workload.input(STEPFUSE_DTYPE_I64, {kRows}, uniform(0, static_cast<double>(loss.vocab)));
+    args.temperature = 0.7;
+    return args;
+  };
+  if (pass == Pass::kBackward) {
+    auto args = with_head(with_options(BENCH_ARGS(token_log_probs_backward)), workload, loss);
+    args.dlog_prob = workload.input(kF32, {kRows});
+    if (with_entropy) args.dentropy = workload.input(kF32, {kRows});
+    return workload.bind(args);
+  }
+  auto args = with_options(BENCH_ARGS(token_log_probs_forward));
+  args.x = workload.input(kBF16, {kRows, loss.hidden});
+  args.weight = random_weight(workload, loss.vocab, loss.hidden);
+  args.log_prob = workload.output(kF32, {kRows});
+  if (with_entropy) args.entropy = workload.output(kF32, {kRows});
+  return workload.bind(args);
+}
+
+BENCH_CASES(530) {
+  const auto add = [&](const char* plan, Pass pass, bool with_entropy, bool frozen_head = false) {
+    const LinearLoss loss{list.shrunk(4096), list.shrunk(kVocab), frozen_head};
+    Case& added = list.add(kChunked, "token_log_probs", plan, kBF16, 4096,
+                           shape_text({loss.hidden, loss.vocab}),
+                           builder(token_log_probs, pass, loss, with_entropy));
+    added.baseline = pass == Pass::kForward ? builder(matmul, loss.vocab, loss.hidden)
+                                            : builder(bare_gemms, loss);
+  };
+  add("forward", Pass::kForward, false);
+  add("forward_entropy", Pass::kForward, true);
+  add("backward", Pass::kBackward, false);
+  add("backward_entropy", Pass::kBackward, true);
+  add("backward_frozen_head", Pass::kBackward, false, true);
+}
+
 // The teacher has the student's sizes.
 Work linear_jsd(Workload& workload, Pass pass, const LinearLoss& loss, double beta) {
   const auto with_inputs = [&](auto args) {

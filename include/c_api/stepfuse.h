@@ -11,6 +11,7 @@
 #include "stepfuse/flash_norm.h"
 #include "stepfuse/fp8.h"
 #include "stepfuse/int8.h"
+#include "stepfuse/log_probs.h"
 #include "stepfuse/lora.h"
 #include "stepfuse/loss.h"
 #include "stepfuse/matmul.h"

@@ -15,7 +15,7 @@ FIXED_DTYPES = {
     "U8": "uint8",
 }
 # These do their work in pieces that fit the workspace, so callers may limit it.
-LIMITED_WORKSPACE = ("linear_cross_entropy", "linear_jsd", "tiled_mlp")
+LIMITED_WORKSPACE = ("linear_cross_entropy", "linear_jsd", "tiled_mlp", "token_log_probs")
 
 
 def keywords(fields: Iterable[Field]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The cross-entropies and the divergences, forward and backward."""
+"""The cross-entropies, the log-probabilities and the divergences, forward and backward."""
 
 from functools import partial
 
@@ -18,7 +18,15 @@ from array_checks import (
     with_options,
 )
 from reference import attention
-from reference.loss import cross_entropy, jsd, kl_div, linear_cross_entropy, linear_jsd, tvd
+from reference.loss import (
+    cross_entropy,
+    jsd,
+    kl_div,
+    linear_cross_entropy,
+    linear_jsd,
+    token_log_probs,
+    tvd,
+)
 
 TARGET = np.array([[0, 6, 3], [2, 3, 5]])
 EVERY_OPTION = {
@@ -206,3 +214,20 @@ def test_linear_jsd(xp, normal, dtype, reduction):
     each = normal(3) if reduction == "none" else None
     gradients = stepfuse.linear_jsd_backward(*inputs, dtoken_loss=each, **options)
     assert_gradients(gradients, formula, inputs[:2], 1 if each is None else each)
+
+
+def test_token_log_probs(xp, normal, dtype):
+    x, weight, bias = inputs = [normal(*shape, dtype=dtype) for shape in [(2, 3, 4), (7, 4), (7,)]]
+    target, options = xp.asarray(TARGET), {"temperature": 2, "softcap": 4, "ignore_index": 3}
+    forward = partial(stepfuse.token_log_probs_forward, x, weight, target, bias=bias, **options)
+    backward = partial(stepfuse.token_log_probs_backward, x, weight, target, bias=bias, **options)
+    assert forward()[1:] == (None, None)
+
+    def formula(index, x, weight, bias):
+        results = token_log_probs(x, weight, tensor(target), bias, return_entropy=True, **options)
+        return results[index]
+
+    results, dy = forward(entropy=True), normal(2, 3)
+    for i, upstream in enumerate(["dlog_prob", "dentropy"]):
+        gradients = backward(**{upstream: dy})
+        assert_both_passes(partial(formula, i), inputs, results[i], dy, gradients, precision=dtype)

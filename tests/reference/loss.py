@@ -1,4 +1,4 @@
-"""Cross-entropy and the divergences, alone and fused with the output projection."""
+"""Cross-entropy, log-probabilities and divergences, alone or fused with the output projection."""
 
 import torch
 import torch.nn.functional as F
@@ -62,18 +62,46 @@ def _cross_entropy_scale(input, target, softcap=None, label_smoothing=0.0, **opt
     return _total(nll, lse.squeeze(-1), target, **options)
 
 
+def _logits(input, linear_weight, linear_bias):
+    logits = round_value(F.linear(input, round_value(linear_weight)))
+    return upcast(round_gradient(logits if linear_bias is None else logits + linear_bias))
+
+
 def linear_cross_entropy(input, linear_weight, target, linear_bias=None, **options):
     """As transformers computes it."""
     options.pop("max_kept_tokens", None)
-    logits = round_value(F.linear(input, round_value(linear_weight)))
-    logits = round_gradient(logits if linear_bias is None else logits + linear_bias)
-    return cross_entropy(upcast(logits).movedim(-1, 1), target, **options)
+    logits = _logits(input, linear_weight, linear_bias)
+    return cross_entropy(logits.movedim(-1, 1), target, **options)
 
 
 @error_scale_of(linear_cross_entropy)
 def _(input, linear_weight, target, linear_bias=None, **options):
     logits = _logits_scale(input, linear_weight, linear_bias)
     return _cross_entropy_scale(logits.movedim(-1, 1), target, **options)
+
+
+def _at_targets(log_p, entropy_terms, target, ignore_index=-100, return_entropy=False, **_):
+    kept = target != ignore_index
+    log_prob = log_p.gather(-1, target.where(kept, 0)[..., None]).squeeze(-1) * kept
+    return (log_prob, entropy_terms.sum(-1) * kept) if return_entropy else log_prob
+
+
+def token_log_probs(
+    input, linear_weight, target, linear_bias=None, temperature=1.0, softcap=None, **options
+):
+    """As TRL computes them: the soft cap, then the temperature."""
+    z = _capped(_logits(input, linear_weight, linear_bias), softcap) / temperature
+    log_p = z.log_softmax(-1)
+    return _at_targets(log_p, -log_p.exp() * log_p, target, **options)
+
+
+@error_scale_of(token_log_probs)
+def _(input, linear_weight, target, linear_bias=None, temperature=1.0, softcap=None, **options):
+    logits = _logits_scale(input, linear_weight, linear_bias)
+    z = straight_through(_capped(logits, softcap), logits) / temperature
+    lse = z.logsumexp(-1, keepdim=True)
+    p, log_p = (z + straight_through(-lse, lse)).exp(), _log_scale(lse) + magnitude(z)
+    return _at_targets(log_p, p * log_p, target, **options)
 
 
 def _reduce(terms, divisor=1, reduction="batchmean", row_mask=None, labels=None, ignore_index=-100):
@@ -208,6 +236,7 @@ _LOGS, _PROBABILITIES = _distribution(ROWS, VOCAB), _distribution(ROWS, VOCAB, l
 _CROSS_ENTROPY = Case(cross_entropy, input=normal(ROWS, VOCAB, scale=3), target=_targets(ROWS))
 _HIDDEN = normal(3, ROWS, HIDDEN)
 _LINEAR = Case(linear_cross_entropy, input=_HIDDEN, linear_weight=_head(), target=_targets(3, ROWS))
+_LOG_PROBS = Case(token_log_probs, **_LINEAR.arguments)
 _KL = Case(kl_div, input=_LOGS, target=_PROBABILITIES, reduction="batchmean")
 _JSD = Case(jsd, input=_LOGS, target=_LOGS)
 _TVD = Case(tvd, input=_PROBABILITIES, target=_PROBABILITIES)
@@ -215,7 +244,12 @@ _SIZES = ((3, ROWS), HIDDEN, 24, VOCAB)
 _LINEAR_JSD = _distillation(*_SIZES, scale=0.3)
 _BETAS, _FP32 = (0.0, 0.2, 1.0), torch.float32
 
-PLAIN = [_CROSS_ENTROPY, _LINEAR.variant(linear_bias=normal(VOCAB)), _KL, _JSD, _TVD, _LINEAR_JSD]
+PLAIN = [
+    _CROSS_ENTROPY,
+    _LINEAR.variant(linear_bias=normal(VOCAB)),
+    _LOG_PROBS.variant(linear_bias=normal(VOCAB), temperature=0.7, return_entropy=True),
+    *(_KL, _JSD, _TVD, _LINEAR_JSD),
+]
 
 VARIANTS = [
     *_option_variants(_CROSS_ENTROPY, ROWS),
@@ -229,6 +263,14 @@ VARIANTS = [
         "fp32-parameters", linear_weight=_head(dtype=_FP32), linear_bias=normal(VOCAB, dtype=_FP32)
     ),
     _LINEAR.variant("kept-bound", max_kept_tokens=12),
+    _LOG_PROBS.variant("alone"),
+    _LOG_PROBS.variant("softcap", softcap=4.0, temperature=0.7, return_entropy=True),
+    _LOG_PROBS.variant("ignore-index", target=_targets(3, ROWS, ignored=3), ignore_index=3),
+    _LOG_PROBS.variant("kept-bound", max_kept_tokens=12, return_entropy=True),
+    _LOG_PROBS.variant("one-token", input=normal(HIDDEN), target=_targets(), return_entropy=True),
+    _LOG_PROBS.variant(
+        "fp32-parameters", linear_weight=_head(dtype=_FP32), linear_bias=normal(VOCAB, dtype=_FP32)
+    ),
     *(_KL.variant(reduction, reduction=reduction) for reduction in ("mean", "sum", "none")),
     _KL.variant("log-target", target=_LOGS, log_target=True),
     _KL.variant("row-mask", row_mask=_row_mask(ROWS)),

@@ -173,6 +173,7 @@ def test_writing_a_saved_input_is_noticed():
         "modulate-fp32-parameters",
         "multi_token_attention-fp32-parameters",
         "linear_jsd-fp32-parameters",
+        "token_log_probs-fp32-parameters",
         "lora_linear-fp32-parameters",
     ],
 )
@@ -187,7 +188,15 @@ def test_autocast_takes_fp32_weights_as_they_are(name, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["matmul", "linear_cross_entropy-sum", "tiled_mlp", "flash_norm_linear", "linear_jsd"]
+    "name",
+    [
+        "matmul",
+        "linear_cross_entropy-sum",
+        "tiled_mlp",
+        "flash_norm_linear",
+        "linear_jsd",
+        "token_log_probs-alone",
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_narrows_products(name, dtype, device):

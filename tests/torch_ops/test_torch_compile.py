@@ -135,6 +135,7 @@ _COMPILED = [
             "matmul-broadcast",
             "cross_entropy-denominator",
             "linear_cross_entropy-all-per-token",
+            "token_log_probs-alone",
             "kl_div-row-mask",
         ],
     ),

@@ -85,6 +85,8 @@ from stepfuse._functions import (
     swiglu_forward,
     tiled_mlp_backward,
     tiled_mlp_forward,
+    token_log_probs_backward,
+    token_log_probs_forward,
     tvd_backward,
     tvd_forward,
 )
@@ -185,6 +187,8 @@ __all__ = [
     "swiglu_forward",
     "tiled_mlp_backward",
     "tiled_mlp_forward",
+    "token_log_probs_backward",
+    "token_log_probs_forward",
     "tvd_backward",
     "tvd_forward",
 ]

@@ -1611,6 +1611,146 @@ def int8_linear_backward(
     return dx, dweight
 
 
+def token_log_probs_forward(
+    x: Array,
+    weight: Array,
+    target: Array,
+    *,
+    bias: Array | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    max_kept_tokens: int | None = None,
+    log_prob: Array | None = None,
+    entropy: Output = False,
+    prediction: Output = False,
+    invalid_count: Array | None = None,
+    max_workspace_bytes: int | None = None,
+) -> tuple[Array, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_token_log_probs_forward`, and returns `log_prob, entropy, prediction`.
+
+    One GEMM. It saves nothing for the backward pass.
+
+    Log-probabilities of given tokens, for DPO, GRPO and scoring. core.h has the rules that all
+    operators share.
+
+    For a token with logits u = round(x weight^T) + bias and target t:
+
+      z = softcap * tanh(u / softcap) / temperature, or u / temperature      p = softmax(z)
+      log_prob = log p_t                     entropy = -sum_j p_j log p_j,   where 0 log 0 is 0
+
+    So without a softcap, a bias of -inf rules a class out. The logits are made a piece at a time in
+    the workspace, which picks the plan as it does for stepfuse_linear_cross_entropy_forward. The
+    same values are rounded, and the same layouts are refused.
+
+    A token whose target is ignore_index has log_prob 0, entropy 0, prediction -1 and zero gradient.
+    Any other target outside [0, vocab) is invalid: it makes that token's log_prob, entropy and
+    gradient NaN and adds 1 to invalid_count, with no stray access. Where the entropy would be NaN,
+    for that reason or another, the prediction is -1.
+
+    Per-token tensors have x's leading shape [...], at any one constant stride. A call takes fewer
+    than 2^31 tokens.
+
+    Args:
+        x: [..., hidden] float
+        weight: [vocab, hidden] parameter
+        target: [...] index; below vocab: or ignore_index
+        bias: optional [vocab] parameter
+        temperature: positive and finite; default 1
+        softcap: default 0, which means no cap
+        ignore_index: default -100
+        max_kept_tokens: An upper bound on the tokens that are not ignored. They are packed on the
+            device and no GEMM work goes to the rest. If more are kept, the last of them are
+            invalid; default -1, which means no bound
+        log_prob: out [...] F32
+        entropy: optional out [...] F32: in nats
+        prediction: optional out [...] index: argmax z, the lowest on a tie
+        invalid_count: optional in and out, one I32: added to
+        max_workspace_bytes: a limit on scratch. Less means smaller pieces
+    """
+    call = Call("token_log_probs_forward", x=x, weight=weight, target=target, bias=bias)
+    call.write(invalid_count=invalid_count)
+    log_prob = call.output("log_prob", log_prob, x, shape_of(x)[:-1], dtype="float32")
+    entropy = call.optional("entropy", entropy, x, shape_of(x)[:-1], dtype="float32")
+    prediction = call.optional("prediction", prediction, target)
+    call.indices("target", "weight", 0)
+    call.run(
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        max_kept_tokens=max_kept_tokens,
+        max_workspace_bytes=max_workspace_bytes,
+    )
+    return log_prob, entropy, prediction
+
+
+def token_log_probs_backward(
+    x: Array,
+    weight: Array,
+    target: Array,
+    *,
+    bias: Array | None = None,
+    dlog_prob: Array | None = None,
+    dentropy: Array | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    max_kept_tokens: int | None = None,
+    dx: Output = True,
+    dweight: Output = True,
+    dbias: Output = True,
+    accumulate: bool = False,
+    max_workspace_bytes: int | None = None,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_token_log_probs_backward`, and returns `dx, dweight, dbias`.
+
+    The gradients of sum(dlog_prob * log_prob + dentropy * entropy). One of the two upstream
+    gradients may be absent, and is then 0. It makes the logits again, so it takes one GEMM and one
+    more for each of dx and dweight. The fields from x to max_kept_tokens are as in the forward
+    pass.
+
+    Args:
+        x: [..., hidden] float
+        weight: [vocab, hidden] parameter
+        target: [...] index; below vocab: or ignore_index
+        bias: optional [vocab] parameter
+        dlog_prob: optional [...] float
+        dentropy: optional [...] float
+        temperature: positive and finite; default 1
+        softcap: default 0, which means no cap
+        ignore_index: default -100
+        max_kept_tokens: An upper bound on the tokens that are not ignored. They are packed on the
+            device and no GEMM work goes to the rest. If more are kept, the last of them are
+            invalid; default -1, which means no bound
+        dx: optional out, like x
+        dweight: optional out [vocab, hidden] parameter
+        dbias: optional out [vocab] parameter; needs bias
+        accumulate: add to dweight and dbias
+        max_workspace_bytes: a limit on scratch. Less means smaller pieces
+    """
+    call = Call(
+        "token_log_probs_backward",
+        x=x,
+        weight=weight,
+        target=target,
+        bias=bias,
+        dlog_prob=dlog_prob,
+        dentropy=dentropy,
+    )
+    dx = call.optional("dx", dx, x)
+    dweight = call.optional("dweight", dweight, weight)
+    dbias = call.optional("dbias", dbias, bias)
+    call.accumulate(accumulate, "dweight", "dbias")
+    call.run(
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        max_kept_tokens=max_kept_tokens,
+        max_workspace_bytes=max_workspace_bytes,
+    )
+    return dx, dweight, dbias
+
+
 def lora_linear_forward(
     x: Array,
     weight: Array,

@@ -814,6 +814,44 @@ class stepfuse_int8_linear_backward_args(ctypes.Structure):
     )
 
 
+class stepfuse_token_log_probs_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("target", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("temperature", ctypes.c_double),
+        ("softcap", ctypes.c_double),
+        ("ignore_index", ctypes.c_int64),
+        ("max_kept_tokens", ctypes.c_int64),
+        ("log_prob", stepfuse_tensor),
+        ("entropy", stepfuse_tensor),
+        ("prediction", stepfuse_tensor),
+        ("invalid_count", stepfuse_tensor),
+    )
+
+
+class stepfuse_token_log_probs_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("x", stepfuse_tensor),
+        ("weight", stepfuse_tensor),
+        ("target", stepfuse_tensor),
+        ("bias", stepfuse_tensor),
+        ("temperature", ctypes.c_double),
+        ("softcap", ctypes.c_double),
+        ("ignore_index", ctypes.c_int64),
+        ("max_kept_tokens", ctypes.c_int64),
+        ("dlog_prob", stepfuse_tensor),
+        ("dentropy", stepfuse_tensor),
+        ("dx", stepfuse_tensor),
+        ("dweight", stepfuse_tensor),
+        ("dbias", stepfuse_tensor),
+        ("accumulate", stepfuse_flag),
+    )
+
+
 class stepfuse_lora_linear_forward_args(ctypes.Structure):
     _fields_ = (
         ("struct_size", ctypes.c_uint64),
@@ -1377,6 +1415,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_int8_linear_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.c_size_t,),
     "stepfuse_int8_linear_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_int8_linear_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_int8_linear_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_int8_linear_backward_args),),
+    "stepfuse_token_log_probs_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_token_log_probs_forward_args), ctypes.c_size_t,),
+    "stepfuse_token_log_probs_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_token_log_probs_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_token_log_probs_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_token_log_probs_forward_args),),
+    "stepfuse_token_log_probs_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_token_log_probs_backward_args), ctypes.c_size_t,),
+    "stepfuse_token_log_probs_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_token_log_probs_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_token_log_probs_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_token_log_probs_backward_args),),
     "stepfuse_lora_linear_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_lora_linear_forward_args), ctypes.c_size_t,),
     "stepfuse_lora_linear_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_lora_linear_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_lora_linear_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_lora_linear_forward_args),),

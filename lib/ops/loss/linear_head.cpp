@@ -1,5 +1,7 @@
 #include "ops/loss/linear_head.h"
 
+#include <limits>
+
 #include "core/error.h"
 
 namespace stepfuse {
@@ -35,6 +37,11 @@ ChunkProblem LinearHead::chunk_problem(Backend backend, int64_t rows, int passes
           .dx = dx.dtype,
           .dweight = dweight.dtype,
           .int8_dweight = int8_dweight};
+}
+
+float parse_inverse_temperature(double temperature) {
+  return 1 / real("temperature", positive("temperature", temperature),
+                  std::numeric_limits<float>::min());
 }
 
 Rows take_rows(Workspace& workspace, DType dtype, int64_t rows, int64_t width) {

@@ -29,6 +29,9 @@ struct LinearHead {
   ChunkProblem chunk_problem(Backend backend, int64_t rows, int passes) const;
 };
 
+// Refuses a temperature that is not positive and finite, or whose reciprocal would not be.
+float parse_inverse_temperature(double temperature);
+
 // Scratch whose rows start on 16 bytes.
 Rows take_rows(Workspace& workspace, DType dtype, int64_t rows, int64_t width);
 

@@ -26,7 +26,7 @@ struct TileKernel {
         class_weight(piece.loss.sums_class_weights()
                          ? piece.loss.class_weight.from(piece.columns.first)
                          : Values{}),
-        plain(!bias && piece.loss.softcap == 0 && piece.loss.label_smoothing == 0 &&
+        plain(!bias && !piece.loss.softcap && piece.loss.label_smoothing == 0 &&
               !piece.loss.prediction) {}
 
   auto inputs() const { return std::array{tile.logits}; }
@@ -45,7 +45,7 @@ struct TileKernel {
       if constexpr (kPattern == RowPattern::kMultiPass) lse = measure(row, label);
       if (!label.kept) return row.fill(tile.dlogits, 0);
       if constexpr (kPattern == RowPattern::kMap) lse = tile.loss.known_lse(loss_row, label);
-      differentiate(row, tile.target_column(label), dz, lse);
+      differentiate(row, tile.columns.find(label.target), dz, lse);
     }
   }
 
@@ -57,7 +57,7 @@ struct TileKernel {
       const auto offsets = slot.parameter(bias);
       z = slot.map([&](int i) { return z[i] + offsets[i]; });
     }
-    if (tile.loss.softcap > 0) z = slot.map([&](int i) { return tile.loss.capped(z[i]); });
+    if (tile.loss.softcap) z = slot.map([&](int i) { return tile.loss.softcap(z[i]); });
     return z;
   }
 
@@ -69,7 +69,7 @@ struct TileKernel {
   template <class Row>
   __device__ __forceinline__ LogSumExp measure(Row& row, const TokenLoss::Label& label) const {
     const TokenLoss& loss = tile.loss;
-    const int target = tile.target_column(label);
+    const int target = tile.columns.find(label.target);
     RowSummary stats;
     const auto add = [&](const auto& slot, const auto& z) {
       cuda::add_slot(stats.lse, slot, z);
@@ -133,8 +133,8 @@ struct TileKernel {
         const auto w = class_weights(slot);
         gradient = slot.map([&](int i) { return gradient[i] - dz.uniform * w[i]; });
       }
-      if (loss.softcap > 0) {
-        gradient = slot.map([&](int i) { return gradient[i] * loss.cap_slope(z[i]); });
+      if (loss.softcap) {
+        gradient = slot.map([&](int i) { return gradient[i] * loss.softcap.slope(z[i]); });
       }
       slot.store(tile.dlogits, gradient);
     });

@@ -8,6 +8,8 @@
 #include "core/call.h"
 #include "core/log_sum_exp.h"
 #include "core/views.h"
+#include "ops/loss/softcap.h"
+#include "ops/loss/token_targets.h"
 
 namespace stepfuse {
 
@@ -43,25 +45,20 @@ struct GradientTerms {
   }
 };
 
-struct TokenLoss {
+struct TokenLoss : TokenTargets {
   // Summed over tokens: the count kept, and their targets' class weights; over classes: all
   // weights.
   enum Count { kKept, kTargetWeight, kClassWeight, kCounts };
   // Summed over tokens, after the first two counts.
   enum Term { kNll = kClassWeight, kZLoss, kTerms };
 
-  int64_t tokens = 0;
-  int64_t vocab = 0;
   float inverse_vocab = 0;
-  Values target;
   Values bias;
   Values class_weight;
   Values token_weight;
-  int64_t ignore_index = 0;
   float label_smoothing = 0;
   float z_loss_scale = 0;
-  float softcap = 0;
-  float inverse_softcap = 0;
+  Softcap softcap;
   bool mean = false;
   bool has_denominator = false;
   Scalar denominator;
@@ -77,11 +74,6 @@ struct TokenLoss {
   Values prediction;
   Values invalid_count;
 
-  // The logits have `rows` rows: one a token, or, when these maps are set, one a kept token.
-  int64_t rows = 0;
-  int32_t* row_of_token = nullptr;
-  int32_t* token_of_row = nullptr;  // -1 for padding
-
   float* counts = nullptr;
   RowStats* stats = nullptr;
   double* sum_partials = nullptr;
@@ -89,6 +81,7 @@ struct TokenLoss {
   void take_scratch(Workspace& workspace, Backend backend);
 
   constexpr bool measures() const { return !saved_lse; }
+  constexpr bool has_results() const { return measures(); }
   constexpr bool counts_tokens() const { return mean && !has_denominator; }
   constexpr bool sums_class_weights() const { return class_weight && label_smoothing > 0; }
   constexpr bool needs_counts(bool wants_gradient) const {
@@ -98,42 +91,12 @@ struct TokenLoss {
     return sums_class_weights() && vocab > tokens ? vocab : tokens;
   }
 
-  // A row's token and target.
-  struct Label {
-    int64_t token;
-    int64_t target;
-    bool kept;
-  };
-
-  STEPFUSE_HOST_DEVICE Label label_of_token(int64_t token) const {
-    const int64_t value = target.get_integer(token);
-    return {token, value, value != ignore_index};
-  }
-
-  STEPFUSE_HOST_DEVICE Label label_of_row(int64_t row) const {
-    const int64_t token = token_of_row != nullptr ? token_of_row[row] : row;
-    return token < 0 ? Label{token, 0, false} : label_of_token(token);
-  }
-
-  STEPFUSE_HOST_DEVICE bool is_valid(const Label& label) const {
-    return 0 <= label.target && label.target < vocab;
-  }
-
   STEPFUSE_HOST_DEVICE float target_weight(const Label& label) const {
     return is_valid(label) ? class_weight.get_or(label.target, 1) : 1;
   }
 
   STEPFUSE_HOST_DEVICE float mean_class_weight() const {
     return sums_class_weights() ? counts[kClassWeight] * inverse_vocab : 1;
-  }
-
-  STEPFUSE_HOST_DEVICE float capped(float logit) const {
-    return softcap > 0 ? softcap * tanhf(logit * inverse_softcap) : logit;
-  }
-
-  // The derivative of capped(), from its result.
-  STEPFUSE_HOST_DEVICE float cap_slope(float z) const {
-    return softcap > 0 ? 1 - (z * inverse_softcap) * (z * inverse_softcap) : 1;
   }
 
   // 1 / Z and 1 / n.
@@ -186,7 +149,7 @@ struct TokenLoss {
   // Writes a token's outputs and returns its share of the totals.
   STEPFUSE_HOST_DEVICE std::array<float, kTerms> finish_token(int64_t token) const {
     const Label label = label_of_token(token);
-    const int64_t row = row_of_token != nullptr ? row_of_token[token] : token;
+    const int64_t row = row_of(token);
     std::array<float, kTerms> terms{};
     float log_partition = 0;
     int64_t predicted = -1;
@@ -226,11 +189,6 @@ struct TokenLoss {
   }
 };
 
-struct Span {
-  int64_t first = 0;
-  int64_t count = 0;
-};
-
 // Fills loss.counts.
 struct CountTokens {
   TokenLoss loss;
@@ -245,13 +203,6 @@ struct LossTile {
   Rows logits;  // the piece's own first element
   bool measure = false;
   Rows dlogits;  // optional; may be logits
-
-  // The target's column within the piece, or -1.
-  STEPFUSE_HOST_DEVICE int target_column(const TokenLoss::Label& label) const {
-    const bool inside =
-        columns.first <= label.target && label.target < columns.first + columns.count;
-    return inside ? static_cast<int>(label.target - columns.first) : -1;
-  }
 
   // Whoever holds the target's logit records it, apart from the rest.
   STEPFUSE_HOST_DEVICE void record_target(int64_t row, float logit) const {

@@ -50,28 +50,18 @@ template <class Args>
 TokenLoss parse_token_loss(const Args& args, Arguments& check, const Tensor& input,
                            const Tensor& classes, int64_t vocab) {
   const Shape tokens = input.leading_shape();
-  check_below_2_31(input, tokens.count(), "tokens");
-  if (vocab == 0)
-    invalid(Fault::kShape, classes.name(), " has shape ", classes.shape(), ", an empty vocabulary");
-  if (vocab > Tensor::kMaxWidth) {
-    unsupported(Fault::kShape, classes.name(), " has a vocabulary of ", vocab,
-                ", beyond the limit of 2^30");
-  }
-
+  const Tensor target = check.input("target", args.target);
   TokenLoss loss;
-  loss.tokens = loss.rows = tokens.count();
-  loss.vocab = vocab;
+  static_cast<TokenTargets&>(loss) =
+      TokenTargets::parse(input, classes, vocab, target, args.ignore_index);
   loss.inverse_vocab = 1 / static_cast<float>(vocab);
-  loss.target = check.input("target", args.target).required().index().shaped(tokens).values();
   loss.class_weight =
       check.input("class_weight", args.class_weight).parameter_of(input).shaped({vocab}).dense();
   loss.token_weight =
       check.input("token_weight", args.token_weight).floating().shaped(tokens).values();
-  loss.ignore_index = args.ignore_index;
   loss.label_smoothing = real("label_smoothing", args.label_smoothing, 0, 1);
   loss.z_loss_scale = real("z_loss_scale", args.z_loss_scale, 0);
-  loss.softcap = real("softcap", args.softcap, 0);
-  loss.inverse_softcap = loss.softcap > 0 ? 1 / loss.softcap : 0;
+  loss.softcap = Softcap(real("softcap", args.softcap, 0));
   loss.mean = integer("reduction", args.reduction, STEPFUSE_REDUCTION_MEAN,
                       STEPFUSE_REDUCTION_NONE) == STEPFUSE_REDUCTION_MEAN;
   loss.denominator = check.scalar("denominator", args.denominator);

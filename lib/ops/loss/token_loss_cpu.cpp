@@ -33,8 +33,8 @@ void run(CpuCall /*call*/, const LossTile& tile) {
     if (!label.kept) return cpu::store(tile.dlogits[row], cpu::Floats(width, 0));
 
     auto z = cpu::load(tile.logits[row], width);
-    for (int64_t j = 0; j < width; ++j) z[j] = loss.capped(z[j] + bias[j]);
-    const int target = tile.target_column(label);
+    for (int64_t j = 0; j < width; ++j) z[j] = loss.softcap(z[j] + bias[j]);
+    const int target = tile.columns.find(label.target);
     if (tile.measure) tile.record(row, summarize(z, class_weight));
     if (tile.measure && target >= 0) tile.record_target(row, z[target]);
     if (!tile.dlogits) return;
@@ -43,8 +43,9 @@ void run(CpuCall /*call*/, const LossTile& tile) {
     const LogSumExp lse = loss.known_lse(tile.rows.first + row, label);
     const float exp_factor = dz.exp_factor(lse);
     cpu::store(tile.dlogits[row], width, [&](int64_t j) {
-      return loss.cap_slope(z[j]) * (exp_factor * std::exp(z[j] - lse.max) -
-                                     dz.uniform * class_weight[j] - (j == target ? dz.target : 0));
+      return loss.softcap.slope(z[j]) *
+             (exp_factor * std::exp(z[j] - lse.max) - dz.uniform * class_weight[j] -
+              (j == target ? dz.target : 0));
     });
   });
 }

@@ -106,11 +106,7 @@ ForwardArgs DrawForward(OpTester& test, Dtype dtype, const Shape& shape, int64_t
     args.bias = test.Normal(random.ParameterDtype(dtype), {vocab}, 0, logit_deviation / 3);
     if (test.Gives()) args.dbias = test.ParameterGradient(dtype, {vocab}, args.accumulate);
   }
-  if (random.Chance()) {
-    const Values targets = test.After(args.target);
-    const int64_t ignored = std::count(targets.begin(), targets.end(), args.ignore_index);
-    args.max_kept_tokens = targets.size() - ignored + random.OneOf({0, 0, 3, 1000});
-  }
+  if (random.Chance()) args.max_kept_tokens = DrawKeptBound(test, args.target, args.ignore_index);
   return args;
 }
 

@@ -26,12 +26,6 @@ Normalisers NormalisersOf(const OpTester& test, const LossOptions& options, cons
   return {inverse(weight), inverse(count)};
 }
 
-// Whatever cancelled in making x is still part of z's size.
-Ref Softcapped(Ref x, double softcap) {
-  const double z = softcap * std::tanh(x.value / softcap);
-  return {z, std::abs(z) + (std::isfinite(x.size) ? x.size - std::abs(x.value) : 0)};
-}
-
 Ref Sum(const Refs& terms) {
   Ref sum;
   for (const Ref term : terms) sum += term;
@@ -65,17 +59,28 @@ LossOptions PlainLoss(OpTester& test, const Shape& tokens, const Values& targets
   return {.target = test.Input(kI64, tokens, targets), .reduction = reduction};
 }
 
-LossOptions DrawLossOptions(OpTester& test, Dtype dtype, const Shape& tokens, int64_t vocab) {
+Tensor DrawTargets(OpTester& test, const Shape& tokens, int64_t vocab, int64_t ignore_index) {
   Random& random = test.random();
-  LossOptions options;
-  options.ignore_index = random.OneOf({-100, -100, -1, 2});
   // The first token is kept, so that a case of one row has something to check.
   Values targets = random.Integers(Count(tokens), 0, vocab - 1);
   for (size_t i = 1; i < targets.size(); ++i) {
     if (random.Chance(0.2)) targets[i] = random.OneOf<double>({0, vocab - 1.0});
-    if (random.Chance(0.2)) targets[i] = options.ignore_index;
+    if (random.Chance(0.2)) targets[i] = ignore_index;
   }
-  options.target = test.Input(random.IndexDtype(), tokens, targets, Layout::kSpaced);
+  return test.Input(random.IndexDtype(), tokens, targets, Layout::kSpaced);
+}
+
+int64_t DrawKeptBound(OpTester& test, const Tensor& target, int64_t ignore_index) {
+  const Values targets = test.After(target);
+  const int64_t ignored = std::count(targets.begin(), targets.end(), ignore_index);
+  return Count(target) - ignored + test.random().OneOf({0, 0, 3, 1000});
+}
+
+LossOptions DrawLossOptions(OpTester& test, Dtype dtype, const Shape& tokens, int64_t vocab) {
+  Random& random = test.random();
+  LossOptions options;
+  options.ignore_index = random.OneOf({-100, -100, -1, 2});
+  options.target = DrawTargets(test, tokens, vocab, options.ignore_index);
   if (test.Gives(0.4))
     options.class_weight = test.Normal(random.ParameterDtype(dtype), {vocab}, 1, 0.25);
   if (test.Gives(0.4)) {
@@ -111,6 +116,11 @@ LossOutputs DrawLossOutputs(OpTester& test, const LossOptions& options, bool for
 Tensor DrawTokenGradient(OpTester& test, const LossOptions& options) {
   if (options.reduction != STEPFUSE_REDUCTION_NONE || !test.Gives()) return kAbsent;
   return test.Normal(test.random().FloatDtype(), ShapeOf(options.target), 0.5, 1, Layout::kSpaced);
+}
+
+Ref Softcapped(Ref x, double softcap) {
+  const double z = softcap * std::tanh(x.value / softcap);
+  return {z, std::abs(z) + (std::isfinite(x.size) ? x.size - std::abs(x.value) : 0)};
 }
 
 LossReference CrossEntropyReference(const OpTester& test, const LossOptions& options,

@@ -1,4 +1,4 @@
-// What cross-entropy and linear cross-entropy share: drawing their options, and the reference.
+// What the cross-entropies and the log-probabilities share: drawing options, and the reference.
 #pragma once
 
 #include "support/op_tester.h"
@@ -64,11 +64,17 @@ To WithLossOutputs(const From& from, To to) {
 // A plain loss of these targets, repeated to fill `tokens`.
 LossOptions PlainLoss(OpTester& test, const Shape& tokens, const Values& targets,
                       stepfuse_reduction reduction);
+Tensor DrawTargets(OpTester& test, const Shape& tokens, int64_t vocab, int64_t ignore_index);
+// A max_kept_tokens that these targets keep to.
+int64_t DrawKeptBound(OpTester& test, const Tensor& target, int64_t ignore_index);
 LossOptions DrawLossOptions(OpTester& test, Dtype dtype, const Shape& tokens, int64_t vocab);
 // With `for_backward`, lse is among them.
 LossOutputs DrawLossOutputs(OpTester& test, const LossOptions& options, bool for_backward);
 // dtoken_loss, where the reduction allows one.
 Tensor DrawTokenGradient(OpTester& test, const LossOptions& options);
+
+// Whatever cancelled in making x is still part of the result's size.
+Ref Softcapped(Ref x, double softcap);
 
 struct LossReference {
   Refs z;        // [tokens, vocab]: the logits after the softcap

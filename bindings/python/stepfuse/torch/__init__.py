@@ -33,6 +33,7 @@ from stepfuse.torch._operators.attention import (
     sparsemax,
 )
 from stepfuse.torch._operators.int8 import int8_linear
+from stepfuse.torch._operators.log_probs import token_log_probs
 from stepfuse.torch._operators.lora import lora_linear
 from stepfuse.torch._operators.loss import (
     cross_entropy,
@@ -124,5 +125,6 @@ __all__ = [
     "sum_squares",
     "swiglu",
     "tiled_mlp",
+    "token_log_probs",
     "tvd",
 ]

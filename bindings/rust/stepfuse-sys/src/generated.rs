@@ -861,6 +861,46 @@ const _: () = assert!(std::mem::size_of::<stepfuse_int8_linear_backward_args>() 
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+pub struct stepfuse_token_log_probs_forward_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub target: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub temperature: f64,
+    pub softcap: f64,
+    pub ignore_index: i64,
+    pub max_kept_tokens: i64,
+    pub log_prob: stepfuse_tensor,
+    pub entropy: stepfuse_tensor,
+    pub prediction: stepfuse_tensor,
+    pub invalid_count: stepfuse_tensor,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_token_log_probs_forward_args>() == 1448);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_token_log_probs_backward_args {
+    pub struct_size: u64,
+    pub x: stepfuse_tensor,
+    pub weight: stepfuse_tensor,
+    pub target: stepfuse_tensor,
+    pub bias: stepfuse_tensor,
+    pub temperature: f64,
+    pub softcap: f64,
+    pub ignore_index: i64,
+    pub max_kept_tokens: i64,
+    pub dlog_prob: stepfuse_tensor,
+    pub dentropy: stepfuse_tensor,
+    pub dx: stepfuse_tensor,
+    pub dweight: stepfuse_tensor,
+    pub dbias: stepfuse_tensor,
+    pub accumulate: stepfuse_flag,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_token_log_probs_backward_args>() == 1632);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
 pub struct stepfuse_lora_linear_forward_args {
     pub struct_size: u64,
     pub x: stepfuse_tensor,
@@ -1415,6 +1455,12 @@ extern "C" {
     pub fn stepfuse_int8_linear_backward_init(args: *mut stepfuse_int8_linear_backward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_int8_linear_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_int8_linear_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_int8_linear_backward(launch: *const stepfuse_launch, args: *const stepfuse_int8_linear_backward_args) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_forward_init(args: *mut stepfuse_token_log_probs_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_token_log_probs_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_forward(launch: *const stepfuse_launch, args: *const stepfuse_token_log_probs_forward_args) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_backward_init(args: *mut stepfuse_token_log_probs_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_token_log_probs_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_token_log_probs_backward(launch: *const stepfuse_launch, args: *const stepfuse_token_log_probs_backward_args) -> stepfuse_status;
     pub fn stepfuse_lora_linear_forward_init(args: *mut stepfuse_lora_linear_forward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_lora_linear_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_lora_linear_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_lora_linear_forward(launch: *const stepfuse_launch, args: *const stepfuse_lora_linear_forward_args) -> stepfuse_status;

@@ -1,5 +1,3 @@
-#include <limits>
-
 #include "api/entry.h"
 #include "ops/loss/linear_jsd/op.h"
 #include "ops/loss/linear_jsd/steps.h"
@@ -50,9 +48,7 @@ struct LinearJsdCall : LinearJsd {
   void parse_options(const Args& args, Arguments& check, const Tensor& x) {
     loss.reduction = RowReduction::parse(check.input("row_mask", args.row_mask), x);
     loss.formula = Jsd(number("beta", args.beta, 0, 1));
-    // The lower limit keeps the reciprocal finite.
-    loss.inverse_temperature = 1 / real("temperature", positive("temperature", args.temperature),
-                                        std::numeric_limits<float>::min());
+    loss.inverse_temperature = parse_inverse_temperature(args.temperature);
     if (args.reduction == STEPFUSE_REDUCTION_BATCHMEAN) {
       loss.reduction.divide_by(x.row_count());
     } else if (args.reduction != STEPFUSE_REDUCTION_SUM &&

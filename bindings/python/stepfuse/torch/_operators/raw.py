@@ -534,6 +534,85 @@ def flash_norm_linear_backward(
     return dx, dweight, dbias
 
 
+@custom_op(returns="log_prob entropy prediction invalid_count")
+def token_log_probs_forward(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    temperature: float | None,
+    softcap: float | None,
+    ignore_index: int,
+    max_kept_tokens: int | None,
+    requested: Sequence[bool],
+    max_workspace_bytes: int | None,
+) -> tuple[Tensor, Any, Any, Any]:
+    """`requested` says which to make of entropy, prediction, invalid_count."""
+    log_prob = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    entropy = x.new_empty(x.shape[:-1], dtype=torch.float32) if requested[0] else None
+    prediction = x.new_empty(x.shape[:-1], dtype=torch.int64) if requested[1] else None
+    invalid_count = x.new_zeros((), dtype=torch.int32) if requested[2] else None
+    launch(
+        "token_log_probs_forward",
+        {
+            "log_prob": log_prob,
+            "entropy": entropy,
+            "prediction": prediction,
+            "invalid_count": invalid_count,
+        },
+        max_workspace_bytes,
+        x=x,
+        weight=weight,
+        target=target,
+        bias=bias,
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        max_kept_tokens=max_kept_tokens,
+    )
+    if invalid_count is None and is_readable(target):
+        check_targets(
+            "token_log_probs_forward", target, weight.shape[0], ignore_index, max_kept_tokens
+        )
+    return log_prob, entropy, prediction, invalid_count
+
+
+@backward_of(token_log_probs_forward, gradients="x weight bias")
+def token_log_probs_backward(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    dlog_prob: Tensor | None,
+    dentropy: Tensor | None,
+    temperature: float | None,
+    softcap: float | None,
+    ignore_index: int,
+    max_kept_tokens: int | None,
+    max_workspace_bytes: int | None,
+    wanted: Sequence[bool],
+) -> Gradients:
+    dx = empty_as(x, wanted[0])
+    dweight = empty_as(weight, wanted[1])
+    dbias = empty_as(bias, wanted[2])
+    launch(
+        "token_log_probs_backward",
+        {"dx": dx, "dweight": dweight, "dbias": dbias},
+        max_workspace_bytes,
+        x=x,
+        weight=weight,
+        target=target,
+        bias=bias,
+        dlog_prob=dlog_prob,
+        dentropy=dentropy,
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        max_kept_tokens=max_kept_tokens,
+    )
+    return dx, dweight, dbias
+
+
 @custom_op(returns="loss z_loss lse prediction invalid_count")
 def cross_entropy_forward(
     logits: Tensor,

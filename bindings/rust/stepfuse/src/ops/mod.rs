@@ -56,6 +56,7 @@ pub mod embedding;
 pub mod flash_norm;
 pub mod fp8;
 pub mod int8;
+pub mod log_probs;
 pub mod lora;
 pub mod loss;
 pub mod matmul;

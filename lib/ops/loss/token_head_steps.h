@@ -1,20 +1,24 @@
-// The order of GEMMs and loss steps, which is the same on both back ends.
+// The order of a TokenHead's GEMMs and tiles, which is the same on both back ends.
 #pragma once
 
 #include "core/move_rows.h"
-#include "ops/loss/linear_cross_entropy/op.h"
-#include "ops/loss/linear_head.h"
+#include "ops/loss/token_head.h"
+#include "ops/loss/token_targets.h"
 
 namespace stepfuse {
 
-template <class Call>
-class LinearLossSteps {
+// A Tile is the loss's step over one piece of the logits, with the fields of a LossTile.
+template <class Call, class Tile>
+class TokenHeadSteps {
  public:
-  LinearLossSteps(Call call, const LinearCrossEntropy& op)
-      : call_(call), op_(op), in_(op.take_operands(call_.workspace, Call::kBackend)) {}
+  using Loss = decltype(Tile::loss);
+  using Operands = typename TokenHead<Loss>::Operands;
+
+  // What is left of the call's workspace is the chunk plan's.
+  TokenHeadSteps(Call call, const TokenHead<Loss>& op, const Operands& operands)
+      : call_(call), op_(op), in_(operands) {}
 
   void run_all() {
-    if (loss().needs_counts(op_.wants_gradient())) run(call_, CountTokens{loss()});
     if (op_.packs_tokens()) {
       run(call_, PackTokens{loss()});
       gather(op_.head.x, loss().tokens, loss().token_of_row, in_.head.x, loss().rows);
@@ -29,11 +33,10 @@ class LinearLossSteps {
     if (op_.packs_tokens() && op_.head.dx) {
       gather(in_.head.dx, loss().rows, loss().row_of_token, op_.head.dx, loss().tokens);
     }
-    if (loss().measures()) run(call_, FinishLoss{loss()});
   }
 
  private:
-  const TokenLoss& loss() const { return in_.loss; }
+  const Loss& loss() const { return in_.loss; }
   Rows dbias_row() const { return {op_.dbias.data, op_.dbias.dtype}; }
 
   void walk_logits() {
@@ -47,8 +50,7 @@ class LinearLossSteps {
         head.make_logits(piece);
         const Span rows{piece.first_row, piece.rows};
         const Span columns{piece.first_column, piece.columns};
-        run(call_,
-            LossTile{loss(), rows, columns, logits, measure, differentiate ? logits : Rows{}});
+        run(call_, Tile{loss(), rows, columns, logits, measure, differentiate ? logits : Rows{}});
         if (!differentiate) return;
         head.add_gradients(piece);
         if (op_.dbias) add_dbias(piece, logits);
@@ -90,13 +92,8 @@ class LinearLossSteps {
   }
 
   Call call_;
-  const LinearCrossEntropy& op_;
-  LinearCrossEntropy::Operands in_;
+  const TokenHead<Loss>& op_;
+  const Operands& in_;
 };
-
-template <class Call>
-void run(Call call, const LinearCrossEntropy& op) {
-  if (op.has_work()) LinearLossSteps<Call>(call, op).run_all();
-}
 
 }  // namespace stepfuse
