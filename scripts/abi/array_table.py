@@ -29,7 +29,7 @@ _REPORTS = "z_loss token_loss prediction"
 # A plain int8_matmul would not undo the balance.
 _INT8_EXTRAS = "balance q_transposed"
 # Not the adapters' dtype, which is usually fp32. Only BF16 results get Hopper's own kernel.
-_INT8_LORA = Departure(defaults={"dtype": '"bfloat16"'})
+_BFLOAT16 = {"dtype": '"bfloat16"'}
 
 DEPARTURES = {
     "adamw": Departure(
@@ -65,8 +65,8 @@ DEPARTURES = {
         special={"y": "group_norm_result(call, out)"},
     ),
     "int8_linear_backward": Departure(unreturned="dweight_norm"),
-    "int8_lora_linear_backward": _INT8_LORA,
-    "int8_lora_linear_forward": _INT8_LORA,
+    "int8_lora_linear_backward": Departure(defaults=_BFLOAT16, off="dprojected"),
+    "int8_lora_linear_forward": Departure(defaults=_BFLOAT16),
     "int8_quantize": Departure(off=_INT8_EXTRAS),
     "int8_rms_norm": Departure(off=_INT8_EXTRAS),
     "int8_swiglu_backward": Departure(off=f"{_INT8_EXTRAS} y_transposed"),
@@ -85,7 +85,7 @@ DEPARTURES = {
         unreturned="token_loss",
         special={"loss, token_loss": "distillation_losses(call, reduction, loss, token_loss)"},
     ),
-    "lora_linear_backward": Departure(special={"dx": "input_gradient(call, dx)"}),
+    "lora_linear_backward": Departure(off="dprojected", special={"dx": "input_gradient(call, dx)"}),
     "matmul": Departure(special={"out": "product(call, out, transpose_a, transpose_b, dtype)"}),
     "modulate_backward": Departure(positional="dy x scale shift"),
     "modulate_forward": Departure(positional="x scale shift"),

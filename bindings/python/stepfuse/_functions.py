@@ -1759,6 +1759,7 @@ def lora_linear_forward(
     bias: Array | None = None,
     addend: Array | None = None,
     *,
+    projection: Array | None = None,
     scaling: float = 1.0,
     second_start: int | None = None,
     third_start: int | None = None,
@@ -1785,6 +1786,9 @@ def lora_linear_forward(
     `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
     rank is at most 4,096.
 
+    With dropout, the adapters read another input than the weight does. The caller then multiplies
+    that by a^T and passes the result as `projection`, and takes its gradient from `dprojected`.
+
     Args:
         x: [rows, inputs] float
         weight: [outputs, inputs] T
@@ -1792,6 +1796,7 @@ def lora_linear_forward(
         b: [adapted, rank] float
         bias: optional [outputs] T
         addend: optional, like y
+        projection: optional [rows, ranks] float: takes the place of x a^T
         scaling: default 1; PEFT's is alpha / rank
         second_start: default 0, which means that there is one layer
         third_start: default 0, which means that there are fewer than three
@@ -1799,7 +1804,16 @@ def lora_linear_forward(
         out: out [rows, outputs] T; may be addend
         projected: out [rows, ranks] T
     """
-    call = Call("lora_linear_forward", x=x, weight=weight, a=a, b=b, bias=bias, addend=addend)
+    call = Call(
+        "lora_linear_forward",
+        x=x,
+        weight=weight,
+        a=a,
+        b=b,
+        bias=bias,
+        addend=addend,
+        projection=projection,
+    )
     y = call.output("y", out, x, (*shape_of(x)[:1], *shape_of(weight)[:1]))
     projected = call.output("projected", projected, x, (*shape_of(x)[:1], *shape_of(a)[:1]))
     call.run(
@@ -1824,9 +1838,10 @@ def lora_linear_backward(
     dx: Output = True,
     da: Output = True,
     db: Output = True,
+    dprojected: Output = False,
     accumulate: bool = False,
-) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
-    """Runs `stepfuse_lora_linear_backward`, and returns `dx, da, db`.
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_lora_linear_backward`, and returns `dx, da, db, dprojected`.
 
       dprojected = scaling * dy b, rounded as projected is      dx = dy weight + dprojected a + dsum
       da = dprojected^T x      db = scaling * dy^T projected
@@ -1848,6 +1863,7 @@ def lora_linear_backward(
         dx: optional out [rows, inputs] T; may be dsum
         da: optional out, like a
         db: optional out, like b
+        dprojected: optional out [rows, ranks] T: dx then lacks its term
         accumulate: add to da and db
     """
     call = Call(
@@ -1856,11 +1872,12 @@ def lora_linear_backward(
     dx = special.input_gradient(call, dx)
     da = call.optional("da", da, a)
     db = call.optional("db", db, b)
+    dprojected = call.optional("dprojected", dprojected, dy, (*shape_of(dy)[:1], *shape_of(a)[:1]))
     call.accumulate(accumulate, "da", "db")
     call.run(
         scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
     )
-    return dx, da, db
+    return dx, da, db, dprojected
 
 
 def int8_lora_linear_forward(
@@ -1873,6 +1890,7 @@ def int8_lora_linear_forward(
     bias: Array | None = None,
     addend: Array | None = None,
     *,
+    projection: Array | None = None,
     scaling: float = 1.0,
     second_start: int | None = None,
     third_start: int | None = None,
@@ -1900,6 +1918,9 @@ def int8_lora_linear_forward(
     `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
     rank is at most 4,096.
 
+    With dropout, the adapters read another input than the weight does. The caller then multiplies
+    that by a^T and passes the result as `projection`, and takes its gradient from `dprojected`.
+
     Args:
         q: [rows, padded inputs] I8
         scale: [rows] F32
@@ -1909,6 +1930,7 @@ def int8_lora_linear_forward(
         b: [adapted, rank] float
         bias: optional [outputs] float
         addend: optional, like y
+        projection: optional [rows, ranks] float: takes the place of x a^T
         scaling: default 1; PEFT's is alpha / rank
         second_start: default 0, which means that there is one layer
         third_start: default 0, which means that there are fewer than three
@@ -1927,6 +1949,7 @@ def int8_lora_linear_forward(
         b=b,
         bias=bias,
         addend=addend,
+        projection=projection,
     )
     y = call.output("y", out, a, (*shape_of(q)[:1], *shape_of(weight_q)[:1]), dtype=dtype)
     projected = call.output(
@@ -1958,14 +1981,15 @@ def int8_lora_linear_backward(
     dx: Output = True,
     da: Output = True,
     db: Output = True,
+    dprojected: Output = False,
     accumulate: bool = False,
-) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
-    """Runs `stepfuse_int8_lora_linear_backward`, and returns `dx, da, db`.
+) -> tuple[MaybeArray, MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_int8_lora_linear_backward`, and returns `dx, da, db, dprojected`.
 
     q and scale are dy, and x_q and x_scale the forward pass's q and scale. weight_transposed and
     weight_scale are the weight's q_transposed and scale_transposed. To make those from weight_q
     alone, give stepfuse_int8_quantize the first `inputs` columns of stepfuse_conv_rot_dequantize's
-    result.
+    result. In da and db, the thin factor is rounded to BF16 after it has taken the rows' scales.
 
     Args:
         q: [rows, padded outputs] I8
@@ -1986,6 +2010,7 @@ def int8_lora_linear_backward(
         dx: optional out [rows, inputs] float; may be dsum
         da: optional out, like a
         db: optional out, like b
+        dprojected: optional out [rows, ranks] BF16: dx then lacks its term
         accumulate: add to da and db
     """
     call = Call(
@@ -2004,11 +2029,14 @@ def int8_lora_linear_backward(
     dx = call.optional("dx", dx, a, (*shape_of(q)[:1], *shape_of(a)[-1:]), dtype=dtype)
     da = call.optional("da", da, a)
     db = call.optional("db", db, b)
+    dprojected = call.optional(
+        "dprojected", dprojected, a, (*shape_of(q)[:1], *shape_of(a)[:1]), dtype="bfloat16"
+    )
     call.accumulate(accumulate, "da", "db")
     call.run(
         scaling=scaling, second_start=second_start, third_start=third_start, unadapted=unadapted
     )
-    return dx, da, db
+    return dx, da, db, dprojected
 
 
 def cross_entropy_forward(

@@ -867,6 +867,7 @@ class stepfuse_lora_linear_forward_args(ctypes.Structure):
         ("second_start", ctypes.c_int64),
         ("third_start", ctypes.c_int64),
         ("unadapted", ctypes.c_int64),
+        ("projection", stepfuse_tensor),
     )
 
 
@@ -888,6 +889,7 @@ class stepfuse_lora_linear_backward_args(ctypes.Structure):
         ("second_start", ctypes.c_int64),
         ("third_start", ctypes.c_int64),
         ("unadapted", ctypes.c_int64),
+        ("dprojected", stepfuse_tensor),
     )
 
 
@@ -908,6 +910,7 @@ class stepfuse_int8_lora_linear_forward_args(ctypes.Structure):
         ("second_start", ctypes.c_int64),
         ("third_start", ctypes.c_int64),
         ("unadapted", ctypes.c_int64),
+        ("projection", stepfuse_tensor),
     )
 
 
@@ -932,6 +935,7 @@ class stepfuse_int8_lora_linear_backward_args(ctypes.Structure):
         ("second_start", ctypes.c_int64),
         ("third_start", ctypes.c_int64),
         ("unadapted", ctypes.c_int64),
+        ("dprojected", stepfuse_tensor),
     )
 
 

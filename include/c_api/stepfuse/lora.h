@@ -9,7 +9,10 @@
  * third_start are then the outputs at which the later ones begin. Each layer has an adapter of its
  * own, all of one rank, unless its bit is set in `unadapted`. a and b stack those that exist, so
  * `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
- * rank is at most 4,096. */
+ * rank is at most 4,096.
+ *
+ * With dropout, the adapters read another input than the weight does. The caller then multiplies
+ * that by a^T and passes the result as `projection`, and takes its gradient from `dprojected`. */
 #ifndef STEPFUSE_LORA_H
 #define STEPFUSE_LORA_H
 
@@ -24,18 +27,19 @@ extern "C" {
  * of its own, which is rounded to T together with the bias and the addend. */
 typedef struct stepfuse_lora_linear_forward_args {
   uint64_t struct_size;
-  stepfuse_tensor x;         /* [rows, inputs] float */
-  stepfuse_tensor weight;    /* [outputs, inputs] T */
-  stepfuse_tensor a;         /* [ranks, inputs] float */
-  stepfuse_tensor b;         /* [adapted, rank] float */
-  stepfuse_tensor bias;      /* optional [outputs] T */
-  stepfuse_tensor addend;    /* optional, like y */
-  stepfuse_tensor y;         /* out [rows, outputs] T; may be addend */
-  stepfuse_tensor projected; /* out [rows, ranks] T */
-  double scaling;            /* default 1; PEFT's is alpha / rank */
-  int64_t second_start;      /* default 0, which means that there is one layer */
-  int64_t third_start;       /* default 0, which means that there are fewer than three */
-  int64_t unadapted;         /* 1, 2 and 4 stand for the three layers */
+  stepfuse_tensor x;          /* [rows, inputs] float */
+  stepfuse_tensor weight;     /* [outputs, inputs] T */
+  stepfuse_tensor a;          /* [ranks, inputs] float */
+  stepfuse_tensor b;          /* [adapted, rank] float */
+  stepfuse_tensor bias;       /* optional [outputs] T */
+  stepfuse_tensor addend;     /* optional, like y */
+  stepfuse_tensor y;          /* out [rows, outputs] T; may be addend */
+  stepfuse_tensor projected;  /* out [rows, ranks] T */
+  double scaling;             /* default 1; PEFT's is alpha / rank */
+  int64_t second_start;       /* default 0, which means that there is one layer */
+  int64_t third_start;        /* default 0, which means that there are fewer than three */
+  int64_t unadapted;          /* 1, 2 and 4 stand for the three layers */
+  stepfuse_tensor projection; /* optional [rows, ranks] float: takes the place of x a^T */
 } stepfuse_lora_linear_forward_args;
 
 stepfuse_status stepfuse_lora_linear_forward_init(stepfuse_lora_linear_forward_args* args,
@@ -67,6 +71,7 @@ typedef struct stepfuse_lora_linear_backward_args {
   int64_t second_start;
   int64_t third_start;
   int64_t unadapted;
+  stepfuse_tensor dprojected; /* optional out [rows, ranks] T: dx then lacks its term */
 } stepfuse_lora_linear_backward_args;
 
 stepfuse_status stepfuse_lora_linear_backward_init(stepfuse_lora_linear_backward_args* args,
@@ -96,6 +101,7 @@ typedef struct stepfuse_int8_lora_linear_forward_args {
   int64_t second_start;
   int64_t third_start;
   int64_t unadapted;
+  stepfuse_tensor projection; /* optional [rows, ranks] float: takes the place of x a^T */
 } stepfuse_int8_lora_linear_forward_args;
 
 stepfuse_status stepfuse_int8_lora_linear_forward_init(stepfuse_int8_lora_linear_forward_args* args,
@@ -109,7 +115,7 @@ stepfuse_status stepfuse_int8_lora_linear_forward(
 /* q and scale are dy, and x_q and x_scale the forward pass's q and scale. weight_transposed and
  * weight_scale are the weight's q_transposed and scale_transposed. To make those from weight_q
  * alone, give stepfuse_int8_quantize the first `inputs` columns of stepfuse_conv_rot_dequantize's
- * result. */
+ * result. In da and db, the thin factor is rounded to BF16 after it has taken the rows' scales. */
 typedef struct stepfuse_int8_lora_linear_backward_args {
   uint64_t struct_size;
   stepfuse_tensor q;                 /* [rows, padded outputs] I8 */
@@ -130,6 +136,7 @@ typedef struct stepfuse_int8_lora_linear_backward_args {
   int64_t second_start;
   int64_t third_start;
   int64_t unadapted;
+  stepfuse_tensor dprojected; /* optional out [rows, ranks] BF16: dx then lacks its term */
 } stepfuse_int8_lora_linear_backward_args;
 
 stepfuse_status stepfuse_int8_lora_linear_backward_init(

@@ -81,6 +81,13 @@ void parse_projected(LoraPass<Product>& op, const Tensor& projected, int64_t row
   op.projected = projected.of({op.thin_dtype}).shaped({rows, op.adapters.ranks()}).matrix();
 }
 
+template <class Product, class Args>
+void parse_projections(LoraForward<Product>& op, const Args& args, Arguments& check) {
+  const Tensor projection = check.input("projection", args.projection);
+  op.given_projection = projection.floating().shaped({op.x.rows, op.adapters.ranks()}).matrix();
+  parse_projected(op, check.output("projected", args.projected).required(), op.x.rows);
+}
+
 // Returns da.
 template <class Product, class Args>
 Tensor parse_gradients(LoraBackward<Product>& op, const Args& args, Arguments& check,
@@ -91,6 +98,8 @@ Tensor parse_gradients(LoraBackward<Product>& op, const Args& args, Arguments& c
   op.gradients = op.adapters;
   op.gradients.a = da.matrix();
   op.gradients.b = check.output("db", args.db).needs(projected).like(adapters.b).matrix();
+  const Tensor dprojected = check.output("dprojected", args.dprojected).of({op.thin_dtype});
+  op.dprojected = dprojected.shaped({op.dy.rows, op.adapters.ranks()}).matrix();
   op.accumulate = flag("accumulate", args.accumulate);
   return da;
 }
@@ -118,7 +127,7 @@ LoraLinearForward LoraLinearForward::parse(const stepfuse_lora_linear_forward_ar
                  .b = {weight.matrix(), /*transposed=*/true}}};
   const Tensor addend = check.input("addend", args.addend);
   parse_result(op.product, check.output("y", args.y, {addend}).required(), addend);
-  parse_projected(op, check.output("projected", args.projected).required(), op.x.rows);
+  parse_projections(op, args, check);
   return {op};
 }
 
@@ -160,7 +169,7 @@ Int8LoraLinearForward Int8LoraLinearForward::parse(
   const Tensor addend = check.input("addend", args.addend);
   parse_result(gemm, check.output("y", args.y, {addend}).required(), addend, bias);
   op.product = gemm;
-  parse_projected(op, check.output("projected", args.projected).required(), gemm.m);
+  parse_projections(op, args, check);
   return {op};
 }
 

@@ -69,6 +69,7 @@ struct LoraForward : LoraPass<Product> {
   // Optional, for a product that takes none. It is one more rank of the update, whose other factor
   // is 1.
   Values bias;
+  Rows given_projection{};  // optional
 
   struct Scratch {
     ThinProduct projection;
@@ -76,7 +77,8 @@ struct LoraForward : LoraPass<Product> {
   };
 
   Scratch take_scratch(Workspace& workspace) const {
-    return {this->take_product(workspace, x, SumAlong::kRows, this->adapters.of_inputs()),
+    const RankGroups groups = given_projection ? RankGroups{} : this->adapters.of_inputs();
+    return {this->take_product(workspace, x, SumAlong::kRows, groups),
             this->take_update(workspace, this->adapters.ranks() + (bias ? 1 : 0))};
   }
 
@@ -94,6 +96,7 @@ struct LoraBackward : LoraPass<Product> {
   Adapters gradients;  // a and b are each optional
   bool wants_dx = false;
   bool accumulate = false;
+  Rows dprojected{};  // optional; the caller then carries it on to dx
 
   struct Scratch {
     ThinProduct dprojected;
@@ -110,12 +113,12 @@ struct LoraBackward : LoraPass<Product> {
     const bool wants_da = static_cast<bool>(gradients.a);
     const bool wants_db = static_cast<bool>(gradients.b);
     return {this->take_product(workspace, dy, SumAlong::kRows,
-                               only_if(wants_dx || wants_da, this->adapters.groups)),
+                               only_if(wants_dx || wants_da || dprojected, this->adapters.groups)),
             this->take_product(workspace, dy, SumAlong::kColumns,
                                only_if(wants_db, this->adapters.groups)),
             this->take_product(workspace, x, SumAlong::kColumns,
                                only_if(wants_da, this->adapters.of_inputs())),
-            this->take_update(workspace, wants_dx ? this->adapters.ranks() : 0)};
+            this->take_update(workspace, wants_dx && !dprojected ? this->adapters.ranks() : 0)};
   }
 
   WorkspaceSize workspace(Backend backend) const {

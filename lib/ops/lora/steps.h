@@ -46,8 +46,10 @@ void run(Call call, const LoraForward<Product>& op) {
   const int parts = multiply(call, projection);
 
   Repacks after;
-  for (const Thin& to : {Thin::by_position(op.projected, ranks, rows), u.slice(0, ranks)})
-    after.add(scaled(projection.sums_into(to, parts), op.x.scale));
+  for (const Thin& to : {Thin::by_position(op.projected, ranks, rows), u.slice(0, ranks)}) {
+    after.add(op.given_projection ? Repack{Thin::by_position(op.given_projection, ranks, rows), to}
+                                  : scaled(projection.sums_into(to, parts), op.x.scale));
+  }
   if (op.bias) after.add({.from = {.ranks = 1, .span = rows}, .to = u.slice(ranks, 1)});
   after.pad(u, used_ranks);
   run(call, after);
@@ -83,7 +85,8 @@ void run(Call call, const LoraBackward<Product>& op) {
   const int parts = multiply(call, dprojected);
 
   Repacks between;
-  between.add(scaled(dprojected.sums_into(u, parts), op.dy.scale));
+  for (const Thin& to : {u, Thin::by_position(op.dprojected, ranks, rows)})
+    between.add(scaled(dprojected.sums_into(to, parts), op.dy.scale));
   between.add(scaled(dprojected.sums_into(da.factors_view(), parts), op.dy.scale, op.x.scale));
   run(call, between);
 

@@ -164,8 +164,11 @@ std::vector<Expected> Forward(const OpTester& test, const Args& args, const Oper
   const RefMatrix projected{x.values.rows, Width(args.projected),
                             AsRefs(test.After(args.projected))};
   const RefMatrix b = RoundedToNearest(dtype, SpreadB(test, args, Width(args.y)));
+  const RefMatrix projection = IsGiven(args.projection)
+                                   ? Read(test, args.projection)
+                                   : Transposed(x.Project(dtype, Read(test, args.a)));
   return {
-      Result(args.projected, Transposed(x.Project(dtype, Read(test, args.a))).elements),
+      Result(args.projected, projection.elements),
       Updated(args.y, x.Times(weight), Transposed(Product(Transposed(b), Transposed(projected))),
               BiasAndAddend(test, args.y, args.bias, args.addend), x.is_quantized)};
 }
@@ -185,9 +188,13 @@ std::vector<Expected> Backward(const OpTester& test, const Args& args, Dtype dty
     return test.StartOfSum(gradient, Count(gradient), args.accumulate != 0);
   };
   std::vector<Expected> results;
+  if (IsGiven(args.dprojected))
+    results.push_back(Result(args.dprojected, Transposed(dprojected).elements));
   if (IsGiven(args.dx)) {
-    const RefMatrix update = Product(Transposed(Rounded(dtype, dprojected)),
-                                     RoundedToNearest(dtype, Read(test, args.a)));
+    const RefMatrix update = IsGiven(args.dprojected)
+                                 ? Zeros(dy.values.rows, Width(args.dx))
+                                 : Product(Transposed(Rounded(dtype, dprojected)),
+                                           RoundedToNearest(dtype, Read(test, args.a)));
     results.push_back(Updated(args.dx, dy.Times(lazy.weight_transposed()), update,
                               BiasAndAddend(test, args.dx, kAbsent, args.dsum), dy.is_quantized));
   }

@@ -18,11 +18,12 @@ void Verify(OpTester& test, const Args& args) {
 
 #define LORA_OPTIONS \
   OPTION(scaling, 1), OPTION(second_start, 0), OPTION(third_start, 0), OPTION(unadapted, 0)
-#define LORA_FORWARD \
-  INPUT(a), INPUT(b), INPUT(bias), INPUT(addend), OUTPUT(y), OUTPUT(projected), LORA_OPTIONS
+#define LORA_FORWARD                                                                          \
+  INPUT(a), INPUT(b), INPUT(bias), INPUT(addend), OUTPUT(y), OUTPUT(projected), LORA_OPTIONS, \
+      INPUT(projection)
 #define LORA_BACKWARD                                                                    \
   INPUT(a), INPUT(b), INPUT(projected), INPUT(dsum), OUTPUT(dx), OUTPUT(da), OUTPUT(db), \
-      OPTION(accumulate, 0), LORA_OPTIONS
+      OPTION(accumulate, 0), LORA_OPTIONS, OUTPUT(dprojected)
 
 const auto kForward = OPERATOR(lora_linear_forward, Verify, INPUT(x), INPUT(weight), LORA_FORWARD);
 const auto kBackward =
@@ -133,6 +134,7 @@ Int8Passes Quantized(OpTester& test, const Passes& passes) {
     backward.x_scale = x.scale;
   }
   if (IsGiven(backward.db)) backward.projected = test.Normal(kBF16, ShapeOf(forward.projected));
+  if (IsGiven(backward.dprojected)) backward.dprojected = test.OutputLike(forward.projected);
   return {forward, backward};
 }
 
@@ -209,6 +211,20 @@ TEST_P(EitherLoraLinear, TakesEachRank) {
     for (const Stacking stacking : {Stacking{}, {20, 43}}) {
       OpTester test = MakeTester(Aligned(++seed));
       CheckAllFour(test, DrawPasses(test, {21, 96, 64, rank, stacking}));
+    }
+  }
+}
+
+TEST_P(EitherLoraLinear, LeavesTheProjectionToACallerWithDropout) {
+  uint64_t seed = 0;
+  for (const Dtype dtype : kFloatDtypes) {
+    for (const Stacking stacking : {Stacking{}, {20, 43, 2}}) {
+      OpTester test = MakeTester(Aligned(++seed));
+      Passes passes = DrawPasses(test, {21, 96, 64, 8, stacking, dtype});
+      const Shape shape = ShapeOf(passes.forward.projected);
+      passes.forward.projection = test.Normal(test.random().FloatDtype(), shape);
+      passes.backward.dprojected = test.Output(dtype, shape);
+      CheckAllFour(test, passes);
     }
   }
 }

@@ -915,8 +915,9 @@ pub struct stepfuse_lora_linear_forward_args {
     pub second_start: i64,
     pub third_start: i64,
     pub unadapted: i64,
+    pub projection: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_forward_args>() == 1448);
+const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_forward_args>() == 1624);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -937,8 +938,9 @@ pub struct stepfuse_lora_linear_backward_args {
     pub second_start: i64,
     pub third_start: i64,
     pub unadapted: i64,
+    pub dprojected: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_backward_args>() == 1808);
+const _: () = assert!(std::mem::size_of::<stepfuse_lora_linear_backward_args>() == 1984);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -958,8 +960,9 @@ pub struct stepfuse_int8_lora_linear_forward_args {
     pub second_start: i64,
     pub third_start: i64,
     pub unadapted: i64,
+    pub projection: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_forward_args>() == 1800);
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_forward_args>() == 1976);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -983,8 +986,9 @@ pub struct stepfuse_int8_lora_linear_backward_args {
     pub second_start: i64,
     pub third_start: i64,
     pub unadapted: i64,
+    pub dprojected: stepfuse_tensor,
 }
-const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_backward_args>() == 2336);
+const _: () = assert!(std::mem::size_of::<stepfuse_int8_lora_linear_backward_args>() == 2512);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

@@ -15,6 +15,9 @@
 //! own, all of one rank, unless its bit is set in `unadapted`. a and b stack those that exist, so
 //! `ranks` is their number times the rank, and `adapted` is the sum of their layers' outputs. The
 //! rank is at most 4,096.
+//!
+//! With dropout, the adapters read another input than the weight does. The caller then multiplies
+//! that by a^T and passes the result as `projection`, and takes its gradient from `dprojected`.
 //! ```
 
 operator! {
@@ -54,6 +57,8 @@ operator! {
     number third_start(i64);
     /// `unadapted`: 1, 2 and 4 stand for the three layers.
     number unadapted(i64);
+    /// `projection`: optional \[rows, ranks\] float: takes the place of x a^T.
+    input projection();
 }
 
 operator! {
@@ -100,6 +105,8 @@ operator! {
     number third_start(i64);
     /// `unadapted`: 1, 2 and 4 stand for the three layers.
     number unadapted(i64);
+    /// `dprojected`: optional out \[rows, ranks\] T: dx then lacks its term.
+    output dprojected();
 }
 
 operator! {
@@ -143,6 +150,8 @@ operator! {
     number third_start(i64);
     /// `unadapted`: 1, 2 and 4 stand for the three layers.
     number unadapted(i64);
+    /// `projection`: optional \[rows, ranks\] float: takes the place of x a^T.
+    input projection();
 }
 
 operator! {
@@ -152,7 +161,7 @@ operator! {
     /// q and scale are dy, and x_q and x_scale the forward pass's q and scale. weight_transposed and
     /// weight_scale are the weight's q_transposed and scale_transposed. To make those from weight_q
     /// alone, give stepfuse_int8_quantize the first `inputs` columns of stepfuse_conv_rot_dequantize's
-    /// result.
+    /// result. In da and db, the thin factor is rounded to BF16 after it has taken the rows' scales.
     /// ```
     struct Int8LoraLinearBackward(stepfuse_int8_lora_linear_backward_args);
     fn int8_lora_linear_backward(stepfuse_int8_lora_linear_backward_init, stepfuse_int8_lora_linear_backward_workspace, stepfuse_int8_lora_linear_backward);
@@ -195,4 +204,6 @@ operator! {
     number third_start(i64);
     /// `unadapted`: 1, 2 and 4 stand for the three layers.
     number unadapted(i64);
+    /// `dprojected`: optional out \[rows, ranks\] BF16: dx then lacks its term.
+    output dprojected();
 }
