@@ -47,6 +47,10 @@ LORA_SETUPS = {
     "peft-trl-liger": Setup("liger", checkpointing=True, autocast=True),
     "peft-liger": Setup("liger"),
     "peft-compile": Setup("compile"),
+    f"{PATCHED}-peft-trl": Setup("stepfuse", checkpointing=True, autocast=True),
+    f"{PATCHED}-peft-trl-int8": Setup("stepfuse", "int8", checkpointing=True, autocast=True),
+    f"{PATCHED}-peft": Setup("stepfuse"),
+    f"{PATCHED}-peft-int8": Setup("stepfuse", "int8"),
     f"{TRAINER}-lora": Setup("stepfuse-train"),
     f"{TRAINER}-lora-int8": Setup("stepfuse-train", "int8"),
 }

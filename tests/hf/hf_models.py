@@ -3,6 +3,7 @@
 import copy
 import io
 
+import peft
 import torch
 
 import stepfuse.hf
@@ -27,6 +28,20 @@ def make_model(family="qwen3", device="cpu", dtype=torch.float32, **changes):
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model.to(device, dtype)
+
+
+def with_lora(model, **options):
+    """B does not start at 0, so that every gradient counts."""
+    torch.manual_seed(2)
+    defaults = {"r": 4, "init_lora_weights": False, "target_modules": "all-linear"}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **defaults | options))
+
+
+def calls_of(model):
+    """What it has called since it was patched."""
+    return next(
+        module._stepfuse.calls for module in model.modules() if hasattr(module, "_stepfuse")
+    )
 
 
 def patched_twin(model, **options):

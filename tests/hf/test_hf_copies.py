@@ -71,9 +71,8 @@ def test_a_copy_is_patched_and_uses_its_own_weights(twin, duplicate):
 
 def test_a_shallow_copy_uses_its_own_attributes(twin):
     second = copy.copy(twin)
-    second.training = False
-    assert second(**make_batch()).logits is not None
-    assert twin(**make_batch()).logits is None
+    second.loss_function = lambda **_: 5
+    assert second(**make_batch()).loss == 5 != twin(**make_batch()).loss
     assert graph_of(copy.copy(twin)) == graph_of(twin)
 
 

@@ -1,40 +1,19 @@
-"""A patched model under LoRA and under the Trainer."""
+"""A patched model under the Trainer and FSDP2."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
-import peft
-import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
 
-import stepfuse.hf
-from hf_models import VOCAB, assert_match, assert_trains_alike, make_batch, make_model, patched_twin
+from hf_models import VOCAB, assert_match, calls_of, make_model, patched_twin
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize(
-    "targets",
-    [
-        {"target_modules": "all-linear"},
-        {"target_modules": ["q_proj", "lm_head"]},
-        {"target_modules": ["up_proj"], "modules_to_save": ["lm_head", "q_norm"]},
-    ],
-)
-def test_lora_trains_the_same(device, patch_first, targets):
-    def with_lora(model):
-        torch.manual_seed(2)
-        config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **targets)
-        return peft.get_peft_model(model, config).to(device)
-
-    ours = with_lora(patched_twin(make_model()) if patch_first else make_model())
-    stepfuse.hf.patch(ours)
-    batch = make_batch(device)
-    assert (ours(**batch).logits is None) == (targets["target_modules"] == "all-linear")
-    assert_trains_alike(ours, with_lora(make_model()), batch)
-
-
-def train(model, folder, device, batch_size, accumulation):
+def train(model, folder, device, batch_size, accumulation, metrics=True):
     """Sequences have very unequal numbers of kept tokens, so a mean of means would show."""
     ids = torch.randint(VOCAB, (8, 16), generator=torch.Generator().manual_seed(3))
     rows = [
@@ -61,14 +40,14 @@ def train(model, folder, device, batch_size, accumulation):
         arguments,
         train_dataset=rows,
         eval_dataset=rows,
-        compute_metrics=lambda seen: {"spread": seen.predictions.std()},
+        compute_metrics=(lambda seen: {"spread": seen.predictions.std()}) if metrics else None,
     )
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    metrics = trainer.evaluate()
+    scores = trainer.evaluate()
     return {
-        "losses": torch.tensor([*losses, metrics["eval_loss"]]),
-        "spread of the logits": torch.tensor(metrics["eval_spread"]),
+        "losses": torch.tensor([*losses, scores["eval_loss"]]),
+        "spread of the logits": torch.tensor(scores.get("eval_spread", 1.0)),
         **{name: value.cpu() - start[name] for name, value in model.state_dict().items()},
     }
 
@@ -77,3 +56,23 @@ def test_the_trainer_accumulates_to_the_mean_over_a_step(device, tmp_path):
     wanted = train(make_model(), tmp_path, device, batch_size=4, accumulation=1)
     got = train(patched_twin(make_model()), tmp_path, device, batch_size=1, accumulation=4)
     assert_match(got, wanted, 1e-4)
+
+
+def test_the_trainer_evaluates_the_loss_without_making_logits(tmp_path):
+    twin, settings = (
+        patched_twin(make_model()),
+        {"batch_size": 4, "accumulation": 1, "metrics": False},
+    )
+    got, wanted = (train(model, tmp_path, "cpu", **settings) for model in (twin, make_model()))
+    assert_match(got, wanted, 1e-4)
+    assert (calls_of(twin)["loss"], calls_of(twin)["logits"]) == (3, 0)
+
+
+def test_the_loss_stays_fused_under_fsdp2(tmp_path):
+    script = Path(__file__).with_name("hf_rank.py")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [
+        subprocess.Popen([sys.executable, script, rank, "2", tmp_path / "store"], env=environment)
+        for rank in "01"
+    ]
+    assert [rank.wait() for rank in ranks] == [0, 0]

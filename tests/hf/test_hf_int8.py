@@ -3,7 +3,6 @@
 import copy
 
 import accelerate
-import peft
 import pytest
 import torch
 from torch import nn
@@ -203,21 +202,6 @@ def test_a_layer_that_does_more_is_called_and_still_quantised(change):
         change(block.mlp.up_proj)
     assert int8_nodes(twin) == [7, 0, 0]
     assert_trains_alike(twin, model, bound=BOUNDS["int8"])
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_lora_quantises_the_base_layers_and_not_the_adapters(patch_first):
-    def with_lora(model):
-        torch.manual_seed(2)
-        config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear")
-        return peft.get_peft_model(model, config)
-
-    ours = with_lora(patched_twin(wide_model(), linear="int8") if patch_first else wide_model())
-    if not patch_first:
-        names = stepfuse.hf.patch(ours, linear="int8").replaced["linear"]
-        assert [name.rpartition(".")[2] for name in names] == ["base_layer"] * 7
-    assert int8_nodes(ours) == [4, 0, 0]  # no gradient passes through the first q, k and v
-    assert_trains_alike(ours, with_lora(wide_model()), bound=BOUNDS["int8"])
 
 
 @pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (nn.functional, "linear")])

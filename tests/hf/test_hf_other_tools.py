@@ -94,10 +94,9 @@ def test_code_replaced_for_every_model_is_run(monkeypatch, owner, name, patch_fi
     assert graph_of(twin) == fused
 
 
-def test_a_replacement_in_transformers_own_decorator_is_run(model, twin, monkeypatch):
-    monkeypatch.setattr(type(model), "forward", can_return_tuple(lambda self, x: (x,)))
+def test_a_replacement_in_transformers_own_decorator_is_run(twin, monkeypatch):
+    monkeypatch.setattr(type(twin), "forward", can_return_tuple(lambda self, x: (x,)))
     assert twin(5) == (5,)
-    assert stepfuse.hf.patch(model).skipped.keys() == {""}
 
 
 def test_compiled_code_notices_a_replacement(monkeypatch):
@@ -162,7 +161,7 @@ def test_a_function_mode_is_obeyed_and_a_default_device_costs_no_fusion(model, t
     assert_match(got, wanted)
     with torch.device("cpu"):
         assert "rsqrtbackward0" not in graph_of(twin)
-        assert twin(**make_batch()).logits is None
+        assert "nlllossbackward0" not in graph_of(twin)
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

@@ -4,13 +4,13 @@ import functools
 import inspect
 
 import pytest
-import transformers
+import torch
 from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
+from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.qwen3 import modeling_qwen3
 
-import stepfuse.errors
 import stepfuse.hf
 from hf_models import (
     assert_match,
@@ -32,22 +32,58 @@ def test_reports_what_it_replaced(model):
 
 
 def test_reports_what_it_left():
-    model = make_model(hidden_act="gelu", num_hidden_layers=1)
+    model = make_model(hidden_act="relu", num_hidden_layers=1)
     model.model.norm.forward = lambda x: 2 * x
     wanted = results(model, make_batch())
     report = stepfuse.hf.patch(model)
     assert report.skipped == {
-        "model.layers.0.mlp": "its activation is GELUActivation, not SiLU",
+        "model.layers.0.mlp": "it uses relu, so no sample can show what it computes",
         "model.norm": "something else has replaced its forward method",
     }
     assert "left model.norm: something else" in str(report)
     assert_match(results(model, make_batch()), wanted)
 
 
-def test_refuses_other_models_by_name():
-    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
-    with pytest.raises(stepfuse.errors.UnsupportedError, match=r"GPT2Model.*Qwen3, Qwen2, Llama"):
-        stepfuse.hf.patch(transformers.GPT2Model(config))
+def test_reports_what_a_run_called(model, batch):
+    report = stepfuse.hf.patch(model)
+    model.model(batch["input_ids"])  # as a trainer with a head of its own does
+    calls = "calls since, outside torch.compile: 0 loss, 2 rope, 9 rms_norm, 2 swiglu"
+    assert str(report).splitlines()[1] == calls
+    model(**batch).logits.argmax(-1)
+    assert report.calls == {"loss": 1, "rope": 4, "rms_norm": 18, "swiglu": 4, "logits": 1}
+    assert stepfuse.hf.patch(model).calls is report.calls
+
+
+def test_gives_one_line_to_each_reason():
+    report = stepfuse.hf.patch(make_model(hidden_act="relu", num_hidden_layers=3))
+    (line,) = str(report).splitlines()[1:]
+    assert line.startswith("left model.layers.0.mlp and 2 more: it uses relu")
+
+
+def test_leaves_the_random_numbers_and_hooks_alone(model):
+    state, seen = torch.get_rng_state(), []
+    with register_module_forward_hook(lambda module, *_: seen.append(module)):
+        assert not stepfuse.hf.patch(model).skipped
+    assert not seen
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu"),
+    ],
+)
+def test_patches_alike_in_any_mode(model, mode):
+    wanted = stepfuse.hf.patch(make_model())
+    with mode():
+        assert stepfuse.hf.patch(model) == wanted
+
+
+def test_refuses_what_is_not_a_model():
     with pytest.raises(TypeError, match="is a str, expected a loaded model"):
         stepfuse.hf.patch("Qwen/Qwen3-8B")
 
@@ -105,7 +141,7 @@ def mixed_precision():
 
 def test_unpatch_reaches_under_mixed_precision(mixed_precision):
     model, twin = mixed_precision.prepare(make_model(), patched_twin(make_model()))
-    assert twin(**make_batch()).logits is None
+    assert "nlllossbackward0" not in graph_of(twin)
     stepfuse.hf.unpatch(twin)
     assert graph_of(twin) == graph_of(model)
 
@@ -128,8 +164,8 @@ def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):
     model = make_model(num_hidden_layers=1)
     wanted = results(model, make_batch())
     assert stepfuse.hf.patch(model).skipped == {
-        "model.layers.0.self_attn": "something else has replaced apply_rotary_pos_emb",
-        "model.layers.0.mlp": "something else has replaced its forward method",
+        "model.layers.0.self_attn": "it calls no function that rotates q and k as a kernel does",
+        "model.layers.0.mlp": "it computes neither SwiGLU nor GeGLU",
     }
     assert_match(results(model, make_batch()), wanted)
 

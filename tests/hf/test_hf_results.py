@@ -75,17 +75,6 @@ def test_each_part_can_be_left_out(model, batch, part):
     assert_trains_alike(twin, model, batch)
 
 
-def test_logits_are_skipped_only_in_training_unless_told(model, twin, batch):
-    wanted = model(**batch)
-    for training, skip_logits in [(True, None), (True, False), (False, None), (False, True)]:
-        output = twin.train(training)(**batch, skip_logits=skip_logits)
-        assert relative_error(output.loss, wanted.loss) < 1e-6
-        if training if skip_logits is None else skip_logits:
-            assert output.logits is None
-        else:
-            assert relative_error(output.logits, wanted.logits) < 1e-5
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -150,13 +139,12 @@ def test_a_resized_vocabulary_is_used(model, twin, batch):
     assert_trains_alike(twin, model, batch)
 
 
-@pytest.mark.parametrize("name", ["cache", "past_key_values"])
 @pytest.mark.parametrize("labelled", [False, True])
-def test_a_cache_is_continued_under_either_name(name, labelled):
+def test_a_cache_is_continued(labelled):
     model, ids = make_model().eval(), make_batch()["input_ids"]
     twin, cache = patched_twin(model), transformers.DynamicCache()
     for part in ids.split(12, dim=1):
-        output = twin(part, labels=part if labelled else None, **{name: cache})
+        output = twin(part, labels=part if labelled else None, past_key_values=cache)
     assert output.past_key_values is cache
     assert relative_error(output.logits, model(ids).logits[:, 12:]) < 1e-5
 

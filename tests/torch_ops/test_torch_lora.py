@@ -195,6 +195,8 @@ def test_an_int8_weight_survives_casting_moving_and_loading(device):
     loaded = sf.Int8Weight(torch.empty(OUTPUTS, INPUTS, device="meta")).to_empty(device=device)
     loaded.load_state_dict(held.to(device, torch.bfloat16).half().state_dict())
     assert torch.equal(loaded.dequantize().cpu(), expected)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        sf.Int8Weight(torch.zeros(OUTPUTS, INPUTS + 1)).load_state_dict(held.state_dict())
 
 
 def test_an_int8_weight_is_a_matrix():

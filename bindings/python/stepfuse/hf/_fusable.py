@@ -33,3 +33,13 @@ def is_dense(tensor: Tensor) -> bool:
 
 def are_fusable(*values: Tensor) -> bool:
     return all(is_dense(tensor) and tensor.dtype in _DTYPES for tensor in values)
+
+
+def fits_factor(x: Tensor, factor: Tensor, promotes: bool) -> bool:
+    """Whether a kernel, whose result has x's dtype, may take a weight or a table of this dtype.
+
+    Where the module's own code `promotes` its result to the factor's dtype, autocast undoes that.
+    """
+    return factor.dtype == x.dtype or (
+        factor.dtype == torch.float32 and (not promotes or torch.is_autocast_enabled(x.device.type))
+    )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stepfuse.hf._fusable import are_fusable
-from stepfuse.hf._operators import swiglu_formula
+from stepfuse.hf._operators import gated_formula
 from stepfuse.hf._second_order import differentiate, needs_formula
 from stepfuse.torch._operators.mlp import swiglu
 from stepfuse.torch._runtime.bypass import is_plain_linear
@@ -29,7 +29,7 @@ def can_join(x: Tensor, *layers: Any) -> bool:
 
 
 def _formula(x: Tensor, to_gate: Tensor, to_up: Tensor, to_out: Tensor) -> list[Tensor]:
-    (product,) = swiglu_formula(x @ to_gate.T, x @ to_up.T)
+    (product,) = gated_formula("silu", gate=x @ to_gate.T, up=x @ to_up.T)
     return [product @ to_out.T]
 
 

@@ -1,118 +1,134 @@
-"""The forward method of a causal language model, with the head and the loss as one operator."""
+"""The forward methods of a language model and of its head, which bring them to the fused loss."""
 
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from torch.compiler import is_compiling
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING
 
-from stepfuse.hf import _operators
-from stepfuse.hf._forwards import replaces
-from stepfuse.hf._fusable import are_fusable, is_dense
-from stepfuse.hf._output import OutputWithoutLogits
-from stepfuse.hf._releases import CACHE_NAME, slice_logits_to_keep
-from stepfuse.hf._stock import has_stock_loss
-from stepfuse.torch._runtime.bypass import is_plain_linear
-
-
-@replaces("ForCausalLM", "skip_logits")
-def causal_lm_forward(
-    self: Any,
-    # transformers reads these names from the signature, to choose what it passes.
-    input_ids: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    cache: Any = None,
-    inputs_embeds: Tensor | None = None,
-    labels: Tensor | None = None,
-    use_cache: bool | None = None,
-    logits_to_keep: int | Tensor = 0,
-    *,
-    past_key_values: Any = None,
-    **kwargs: Any,
-) -> Any:
-    skip_logits = kwargs.pop("skip_logits", None)
-    inputs = {
-        "input_ids": input_ids,
-        "attention_mask": attention_mask,
-        "position_ids": position_ids,
-        CACHE_NAME: past_key_values if cache is None else cache,
-        "inputs_embeds": inputs_embeds,
-        "use_cache": use_cache,
-    }
-    has_labels = labels is not None or kwargs.get("shift_labels") is not None
-    if not (has_labels and has_stock_loss(self)):
-        return type(self).forward(
-            self, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs
-        )
-
-    return_dict = kwargs.pop("return_dict", None)
-    return_dict = self.config.return_dict if return_dict is None else return_dict
-    if skip_logits is None:
-        # A plain tuple could not say why its logits are missing.
-        skip_logits = self.training and return_dict
-    body = self.model(**inputs, **kwargs, return_dict=True)
-    hidden = body.last_hidden_state
-    # Even a slice of everything would cost a copy of its gradient.
-    if not isinstance(logits_to_keep, int) or logits_to_keep != 0:
-        hidden = slice_logits_to_keep(hidden, logits_to_keep)
-
-    loss, logits = _loss_and_logits(self, hidden, labels, kwargs, skip_logits)
-    kind: Any = OutputWithoutLogits if logits is None else CausalLMOutputWithPast
-    output = kind(
-        loss=loss,
-        logits=logits,
-        hidden_states=body.hidden_states,
-        attentions=body.attentions,
-        **{CACHE_NAME: getattr(body, CACHE_NAME)},
-    )
-    if return_dict:
-        return output
-    return output.by_position() if logits is None else output.to_tuple()
+from stepfuse.hf import _forwards
+from stepfuse.hf._forwards import Patch, has_method, replacement, replacement_of_one_input
+from stepfuse.hf._fusable import are_fusable, is_transformed
+from stepfuse.hf._lazy import is_lazy, lazy
+from stepfuse.hf._linear import fits_weight, premises_of_linear
+from stepfuse.hf._logits import Head, Logits, Run
+from stepfuse.hf._premises import Premises
+from stepfuse.hf._probe import MismatchError
+from stepfuse.torch._operators.loss_arguments import as_head
+from stepfuse.torch._runtime import private
+from stepfuse.torch._runtime.arguments import autocast
+from stepfuse.torch._runtime.bypass import TORCH, calls_only_forward, is_stock
 
 
-def _loss_and_logits(
-    model: Any, hidden: Tensor, labels: Any, options: dict[str, Any], skip_logits: bool
-) -> tuple[Any, Any]:
-    head, target = model.lm_head, options.get("shift_labels")
-    # Given by the Trainer, so that micro-batches add up to the mean over a whole step.
-    count = options.get("num_items_in_batch")
-    fuses = _are_indices(labels if target is None else target) and _is_count(count)
+@dataclass
+class _Request:
+    """A head's plan. It defers its logits only during a run that has labels."""
 
-    if fuses and skip_logits and is_plain_linear(head) and are_fusable(hidden, head.weight):
-        fields = _loss_fields(labels, options, hidden.device)
-        rows = hidden.flatten(0, -2)
-        return _operators.linear_cross_entropy(rows, head.weight, head.bias, **fields), None
-    logits = head(hidden)
-    if fuses and are_fusable(logits):
-        fields = _loss_fields(labels, options, logits.device)
-        loss = _operators.cross_entropy(logits.flatten(0, -2), **fields)
-        # Backward reads the logits, which a caller who wants them may change in place.
-        return loss, logits.clone() if logits.requires_grad and not skip_logits else logits
-    vocab_size = model.config.vocab_size
-    return model.loss_function(logits, labels, vocab_size=vocab_size, **options), logits
+    run: Run | None = None
 
 
-def _are_indices(labels: Tensor) -> bool:
-    return is_dense(labels) and labels.dtype in (torch.int64, torch.int32)
-
-
-def _is_count(count: Any) -> bool:
-    """Dividing by any other tensor would give the loss its shape, dtype or graph."""
-    if not isinstance(count, Tensor):
-        return True
+def may_have_loss(module: nn.Module) -> bool:
     return (
-        count.dim() == 0 and not count.requires_grad and (_are_indices(count) or are_fusable(count))
+        isinstance(module, PreTrainedModel)
+        and "labels" in inspect.signature(type(module).forward).parameters
+        and module.get_output_embeddings() is not None  # type: ignore[no-untyped-call]
     )
 
 
-def _loss_fields(labels: Any, options: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    ignore_index, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
-    target = options.get("shift_labels")
-    if target is None:
-        target = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return {
-        "target": target.to(device).flatten(),
-        "ignore_index": ignore_index,
-        "denominator": count.to(device) if isinstance(count, Tensor) else count,
-    }
+def recognize_model(model: Any) -> Patch:
+    """Its own forward method runs, whatever that is."""
+    premises_of_linear(model.get_output_embeddings())
+    names = list(inspect.signature(type(model).forward).parameters)
+    return Patch(model_forward, names.index("labels") - 1, Premises(type(model), []))
+
+
+def prepare_loss(model: Any) -> None:
+    if _forwards.is_patched(model):
+        _patch_head(model)
+    is_causal = LOSS_MAPPING.get(model.loss_type) is LOSS_MAPPING["ForCausalLM"]
+    if is_causal and "_loss_function" not in vars(model):
+        model.loss_function = causal_lm_loss
+
+
+def _patch_head(model: Any) -> Any:
+    """Returns it if it could be patched. Resizing the vocabulary makes a new one."""
+    head = model.get_output_embeddings()
+    if not (_forwards.is_patched(head) or is_compiling()) and _forwards.runs_its_class(head):
+        try:
+            _forwards.install(head, Patch(head_forward, _Request(), premises_of_linear(head)))
+        except MismatchError:
+            return None
+    return head if has_method(head, head_forward) else None
+
+
+def _has_stock_cross_entropy() -> bool:
+    """PyTorch would run a replacement twice for a tensor subclass."""
+    return is_stock(nn.functional.cross_entropy, TORCH, "cross_entropy")
+
+
+def _model_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    skip_logits, position = kwargs.pop("skip_logits", None), self._stepfuse.plan
+    labels = args[position] if len(args) > position else kwargs.get("labels")
+    # Outside training, a compiled model's caller is likely to need a true tensor.
+    defers = (self.training or not is_compiling()) if skip_logits is None else skip_logits
+    head = _patch_head(self) if labels is not None and defers else None
+    if head is None or not _has_stock_cross_entropy():
+        return NotImplemented
+
+    request, run = head._stepfuse.plan, Run(self._stepfuse.calls)
+    unit = head if hasattr(head, "unshard") else self
+    run.copies_weights = private.is_managed_by_fsdp(head) and not private.stays_unsharded(unit)
+    request.run = run
+    try:
+        output = type(self).forward(self, *args, **kwargs)
+    finally:
+        request.run, run.is_over = None, True
+    return _without_logits(output) if skip_logits else output
+
+
+_model_forward.__qualname__ = "model_forward"
+model_forward = replacement(_model_forward, own_options=("skip_logits",))
+
+
+def _without_logits(output: Any) -> Any:
+    if not isinstance(output, Mapping):
+        return tuple(None if is_lazy(value) else value for value in output)
+    for name in [name for name, value in output.items() if is_lazy(value)]:
+        output[name] = None  # type: ignore[index]
+    return output
+
+
+@replacement_of_one_input
+def head_forward(self: Any, hidden: Tensor) -> Any:
+    run, weight, bias = self._stepfuse.plan.run, self.weight, self.bias
+    if not (
+        run is not None
+        and calls_only_forward(self, but_fsdp=True)
+        and type(weight) is nn.Parameter
+        and hidden.dim() > 1
+        and fits_weight(hidden, weight, bias)
+    ):
+        return NotImplemented
+    may_change = weight.requires_grad or private.is_managed_by_fsdp(self)
+    # A tied weight's alias takes only the head's share of the gradient.
+    head = Head(run, autocast(hidden), as_head(weight.view_as(weight)), bias)
+    logits = Logits(head)
+    if run.copies_weights:
+        head.copy_weights()
+    elif may_change and not is_compiling():
+        logits.outlive_training()
+    return lazy(logits)
+
+
+def causal_lm_loss(logits: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' loss, which needs no fp32 copy of logits that have been made."""
+    is_ours = not (is_lazy(logits) or is_transformed() or private.is_intercepted())
+    if is_ours and are_fusable(logits) and _has_stock_cross_entropy():
+        logits = lazy(Logits(Head(Run(Counter()), logits)))
+    theirs: Any = LOSS_MAPPING["ForCausalLM"]
+    return theirs(logits, *args, **kwargs)

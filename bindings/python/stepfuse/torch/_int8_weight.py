@@ -32,6 +32,8 @@ class Int8Weight(nn.Module):
         # Not buffers, which DDP broadcasts at every step. As integers, the scales escape `half()`.
         self.q = nn.Parameter(q, requires_grad=False)
         self.scale_bits = nn.Parameter(scale.view(torch.int32), requires_grad=False)
+        # Empty. Its shape makes `load_state_dict` refuse another width, which the padding may hide.
+        self.register_buffer("unpadded", q.new_empty(0, weight.shape[1]))
 
     @property
     def scale(self) -> Tensor:

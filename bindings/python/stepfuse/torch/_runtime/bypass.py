@@ -53,9 +53,9 @@ def as_in_forward(module: nn.Module, question: str, answer: bool) -> bool:
     return answers.get(question, answer)
 
 
-def calls_only_forward(module: nn.Module) -> bool:
+def calls_only_forward(module: nn.Module, but_fsdp: bool = False) -> bool:
     has_stock_call = is_stock(type(module).__call__, TORCH, private.MODULE_CALL)
-    return has_stock_call and private.has_no_hooks(module)
+    return has_stock_call and private.has_no_hooks(module, but_fsdp)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module], folders: Folders = TORCH) -> bool:

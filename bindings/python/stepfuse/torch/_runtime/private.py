@@ -1,6 +1,7 @@
 """Every use of PyTorch's private names, so that a new release is checked in one place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ from torch.compiler import is_compiling
 from torch.nn.modules import module as every_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 disable_dynamo = _disable_dynamo
+map_instances = tree_map_only
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 # The qualified name of the function that `nn.Module.__call__` is.
@@ -121,11 +126,68 @@ def has_stock_linear() -> bool:
     return nn.functional.linear is torch._C._nn.linear
 
 
-def has_no_hooks(module: nn.Module) -> bool:
+def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Its parameters then have memory only while FSDP needs them."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def stays_unsharded(module: Any) -> bool:
+    """Whether it is a unit of FSDP2 that keeps its parameters from forward to backward."""
+    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+    return not getattr(getattr(state, "_fsdp_param_group", None), "_reshard_after_forward", True)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_without_memory(
+    kind: type[Tensor], like: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=like.device)
+
+
+def tensor_names(module: nn.Module) -> list[str]:
+    """Of its own parameters, parametrized ones too, its buffers and its other tensors."""
+    attributes = vars(module) | module._parameters | module._buffers
+    names = [name for name, value in attributes.items() if isinstance(value, Tensor)]
+    return names + list(getattr(module, "parametrizations", ()))
+
+
+def bare_copy(module: nn.Module, kind: type) -> Any:
+    """An instance of `kind` with the module's attributes, but no parameter, buffer or child."""
+    copy: Any = object.__new__(kind)
+    absent = {name: None for name, value in module._parameters.items() if value is None}
+    vars(copy).update(vars(module), _parameters=absent, _buffers={}, _modules={})
+    return copy
+
+
+def recording_operators(names: set[str]) -> AbstractContextManager[Any]:
+    """Adds to `names` those of the operators that run, taking `add_` for `add`."""
+
+    class Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            names.add(func.overloadpacket.__name__.removesuffix("_"))
+            return func(*args, **(kwargs or {}))
+
+    return Recorder()  # type: ignore[no-untyped-call]
+
+
+def has_no_hooks(module: nn.Module, but_fsdps: bool = False) -> bool:
     """Neither its own, nor those of every module."""
+    hooks: Any = module._forward_pre_hooks or module._forward_hooks
+    if hooks and but_fsdps:
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        hooks = [hook for hook in hooks if not is_fsdp_hook(hook)]
     return not (
-        module._forward_pre_hooks
-        or module._forward_hooks
+        hooks
         or module._backward_pre_hooks
         or module._backward_hooks
         or every_module._global_forward_pre_hooks

@@ -1,0 +1,224 @@
+"""Logits that are made only if they are read.
+
+A model's own forward method runs on them. They note what it does, as long as the fused loss can do
+that too: scaling, a soft cap, widening, and picking or flattening tokens. Its cross-entropy is then
+the fused one. Anything else makes them, so no model gets a wrong result.
+"""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from stepfuse.errors import UnsupportedError
+from stepfuse.hf import _operators
+from stepfuse.hf._forwards import count
+from stepfuse.hf._fusable import is_dense
+
+ADVICE = "call the model with skip_logits=False"
+
+Step = tuple[str, tuple[Any, ...]]  # a method of a tensor, and its arguments
+
+# Those of heads whose weights a step of training changes.
+_UNREAD: "weakref.WeakSet[Logits]" = weakref.WeakSet()
+
+
+class Run:
+    """One call of a model's forward method."""
+
+    def __init__(self, calls: Counter[str]) -> None:
+        self.calls = calls
+        self.copies_weights = False  # the head's, which FSDP may free as the run ends
+        self.is_over = False
+
+
+class Head:
+    """The operands of the logits. With no weight, `hidden` is logits that were made already."""
+
+    def __init__(self, run: Run, hidden: Tensor, weight: Any = None, bias: Any = None) -> None:
+        self.run, self.hidden, self.weight, self.bias = run, hidden, weight, bias
+        self.vocab = hidden.shape[-1] if weight is None else weight.shape[0]
+        self.sample = None if weight is None else self._sample()
+        self.before_backward: list[Callable[..., Any]] = []  # FSDP's hooks
+
+    def _sample(self) -> Tensor:
+        """A value of each token and of each class. No version counts a change through `.data`."""
+        hidden, weight = self.hidden.detach(), self.weight.detach()
+        return torch.cat([hidden[..., 0].flatten().float(), weight[:, 0].float()])
+
+    def is_unchanged(self) -> bool:
+        return self.weight.untyped_storage().size() > 0 and (
+            self.sample is not None and torch.allclose(self._sample(), self.sample, 0, 0, True)
+        )
+
+    def logits(self) -> Tensor:
+        if self.weight is None:
+            return self.hidden
+        if self.run.is_over and not is_compiling() and not self.is_unchanged():
+            raise UnsupportedError(
+                "the logits were not made in the forward pass, and the head's weight or input has"
+                f" changed since: read them sooner, or {ADVICE}"
+            )
+        count(self.run.calls, "logits")
+        dtype = self.hidden.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return self.hooked(nn.functional.linear(self.hidden, self.weight.to(dtype), bias))
+
+    def hooked(self, result: Tensor) -> Tensor:
+        for hook in self.before_backward if result.requires_grad else ():
+            result.register_hook(hook)  # type: ignore[no-untyped-call]
+        return result
+
+    def copy_weights(self) -> None:
+        self.weight = self.weight.clone()
+        self.bias = None if self.bias is None else self.bias.clone()
+
+
+class Logits:
+    """`cap * tanh(scale * z)`, or with no cap `scale * z`. z is the head's result for `rows`."""
+
+    def __init__(self, head: Head, parent: "Logits | None" = None, step: Step = ("", ())) -> None:
+        self.head, self._parent, self._step = head, parent, step
+        self.rows: Tensor = parent.rows if parent else head.hidden
+        self.dtype: torch.dtype = parent.dtype if parent else head.hidden.dtype
+        self.scale: float = parent.scale if parent else 1.0
+        self.cap: float | None = parent.cap if parent else None
+        self.made: list[Tensor] = []  # empty until they are read
+        self.records_gradients = torch.is_grad_enabled()
+        self._children: list[weakref.ref[Logits]] = []
+        if parent and not is_compiling():
+            parent._children.append(weakref.ref(self))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.rows.shape[:-1], self.head.vocab])
+
+    def make(self) -> Tensor:
+        if self._parent is not None and not self._parent.made:
+            self._parent.make()
+        if not self.made:
+            with (
+                torch.set_grad_enabled(self.records_gradients),
+                torch.autocast(self.rows.device.type, enabled=False),
+            ):
+                parent, (method, args) = self._parent, self._step
+                made = getattr(parent.made[0], method)(*args) if parent else self.head.logits()
+            self.made.append(made)
+            self._parent = None
+            # They must not see what the reader may now change in place.
+            for reference in self._children:
+                if (child := reference()) is not None:
+                    child.make()
+        return self.made[0]
+
+    def after(self, method: str, *args: Any) -> "Logits | None":
+        """What the tensor's method of this name gives, or None if that needs their values."""
+        result = Logits(self.head, self, (method, args))
+        name = method[2:-2] if method.startswith("__") else method
+        if name in ("mul", "div", "truediv") and len(args) == 1 and _is_positive(args[0]):
+            factor = args[0] if name == "mul" else 1 / args[0]
+            if self.cap is None:
+                result.scale = self.scale * factor
+            else:
+                result.cap = self.cap * factor
+        elif name == "tanh" and self.cap is None:
+            result.cap = 1.0
+        elif name == "float" or (name == "to" and len(args) == 1 and args[0] is torch.float32):
+            result.dtype = torch.float32
+        elif name in ("view", "reshape") and self._flattens(*args):
+            result.rows = self.rows.flatten(0, -2)
+        elif name == "getitem" and _picks_tokens(args[0], self.rows.dim()):
+            result.rows = self.rows[args[0]]
+        elif name not in ("contiguous", "clone"):
+            return None
+        return result
+
+    def _flattens(self, *shape: Any) -> bool:
+        if len(shape) != 2 or isinstance(shape[0], Tensor) or isinstance(shape[1], Tensor):
+            return False
+        return bool(shape[1] == self.head.vocab and shape[0] in (-1, self.rows.shape[:-1].numel()))
+
+    def cross_entropy(
+        self,
+        target: Tensor,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor | None:
+        """As `torch.nn.functional`'s, or None if that needs their values."""
+        head, rows = self.head, self.rows
+        if head.run.is_over or not (
+            (weight is None and size_average is None and reduce is None and label_smoothing == 0)
+            and reduction in ("mean", "sum")
+            and is_dense(target)
+            and (target.dtype, target.device) == (torch.int64, rows.device)
+            and rows.dim() == 2
+            and target.shape == rows.shape[:1]
+        ):
+            return None
+        # The kernels' soft cap is cap * tanh(z / cap).
+        bias, scale = head.bias, self.scale * (self.cap or 1.0)
+        if not math.isclose(scale, 1.0):
+            rows, bias = rows * scale, None if bias is None else bias * scale
+        options = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
+        if head.weight is None:
+            # Backward reads the logits, which the caller may change in place.
+            rows = rows.clone() if rows.requires_grad else rows
+            loss = _operators.cross_entropy(rows, **options, softcap=self.cap)
+        else:
+            count(head.run.calls, "loss")
+            kept = _kept_tokens(target, ignore_index)
+            loss = _operators.linear_cross_entropy(
+                rows, head.weight, bias, **options, softcap=self.cap, max_kept_tokens=kept
+            )
+            if loss.requires_grad and not is_compiling():
+                head.hooked(loss).register_hook(_settle_unread)  # type: ignore[no-untyped-call]
+        return loss if torch.is_autocast_enabled(rows.device.type) else loss.to(self.dtype)
+
+    def outlive_training(self) -> None:
+        """Makes sure that they can still be read after a backward pass and an update."""
+        _UNREAD.add(self)
+
+
+def _settle_unread(_: Tensor) -> None:
+    """Logits that something still holds keep what is smaller: their values, or today's weights."""
+    for logits in list(_UNREAD):
+        _UNREAD.discard(logits)
+        head = logits.head
+        if logits.made or not head.weight.untyped_storage().size():
+            continue
+        if logits.shape.numel() < head.weight.numel() and head.is_unchanged():
+            logits.make()
+        else:
+            with torch.set_grad_enabled(logits.records_gradients):
+                head.copy_weights()
+
+
+def _is_positive(number: Any) -> bool:
+    return isinstance(number, int | float) and 0 < number < math.inf
+
+
+def _picks_tokens(index: Any, rank: int) -> bool:
+    """As `[..., :-1, :]` does."""
+    return (
+        isinstance(index, tuple)
+        and len(index) > 1
+        and all(isinstance(part, slice) or part is Ellipsis for part in index)
+        and (len(index) == rank or index[0] is Ellipsis)
+        and index[-1] == slice(None)
+    )
+
+
+def _kept_tokens(target: Tensor, ignore_index: int) -> int | None:
+    """Counting waits for the GPU, which a graph cannot do."""
+    if is_compiling() or (target.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    return int((target != ignore_index).sum())
