@@ -19,7 +19,7 @@ from hf_models import (
     with_lora,
 )
 from reference.models import assert_as_accurate, relative_error
-from stepfuse.hf import _adapted_layers, _int8_base
+from stepfuse.hf import _adapted_layers, _int8_base, _lora
 
 INT8_BOUND = 0.12  # for any one gradient. A wrong operand or a missing term gives 50% or more
 
@@ -146,6 +146,13 @@ def test_a_hook_on_any_part_is_run(name):
         attention = model.base_model.model.model.layers[0].self_attn
         attention.get_submodule(name).register_forward_hook(lambda _, x, y: 2 * y)
     assert_trains_alike(ours, theirs)
+
+
+def test_adapters_may_first_be_met_inside_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(_lora, "_VERDICTS", {})
+    ours = with_lora(patched_twin(make_model()))
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_trains_alike(ours, with_lora(make_model()))
 
 
 def test_a_changed_peft_is_left_to_run(monkeypatch):

@@ -59,7 +59,7 @@ def patch(
     earlier = (module._stepfuse.calls for module in modules if _forwards.is_patched(module))
     report = Report(calls=next(earlier, Counter()))
     with probing():
-        layers: list[tuple[str, nn.Module]] = []
+        layers: list[tuple[str, Any]] = []
         for name, module in _outside_experts(model):
             if (found := _kind_of(module, lora)) is None:
                 continue

@@ -38,6 +38,8 @@ def probing() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
+        # A checkpoint around this must not take the sample's tensors for its own.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),
     ):
