@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +57,7 @@ READERS = {
     "function": lambda logits: Doubled.apply(logits),
     "function that clones": lambda logits: Reversed.apply(logits),
     "checkpoint": lambda logits: checkpoint(torch.sin, logits, use_reentrant=True),
+    "checkpoint again": lambda logits: checkpoint(torch.sin, logits, use_reentrant=False),
     "stepfuse": lambda logits: stepfuse.torch.log_softmax(logits, -1),
     "as NumPy": lambda logits: torch.from_numpy(logits.detach().numpy()),
     "as a list": lambda logits: torch.tensor(logits.tolist()),
@@ -87,45 +89,80 @@ def test_a_step_makes_none_and_neither_does_asking_their_shape(twin, batch, trai
     assert (calls_of(twin)["loss"], calls_of(twin)["logits"]) == (2, 0)
 
 
-def test_they_keep_their_graph_if_first_read_without_gradients(model, twin, batch):
+@pytest.mark.parametrize("off", [torch.no_grad, torch.inference_mode])
+def test_they_keep_their_graph_if_first_read_without_gradients(model, twin, batch, off):
     def through(each):
         logits = each(**batch).logits
-        with torch.no_grad():
+        with off():
             assert not logits.float().exp().requires_grad
         return gradients_of(logits.sum(), each)
 
     assert_match(through(twin), through(model))
 
 
-@pytest.mark.parametrize("length", [19, 40], ids=["logits kept", "weights kept"])
+@pytest.mark.parametrize("trained", ["weight", "bias"])
 @pytest.mark.parametrize("held", ["this step's", "an evaluation's"])
-def test_they_can_be_read_after_an_update(model, twin, length, held):
-    batch = make_batch(length=length)
+def test_they_can_be_read_after_an_update(model, batch, trained, held):
+    model.lm_head = nn.Linear(48, VOCAB).requires_grad_(False)
+    getattr(model.lm_head, trained).requires_grad_()
+    twin = patched_twin(model)
     with torch.no_grad():
         evaluation = twin(**batch)
     output = twin(**batch)
     output.loss.backward()
-    for parameter in twin.parameters():
-        parameter.data -= parameter.grad
+    assert calls_of(twin)["logits"] == 0
+    torch.optim.SGD(twin.parameters(), lr=1).step()
     logits = (output if held == "this step's" else evaluation).logits
     assert relative_error(logits, model(**batch).logits) < 1e-5
 
 
-def test_they_are_refused_if_the_head_has_changed_some_other_way(twin, batch):
-    output = twin(**batch)
-    twin.lm_head.weight.data.mul_(2)
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("change", [lambda w: w.data.mul_(2), lambda w: w.detach()[:, 1:].zero_()])
+def test_they_are_refused_if_the_head_has_changed_some_other_way(twin, batch, change, gradients):
+    with torch.set_grad_enabled(gradients):
+        output = twin(**batch)
+    change(twin.lm_head.weight)
     with pytest.raises(stepfuse.UnsupportedError, match=r"changed since.*skip_logits=False"):
-        output.logits.sum()
+        output.logits.float().sum()
 
 
 def test_their_gradient_is_refused_unless_they_were_asked_for(twin, batch):
     with pytest.raises(stepfuse.UnsupportedError, match=r"no gradient.*skip_logits=False"):
         twin(**batch).logits.retain_grad()
+    output = twin(**batch)
+    with pytest.raises(stepfuse.UnsupportedError, match="no gradient"):
+        torch.autograd.grad(output.loss + output.logits.sum(), output.logits)
     output = twin(**batch, skip_logits=False)
     assert type(output.logits) is torch.Tensor
     output.logits.retain_grad()
     output.loss.backward()
     assert output.logits.grad.abs().sum() > 0
+
+
+def test_a_function_is_refused_logits_that_were_changed_in_place(twin, batch):
+    logits = twin(**batch).logits
+    logits.add_(torch.ones(VOCAB, requires_grad=True))
+    with pytest.raises(stepfuse.UnsupportedError, match="changed in place"):
+        Doubled.apply(logits).sum().backward()
+
+
+def test_a_head_inside_a_checkpoint_makes_them(model, batch, monkeypatch):
+    def forward(self, input_ids, labels, **_):
+        def loss(hidden):
+            return nn.functional.cross_entropy(
+                self.lm_head(hidden).view(-1, VOCAB), labels.view(-1)
+            )
+
+        return SimpleNamespace(loss=checkpoint(loss, self.model(input_ids)[0], use_reentrant=False))
+
+    monkeypatch.setattr(type(model), "forward", forward)
+    assert_trains_alike(patched_twin(model), model, batch)
+
+
+def test_shifted_labels_alone_give_the_loss(model, twin, batch):
+    ids, labels = batch["input_ids"], batch["labels"]
+    wanted = model(ids, labels=labels, shift_labels=labels).loss
+    assert relative_error(twin(ids, shift_labels=labels).loss, wanted) < 1e-6
 
 
 def test_skipping_them_outright_leaves_none_in_their_place(model, twin, batch):
@@ -182,6 +219,7 @@ def test_compiled_code_reads_them_or_returns_them_unmade():
     output, last = torch.compile(step, fullgraph=True, backend="aot_eager")(batch)
     assert torch.equal(last, wanted.logits[:, -1].argmax(-1))
     assert relative_error(output.loss, wanted.loss) < 1e-6
+    assert torch.equal(output.logits != 0, wanted.logits != 0)
     assert relative_error(output.logits[..., 1:, :].exp(), wanted.logits[:, 1:].exp()) < 1e-5
 
 

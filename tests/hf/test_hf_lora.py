@@ -1,11 +1,13 @@
 """A patched model with PEFT's adapters."""
 
 import copy
+from contextlib import nullcontext
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 import stepfuse.hf
 from hf_models import (
@@ -155,6 +157,25 @@ def test_adapters_may_first_be_met_inside_a_checkpoint(monkeypatch):
     assert_trains_alike(ours, with_lora(make_model()))
 
 
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpointed_layer_may_be_watched_in_one_pass_only(watched):
+    ours, theirs = pair()
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    with FlopCounterMode(display=False) if watched == "forward" else nullcontext():
+        loss = ours(**make_batch()).loss
+    with FlopCounterMode(display=False) if watched == "backward" else nullcontext():
+        loss.backward()
+    got = {name: p.grad for name, p in ours.named_parameters() if p.requires_grad}
+    assert_match(got | {"loss": loss}, results(theirs, make_batch()))
+
+
+def test_a_default_device_costs_no_fusion():
+    ours, theirs = pair()
+    with torch.device("cpu"):
+        assert_trains_alike(ours, theirs)
+    assert calls_of(ours)["lora"] == 14
+
+
 def test_a_changed_peft_is_left_to_run(monkeypatch):
     ours, theirs = pair()
     forward = peft.tuners.lora.Linear.forward
@@ -251,14 +272,16 @@ def test_with_no_room_for_copies_the_results_are_the_same(quantized_weights, mon
     "change",
     [
         lambda weight: weight.data.add_(0.05),
+        lambda weight: weight.data[10:60].zero_(),
         lambda weight: weight.detach()[3:].mul_(2),
         lambda weight: setattr(weight, "data", weight.flip(0)),
     ],
-    ids=["through data", "in place", "replaced"],
+    ids=["through data", "pruned", "in place", "replaced"],
 )
 def test_an_int8_base_follows_its_weights(change):
-    ours, theirs = pair(linear="int8")
-    results(ours, make_batch())
+    (ours, theirs), (other, _) = pair(linear="int8"), pair(linear="int8")
+    for model in (ours, other, other):
+        results(model, make_batch())
     for model in (ours, theirs):
         change(model.base_model.model.model.layers[1].mlp.up_proj.base_layer.weight)
     assert_trains_alike(ours, patched_twin(theirs, linear="int8"), bound=0)

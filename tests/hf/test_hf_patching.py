@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.qwen3 import modeling_qwen3
 
 import stepfuse.hf
+from hf_families import tiny_model
 from hf_models import (
     assert_match,
     assert_trains_alike,
@@ -52,6 +53,19 @@ def test_reports_what_a_run_called(model, batch):
     model(**batch).logits.argmax(-1)
     assert report.calls == {"loss": 1, "rope": 4, "rms_norm": 18, "swiglu": 4, "logits": 1}
     assert stepfuse.hf.patch(model).calls is report.calls
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "reason"),
+    [
+        ("mixtral", "model.layers.0.mlp.experts", "experts stay as they are"),
+        ("qwen3_5_text", "model.layers.0.linear_attn", "linear-attention layers stay as they are"),
+        ("deepseek_v3", "model.layers.0.self_attn", "its apply_rotary_pos_emb_interleave"),
+        ("opt", "model.decoder.layers.0.fc1", "INT8 is only for"),
+    ],
+)
+def test_says_why_a_part_of_a_family_is_left(family, name, reason):
+    assert reason in stepfuse.hf.patch(tiny_model(family), linear="int8").skipped[name]
 
 
 def test_gives_one_line_to_each_reason():
@@ -164,7 +178,7 @@ def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):
     model = make_model(num_hidden_layers=1)
     wanted = results(model, make_batch())
     assert stepfuse.hf.patch(model).skipped == {
-        "model.layers.0.self_attn": "it calls no function that rotates q and k as a kernel does",
+        "model.layers.0.self_attn": "no kernel computes its apply_rotary_pos_emb",
         "model.layers.0.mlp": "it computes neither SwiGLU nor GeGLU",
     }
     assert_match(results(model, make_batch()), wanted)

@@ -78,8 +78,9 @@ def test_any_spelling_of_rms_norm_is_replaced(formula):
         lambda m, x: m.gain * x * inverse_rms(x, m.tiny) * (2 if m.training else 1),
         lambda m, x: m.gain * x * inverse_rms(x, m.tiny) if x.sum() < 1e9 else x,
         lambda m, x: m.gain * x * inverse_rms(x, m.tiny) * 1.001,
+        lambda m, x: m.gain * x * torch.rsqrt(x.square().mean(2, keepdim=True) + m.tiny),
     ],
-    ids=["eps outside", "centred", "clamp", "detach", "mode", "branch", "scaled"],
+    ids=["eps outside", "centred", "clamp", "detach", "mode", "branch", "scaled", "axis"],
 )
 def test_what_only_resembles_rms_norm_is_left(formula):
     assert called_parts(Scaler(formula).eval(), bound=0) == {}
@@ -105,6 +106,26 @@ def test_a_setting_that_changes_later_is_obeyed():
     assert_match(outputs(twin, x), outputs(norm, x))
 
 
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eps, self.factors, self._shift = 1e-3, [1], 0
+
+    def forward(self, x):
+        return (x * inverse_rms(x, self.eps) * self.factors[0] + self._shift).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m.factors.insert(0, 2), lambda m: setattr(m, "_shift", 1)]
+)
+def test_so_is_a_list_or_a_private_setting(change):
+    norm, twin, x = Configured(), Configured(), torch.randn(3, WIDTH)
+    assert stepfuse.hf.patch(twin).replaced == {"rms_norm": [""]}
+    change(norm)
+    change(twin)
+    assert torch.equal(twin(x), norm(x))
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     "formula",
@@ -126,8 +147,12 @@ def test_any_gated_mlp_is_replaced(formula, packed):
         lambda m, one, two: functional.silu(one) * (two + 1),
         lambda m, one, two: one * (1.702 * one).sigmoid() * two,
         lambda m, one, two: functional.dropout(functional.silu(one) * two, 1e-6, m.training),
+        lambda m, one, two: (
+            functional.silu(one) * (two.clamp(-9, 9) if two.dtype == torch.half else two)
+        ),
+        lambda m, one, two: (functional.silu(one) * two).float(),
     ],
-    ids=["clamp", "offset", "quick GELU", "dropout"],
+    ids=["clamp", "offset", "quick GELU", "dropout", "clamp in fp16", "fp32"],
 )
 def test_what_only_resembles_a_gated_mlp_is_left(formula):
     assert called_parts(Mixer(formula).eval(), bound=0) == {}

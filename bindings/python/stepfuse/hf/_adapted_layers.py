@@ -60,7 +60,9 @@ class _Work:
             if given is None and a is not None and self.is_late:
                 given = rows @ a.to(rows.dtype).T
             given = None if given is None else as_matrix(given).to(dtype)
-            projected = None if a is None else rows.new_empty((len(rows), len(a)), dtype=dtype)
+            projected = (
+                None if a is None else rows.new_empty((rows.shape[0], a.shape[0]), dtype=dtype)
+            )
             self.given.append(given)
             self.projected.append(projected)
             kept.append(projected if given is None else given)
@@ -70,9 +72,11 @@ class _Work:
     def multiply(self, results: Sequence[Tensor]) -> None:
         x, scale = self.x
         operands: dict[str, Any]
-        for layer, y, given, projected in zip(
-            self.layers, map(as_matrix, results), self.given, self.projected, strict=True
+        for layer, result, given, projected in zip(
+            self.layers, results, self.given, self.projected, strict=True
         ):
+            width = result.shape[-1]
+            y = result, (x.shape[0], width), (width, 1)
             weight, bias, a, b, _ = layer.tensors
             outputs = {"y": y, "projected": projected}
             adapter = {"a": a, "b": b, "projection": given, "scaling": layer.scaling, "bias": bias}
@@ -87,9 +91,9 @@ class _Work:
             elif a is not None:
                 launch("lora_linear_forward", outputs, x=x, weight=weight, **adapter)
             elif bias is None:
-                torch.mm(x, weight.T, out=y)
+                torch.mm(x, weight.T, out=as_matrix(result))
             else:
-                torch.addmm(bias, x, weight.T, out=y)
+                torch.addmm(bias, x, weight.T, out=as_matrix(result))
 
 
 def _by_layer(flat: Sequence[Any]) -> list[Tensors]:
@@ -118,7 +122,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: _Work, x: Tensor, *flat: Tensor | None) -> tuple[Tensor, ...]:
         values, scale, *projected = work.prepare(as_matrix(x))
-        results = tuple(empty_rows(x, len(layer.tensors.weight)) for layer in work.layers)
+        results = tuple(empty_rows(x, layer.tensors.weight.shape[0]) for layer in work.layers)
         if not work.is_late:
             work.multiply(results)
         ctx.int8, ctx.x_shape = work.int8, x.shape
@@ -142,6 +146,7 @@ class _Node(torch.autograd.Function):
             found = differentiate(partial(_formula, ctx.scalings), inputs, names, upstream)
             return None, *map(found.get, inputs)
 
+        x = as_matrix(x)
         dx: Tensor | None = None
         gradients: list[Tensor | None] = []
         for i, (tensors, wanted) in enumerate(
@@ -150,12 +155,11 @@ class _Node(torch.autograd.Function):
             if (dy := upstream[i]) is None:
                 gradients += [None] * len(tensors)
                 continue
-            dsum = dx
+            dy, dsum = as_matrix(dy), dx
             if ctx.needs_input_grad[1] and dx is None:
-                dx = empty_rows(as_matrix(dy), ctx.x_shape[-1])
+                dx = empty_rows(dy, ctx.x_shape[-1])
             layer = Layer(tensors, ctx.scalings[i], ctx.int8_copies[i])
-            kept = as_matrix(x), x_scale, projected[i]
-            gradients += _backward(layer, wanted, as_matrix(dy), *kept, dx, dsum)
+            gradients += _backward(layer, wanted, dy, x, x_scale, projected[i], dx, dsum)
         return None, None if dx is None else dx.view(ctx.x_shape), *gradients
 
 

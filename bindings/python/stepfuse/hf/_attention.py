@@ -44,8 +44,8 @@ def may_be_attention(module: nn.Module) -> bool:
 def recognize_attention(module: nn.Module, lora: bool) -> Patch:
     found = {name: recognize_rotation(home, name) for home, name in _possible_rotations(module)}
     rotations = {name: rotation for name, rotation in found.items() if rotation}
-    if not rotations:
-        raise MismatchError("it calls no function that rotates q and k as a kernel does")
+    if unknown := found.keys() - rotations.keys():
+        raise MismatchError(f"no kernel computes its {min(unknown)}")
     children = frozenset(name for name, _ in module.named_children())
     routed = route(type(module).forward, children, frozenset(rotations))
     plan = Attention(routed, rotations, tuple(linear_children(module)), lora)

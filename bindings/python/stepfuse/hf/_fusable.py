@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from stepfuse import abi
 from stepfuse.torch._runtime.private import in_forward_ad, in_functorch, is_exporting
 
-_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
 
 def is_transformed() -> bool:
@@ -32,7 +32,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def are_fusable(*values: Tensor) -> bool:
-    return all(is_dense(tensor) and tensor.dtype in _DTYPES for tensor in values)
+    return all(is_dense(tensor) and tensor.dtype in DTYPES for tensor in values)
 
 
 def fits_factor(x: Tensor, factor: Tensor, promotes: bool) -> bool:

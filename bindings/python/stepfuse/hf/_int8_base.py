@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,15 +17,20 @@ from stepfuse.torch._runtime import private
 class _Copy:
     values: Quantized
     identity: tuple[object, ...]
-    first_row: Tensor
+    sample: list[Tensor]
     is_checked: bool = True  # since its last use
 
 
-_COPIES: WeakKeyDictionary[nn.Module, _Copy] = WeakKeyDictionary()
+_COPIES: WeakKeyDictionary[Any, _Copy] = WeakKeyDictionary()
 
 
 def _identity(weight: Tensor) -> tuple[object, ...]:
     return weight.device, weight.data_ptr(), weight.shape, private.version_of(weight)
+
+
+def _sample(weight: Tensor) -> list[Tensor]:
+    """A value of every input and of every output."""
+    return [weight[0], weight[:, 0]]
 
 
 def _has_room(weight: Tensor) -> bool:
@@ -37,43 +43,50 @@ def _has_room(weight: Tensor) -> bool:
     return bool(torch.cuda.memory_allocated(gpu) + 2 * weight.numel() <= allowed / 2)
 
 
-def _drop_stale_copies() -> None:
+def _drop_stale_copies(used: Any) -> None:
     """No version counts a change through `.data`, which is how adapters are merged.
 
-    Comparing waits for the GPU, so it is done for all layers at once, as a new pass begins.
+    Comparing waits for the GPU, so it is done for all of a model's layers at once, when one of them
+    is `used` again.
     """
     groups = defaultdict(list)
     for layer, copy in list(_COPIES.items()):
-        weight: Any = layer.weight
+        if layer._stepfuse.calls is not used._stepfuse.calls:
+            continue
+        weight = layer.weight
         if _identity(weight) == copy.identity and not private.is_managed_by_fsdp(layer):
-            groups[weight.device, weight.dtype].append((layer, weight[0], copy.first_row))
+            groups[weight.device, weight.dtype].append((layer, _sample(weight), copy.sample))
             copy.is_checked = True
         else:
             del _COPIES[layer]
     for layers, now, then in (zip(*group, strict=True) for group in groups.values()):
-        if not torch.equal(torch.cat(now), torch.cat(then)):
+        if not torch.equal(*(torch.cat([*chain(*samples)]) for samples in (now, then))):
             for layer in layers:
                 del _COPIES[layer]
 
 
 def copy_of(layer: Any) -> Quantized | None:
     """Both layouts of its weight, or None if it is to be quantised at each use."""
-    weight = layer.weight
+    weight = private.parameters_of(layer)["weight"]
     if private.is_managed_by_fsdp(layer) or (
         weight.is_cuda and torch.cuda.is_current_stream_capturing()
     ):
         return None
     copy = _COPIES.get(layer)
-    if private.in_backward():  # a checkpoint repeats its forward pass
-        return copy.values if copy and copy.identity == _identity(weight) else None
-    if copy and not (copy.is_checked and copy.identity == _identity(weight)):
-        _drop_stale_copies()
+    # In a backward pass, a checkpoint repeats its forward pass.
+    if copy and copy.identity == _identity(weight) and (copy.is_checked or private.in_backward()):
+        copy.is_checked = False
+        return copy.values
+    if private.in_backward():
+        return None
+    if copy:
+        _drop_stale_copies(layer)
     if layer not in _COPIES:
         if not _has_room(weight):
             return None
         with torch.inference_mode(False):
             values = quantize(weight, by_row=True, by_column=True)
-            _COPIES[layer] = _Copy(values, _identity(weight), weight[0].clone())
+            _COPIES[layer] = _Copy(values, _identity(weight), [t.clone() for t in _sample(weight)])
     _COPIES[layer].is_checked = False
     return _COPIES[layer].values
 

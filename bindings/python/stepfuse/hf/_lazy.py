@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from stepfuse.errors import UnsupportedError
-from stepfuse.hf._logits import ADVICE, Logits
+from stepfuse.hf._head import ADVICE
+from stepfuse.hf._logits import Logits
 from stepfuse.torch._runtime import private
 
 _FACTS = ("shape", "dtype", "device", "layout", "ndim", "is_cuda", "is_cpu", "is_meta", "is_sparse")
@@ -23,7 +24,8 @@ def lazy(logits: Logits) -> Any:
     if is_compiling():
         return TracedLogits(logits)
     head = logits.head
-    return _Link.apply(logits, head.hidden, head.weight, head.bias)  # type: ignore[no-untyped-call]
+    operands = (head.hidden, head.weight, head.bias) if logits.records_gradients else ()
+    return _Link.apply(logits, *operands)  # type: ignore[no-untyped-call]
 
 
 def is_lazy(value: object) -> bool:
@@ -57,7 +59,8 @@ class LazyLogits(Tensor):
 
     def _has_foreign_node(self) -> bool:
         """An `autograd.Function` that returns lazy logits makes its own backward pass theirs."""
-        return self.grad_fn is not None and self.grad_fn.name() != "_LinkBackward"
+        with private.without_subclass_functions():
+            return self.grad_fn is not None and self.grad_fn.name() != "_LinkBackward"
 
     def values_with_graph(self) -> Any:
         if self._has_foreign_node():
@@ -66,12 +69,14 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ABOUT_THE_TENSOR:
+        if func in _ABOUT_THE_TENSOR and not args[0].logits.made:
             with private.without_subclass_functions():
                 return func(*args, **(kwargs or {}))
         if func is Tensor.register_hook and private.is_fsdp_hook(args[1]):
             return args[0].logits.head.before_backward.append(args[1])
-        if func in (Tensor.register_hook, Tensor.retain_grad) and args[0].logits.head.run.is_over:
+        if func in (Tensor.register_hook, Tensor.retain_grad) or (
+            func is torch.autograd.grad and any(map(is_lazy, args[1]))
+        ):
             raise UnsupportedError(f"the fused loss gives the logits no gradient: {ADVICE}")
         return _call(func, func.__name__, args, kwargs or {})
 
@@ -99,10 +104,15 @@ class _Link(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         if gradient is None:
             return (None,) * (1 + len(wanted))
+        made, node = ctx.made
+        if made.grad_fn is not node:
+            raise UnsupportedError(
+                f"an autograd.Function was given logits that were changed in place: {ADVICE}"
+            )
         operands = [operand for operand, yes in zip(ctx.operands, wanted, strict=True) if yes]
         found = iter(
             torch.autograd.grad(
-                ctx.made, operands, [gradient], True, create_graph=torch.is_grad_enabled()
+                made, operands, gradient, True, create_graph=torch.is_grad_enabled()
             )
         )
         return None, *(next(found) if yes else None for yes in wanted)
@@ -152,15 +162,7 @@ def _method(name: str) -> Any:
     return lambda *args, **kwargs: _call(on_tensor, name, args, kwargs)
 
 
-_OPERATORS = (
-    "add radd sub rsub mul rmul truediv rtruediv neg pow matmul lt le gt ge getitem setitem len"
-)
-for _name in (
-    "float",
-    "to",
-    "view",
-    "reshape",
-    "contiguous",
-    *map("__{}__".format, _OPERATORS.split()),
-):
+_ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv neg abs pow matmul"
+_SPECIAL = f"{_ARITHMETIC} lt le gt ge eq ne len iter getitem setitem".split()
+for _name in ("float", "to", "view", "reshape", "contiguous", *(f"__{n}__" for n in _SPECIAL)):
     setattr(TracedLogits, _name, _method(_name))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stepfuse._shapes import ROTATED_RUN
+from stepfuse.hf import _int8_base
 from stepfuse.hf._forwards import Patch, count, replacement_of_one_input, runs_only
 from stepfuse.hf._fusable import are_fusable
 from stepfuse.hf._premises import Premises
@@ -62,6 +63,8 @@ def fits_weight(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 @replacement_of_one_input
 def linear_forward(self: Any, input: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        _int8_base.forget(self)  # any adapter has been merged or removed
     weight, bias = self.weight, self.bias  # a parametrization runs at every read
     if is_training(self) and fits_weight(input, weight, bias):
         count(self._stepfuse.calls, "linear")

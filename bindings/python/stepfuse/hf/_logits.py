@@ -7,76 +7,20 @@ the fused one. Anything else makes them, so no model gets a wrong result.
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
-from stepfuse.errors import UnsupportedError
 from stepfuse.hf import _operators
 from stepfuse.hf._forwards import count
 from stepfuse.hf._fusable import is_dense
-
-ADVICE = "call the model with skip_logits=False"
+from stepfuse.hf._head import Head, protect_unread_logits
+from stepfuse.hf._probe import outside_checkpoints
 
 Step = tuple[str, tuple[Any, ...]]  # a method of a tensor, and its arguments
-
-# Those of heads whose weights a step of training changes.
-_UNREAD: "weakref.WeakSet[Logits]" = weakref.WeakSet()
-
-
-class Run:
-    """One call of a model's forward method."""
-
-    def __init__(self, calls: Counter[str]) -> None:
-        self.calls = calls
-        self.copies_weights = False  # the head's, which FSDP may free as the run ends
-        self.is_over = False
-
-
-class Head:
-    """The operands of the logits. With no weight, `hidden` is logits that were made already."""
-
-    def __init__(self, run: Run, hidden: Tensor, weight: Any = None, bias: Any = None) -> None:
-        self.run, self.hidden, self.weight, self.bias = run, hidden, weight, bias
-        self.vocab = hidden.shape[-1] if weight is None else weight.shape[0]
-        self.sample = None if weight is None else self._sample()
-        self.before_backward: list[Callable[..., Any]] = []  # FSDP's hooks
-
-    def _sample(self) -> Tensor:
-        """A value of each token and of each class. No version counts a change through `.data`."""
-        hidden, weight = self.hidden.detach(), self.weight.detach()
-        return torch.cat([hidden[..., 0].flatten().float(), weight[:, 0].float()])
-
-    def is_unchanged(self) -> bool:
-        return self.weight.untyped_storage().size() > 0 and (
-            self.sample is not None and torch.allclose(self._sample(), self.sample, 0, 0, True)
-        )
-
-    def logits(self) -> Tensor:
-        if self.weight is None:
-            return self.hidden
-        if self.run.is_over and not is_compiling() and not self.is_unchanged():
-            raise UnsupportedError(
-                "the logits were not made in the forward pass, and the head's weight or input has"
-                f" changed since: read them sooner, or {ADVICE}"
-            )
-        count(self.run.calls, "logits")
-        dtype = self.hidden.dtype
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return self.hooked(nn.functional.linear(self.hidden, self.weight.to(dtype), bias))
-
-    def hooked(self, result: Tensor) -> Tensor:
-        for hook in self.before_backward if result.requires_grad else ():
-            result.register_hook(hook)  # type: ignore[no-untyped-call]
-        return result
-
-    def copy_weights(self) -> None:
-        self.weight = self.weight.clone()
-        self.bias = None if self.bias is None else self.bias.clone()
 
 
 class Logits:
@@ -88,8 +32,10 @@ class Logits:
         self.dtype: torch.dtype = parent.dtype if parent else head.hidden.dtype
         self.scale: float = parent.scale if parent else 1.0
         self.cap: float | None = parent.cap if parent else None
-        self.made: list[Tensor] = []  # empty until they are read
-        self.records_gradients = torch.is_grad_enabled()
+        self.made: list[Any] = []  # once they are read: the tensor, and the node that it had then
+        self.records_gradients: bool = torch.is_grad_enabled() and (
+            parent is None or parent.records_gradients
+        )
         self._children: list[weakref.ref[Logits]] = []
         if parent and not is_compiling():
             parent._children.append(weakref.ref(self))
@@ -102,19 +48,23 @@ class Logits:
         if self._parent is not None and not self._parent.made:
             self._parent.make()
         if not self.made:
+            # A reader's modes must not apply: these stand for results of the forward pass.
             with (
+                nullcontext() if is_compiling() else torch.inference_mode(self.rows.is_inference()),
+                nullcontext() if is_compiling() else outside_checkpoints(),
                 torch.set_grad_enabled(self.records_gradients),
                 torch.autocast(self.rows.device.type, enabled=False),
             ):
                 parent, (method, args) = self._parent, self._step
                 made = getattr(parent.made[0], method)(*args) if parent else self.head.logits()
-            self.made.append(made)
+            self.made += [made, None if is_compiling() else made.grad_fn]
             self._parent = None
             # They must not see what the reader may now change in place.
             for reference in self._children:
                 if (child := reference()) is not None:
                     child.make()
-        return self.made[0]
+        tensor: Tensor = self.made[0]
+        return tensor
 
     def after(self, method: str, *args: Any) -> "Logits | None":
         """What the tensor's method of this name gives, or None if that needs their values."""
@@ -180,26 +130,8 @@ class Logits:
                 rows, head.weight, bias, **options, softcap=self.cap, max_kept_tokens=kept
             )
             if loss.requires_grad and not is_compiling():
-                head.hooked(loss).register_hook(_settle_unread)  # type: ignore[no-untyped-call]
+                head.hooked(loss).register_hook(protect_unread_logits)  # type: ignore[no-untyped-call]
         return loss if torch.is_autocast_enabled(rows.device.type) else loss.to(self.dtype)
-
-    def outlive_training(self) -> None:
-        """Makes sure that they can still be read after a backward pass and an update."""
-        _UNREAD.add(self)
-
-
-def _settle_unread(_: Tensor) -> None:
-    """Logits that something still holds keep what is smaller: their values, or today's weights."""
-    for logits in list(_UNREAD):
-        _UNREAD.discard(logits)
-        head = logits.head
-        if logits.made or not head.weight.untyped_storage().size():
-            continue
-        if logits.shape.numel() < head.weight.numel() and head.is_unchanged():
-            logits.make()
-        else:
-            with torch.set_grad_enabled(logits.records_gradients):
-                head.copy_weights()
 
 
 def _is_positive(number: Any) -> bool:

@@ -1,29 +1,25 @@
 """Recognising and running PEFT's LoRA layers.
 
-Their attention or MLP asks for them at each call, so they may be added after `patch`.
+Their attention or MLP asks for them at each call, so they may be added after `patch`. A step asks
+hundreds of times, so the checks read a module's tables and not its attributes.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from stepfuse.hf import _int8_base
 from stepfuse.hf._adapted_layers import Layer, Tensors, run_layers
-from stepfuse.hf._forwards import Patch, count, is_patched, replacement_of_one_input, runs_only
-from stepfuse.hf._fusable import are_fusable
-from stepfuse.hf._linear import fits_weight, is_training, linear_forward
+from stepfuse.hf._forwards import Patch, count, replacement_of_one_input
+from stepfuse.hf._fusable import DTYPES, are_fusable
+from stepfuse.hf._linear import is_training, linear_forward
 from stepfuse.hf._premises import Premises
 from stepfuse.hf._probe import MismatchError, Sample, forward_with, probing, random, stub_linear
-from stepfuse.torch._runtime.arguments import autocast
-from stepfuse.torch._runtime.bypass import (
-    as_in_forward,
-    calls_only_forward,
-    is_plain,
-    is_plain_linear,
-)
-from stepfuse.torch._runtime.private import is_plain_eager
+from stepfuse.torch._runtime import private
+from stepfuse.torch._runtime.arguments import autocast_dtype
+from stepfuse.torch._runtime.bypass import as_in_forward, is_pytorch_untouched
 
 _MAX_RANK = 4096
 
@@ -31,18 +27,31 @@ _MAX_RANK = 4096
 _VERDICTS: dict[object, bool] = {}
 
 
-def is_lora_layer(module: Any) -> bool:
-    return isinstance(getattr(module, "lora_A", None), nn.ModuleDict) and hasattr(
-        module, "base_layer"
-    )
+class _Parts(NamedTuple):
+    """The modules that a layer calls. Only a LoRA layer whose adapter is on has all of them."""
+
+    layer: Any
+    base: Any
+    a: Any = None
+    b: Any = None
+    dropout: Any = None
+    scaling: float = 0.0
 
 
-def _computes_lora(layer: Any) -> bool:
-    forward = type(layer).forward
-    if forward not in _VERDICTS:
-        with probing():
-            _VERDICTS[forward] = _probe(layer)
-    return _VERDICTS[forward]
+class _Alone:
+    """The plan of a LoRA layer that is called, and so is its own parent."""
+
+    lora = True
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    children = private.children_of(module)
+    return "lora_A" in children and "base_layer" in children
+
+
+def recognize_lora(layer: Any) -> Patch:
+    _parts_of(layer)
+    return Patch(lora_forward, _Alone, Premises.of_forward(layer))
 
 
 def _probe(layer: Any) -> bool:
@@ -59,90 +68,88 @@ def _probe(layer: Any) -> bool:
     return sample.equals(lambda x: base(x) + 0.7 * b(a(x * mask)))
 
 
-def _active(layer: Any) -> list[str]:
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+def _parts_of(layer: Any) -> _Parts:
+    """Raises if the kernels cannot run it as it is now set up."""
+    children = private.children_of(layer)
+    base = children.get("base_layer", layer)
+    if not isinstance(base, nn.Linear) or not (base is layer or "lora_A" in children):
+        raise MismatchError("it is not LoRA on an unquantised linear layer")
+    if base is layer:
+        return _Parts(layer, base)
+    forward = type(layer).forward
+    if forward not in _VERDICTS:
+        with probing():
+            _VERDICTS[forward] = _probe(layer)
+    if not _VERDICTS[forward]:
+        raise MismatchError("its forward method does not compute plain LoRA")
+    if layer.merged:
+        raise MismatchError("its adapter is merged")
+
+    all_a = private.children_of(children["lora_A"])
+    names = [name for name in layer.active_adapters if name in all_a]
+    if not names or layer.disable_adapters:
+        return _Parts(layer, base)
+    name = names[0]
+    if len(names) > 1:
+        raise MismatchError("it has several active adapters")
+    if name in layer.lora_variant:
+        raise MismatchError("it is a variant of LoRA, such as DoRA")
+    b = private.children_of(children["lora_B"])[name]
+    if private.parameters_of(b).get("bias") is not None or layer.r[name] > _MAX_RANK:
+        raise MismatchError(f"its adapter has a bias, or a rank above {_MAX_RANK}")
+    dropout = private.children_of(children["lora_dropout"])[name]
+    return _Parts(layer, base, all_a[name], b, dropout, layer.scaling[name])
 
 
-def _obstacle(layer: Any) -> str | None:
-    """In how its adapters were set up."""
-    if not isinstance(layer.base_layer, nn.Linear) or not _computes_lora(layer):
-        return "it is not plain LoRA on an unquantised linear layer"
-    if len(names := _active(layer)) > 1:
-        return "it has several active adapters"
-    if any(name in layer.lora_variant for name in names):
-        return "it is a variant of LoRA, such as DoRA"
-    if any(layer.lora_B[name].bias is not None or layer.r[name] > _MAX_RANK for name in names):
-        return f"its adapter has a bias, or a rank above {_MAX_RANK}"
-    return None
+def _is_bare(module: Any, ours: object = None) -> bool:
+    """Whether it has no hook, and no forward method of its own but `ours`."""
+    method = module.__dict__.get("forward")
+    is_stock = method is None or getattr(method, "__func__", False) is ours
+    return is_stock and private.has_no_own_hooks(module)
 
 
-def recognize_lora(layer: Any) -> Patch:
-    if obstacle := _obstacle(layer):
-        raise MismatchError(obstacle)
-    return Patch(lora_forward, _Alone, Premises.of_forward(layer))
-
-
-class _Alone:
-    """The plan of a LoRA layer, which is then its own parent."""
-
-    lora = True
-
-
-def _is_in_int8(base: Any) -> bool:
-    return is_patched(base) and base._stepfuse.plan == "int8"
-
-
-def _is_plain_base(base: Any) -> bool:
-    if runs_only(base, linear_forward):
-        return _is_in_int8(base) and type(base) is nn.Linear
-    return is_plain_linear(base)
-
-
-def _has_plain_parts(layer: Any) -> bool:
-    """Whether nothing hooks or replaces the modules that it calls."""
-    if not is_lora_layer(layer):
-        return _is_plain_base(layer)
-    return _is_plain_base(layer.base_layer) and all(
-        is_plain_linear(layer.lora_A[name])
-        and is_plain_linear(layer.lora_B[name])
-        and any(is_plain(layer.lora_dropout[name], kind) for kind in (nn.Identity, nn.Dropout))
-        for name in _active(layer)
+def _may_be_bypassed(parts: _Parts, parent: Any) -> bool:
+    layer, base, a, b, dropout, _ = parts
+    return (
+        (layer is parent or layer is base or _is_bare(layer, lora_forward))
+        and (type(base) is nn.Linear and _is_bare(base, linear_forward))
+        and (
+            a is None
+            or (
+                (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout))
+                and (_is_bare(a) and _is_bare(b) and _is_bare(dropout))
+            )
+        )
     )
 
 
-def _may_be_bypassed(layer: Any) -> bool:
-    if not is_lora_layer(layer):
-        return True  # it is its own base
-    if "forward" in layer.__dict__:
-        return runs_only(layer, lora_forward)
-    return calls_only_forward(layer)
+def _precision(base: Any) -> object:
+    patch = base.__dict__.get("_stepfuse")
+    return patch.plan if patch and patch.forward is linear_forward else None
 
 
-def _can_run(layer: Any, x: Tensor) -> bool:
-    base = getattr(layer, "base_layer", layer)
-    if is_lora_layer(layer) and (layer.merged or _obstacle(layer)):
-        return False
-    return not base.weight.requires_grad and fits_weight(x, base.weight, base.bias)
+def _tensors(parts: _Parts, x: Tensor, casts: bool) -> Tensors | None:
+    """None unless the weight is frozen, and all are ordinary parameters that fit x."""
+    frozen: Any = private.parameters_of(parts.base)
+    weight, bias = frozen.get("weight"), frozen.get("bias")
+    a, b = (private.parameters_of(m).get("weight") for m in parts[2:4]) if parts.a else (None, None)
+    for tensor in (weight, *([] if bias is None else [bias]), *((a, b) if parts.a else ())):
+        if type(tensor) is not nn.Parameter or tensor.dtype not in DTYPES:
+            return None
+    fits = casts or (weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
+    return Tensors(weight, bias, a, b) if fits and not weight.requires_grad else None
 
 
-def _operands(layer: Any, x: Tensor, int8: bool) -> Layer:
-    base = getattr(layer, "base_layer", layer)
-    if int8:
-        tensors, copy = Tensors(base.weight, base.bias), _int8_base.copy_of(base)
-    else:
-        bias = None if base.bias is None else autocast(base.bias)
-        tensors, copy = Tensors(autocast(base.weight), bias), None
-    if not _adapts(layer):
-        return Layer(tensors, int8_copy=copy)
-    (name,) = _active(layer)
-    a, b, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
-    drops = isinstance(dropout, nn.Dropout) and dropout.training and dropout.p > 0
-    projection = nn.functional.linear(dropout(x), a.to(x.dtype)) if drops else None
-    return Layer(tensors._replace(a=a, b=b, projection=projection), layer.scaling[name], copy)
-
-
-def _adapts(layer: Any) -> bool:
-    return is_lora_layer(layer) and not layer.disable_adapters and bool(_active(layer))
+def _layer(parts: _Parts, tensors: Tensors, x: Tensor, int8: bool) -> Layer:
+    weight, bias, a, b, projection = tensors
+    if type(parts.dropout) is nn.Dropout and parts.dropout.training and parts.dropout.p > 0:
+        projection = nn.functional.linear(parts.dropout(x), a.to(x.dtype))
+    if not int8 and weight.dtype != x.dtype:
+        weight = weight.to(x.dtype)
+    if not int8 and bias is not None:
+        bias = bias.to(x.dtype)
+    copy = _int8_base.copy_of(parts.base) if int8 else None
+    return Layer(Tensors(weight, bias, a, b, projection), parts.scaling, copy)
 
 
 def adapted(
@@ -153,29 +160,35 @@ def adapted(
     On an INT8 base, layers whose adapters are off or absent run here too, on the same copies. So a
     model with its adapters disabled is exactly the one that training began from.
     """
-    if is_compiling() or not (
-        parent._stepfuse.plan.lora and is_plain_eager([x]) and are_fusable(x)
-    ):
+    patch = parent._stepfuse
+    if is_compiling() or not (patch.plan.lora and any(map(is_lora_layer, layers))):
         return None
-    bases = [getattr(layer, "base_layer", layer) for layer in layers]
-    in_int8 = [_is_in_int8(base) for base in bases]
-    int8 = all(in_int8)
-    if not (any(map(_adapts, layers)) or (int8 and any(map(is_lora_layer, layers)))):
+    try:
+        found = [_parts_of(layer) for layer in layers]
+    except MismatchError:
         return None
-    are_plain = all(
-        _has_plain_parts(layer) and (layer is parent or _may_be_bypassed(layer)) for layer in layers
+    precisions = {_precision(parts.base) for parts in found}
+    int8, adapters = precisions == {"int8"}, sum(parts.a is not None for parts in found)
+    if not (int8 or (adapters and precisions == {None})) or not is_training(layers[0]):
+        return None
+    are_plain = (
+        are_fusable(x)
+        and is_pytorch_untouched()
+        and all(_may_be_bypassed(parts, parent) for parts in found)
     )
-    if not (
-        as_in_forward(layers[0], f"{id(parent)} {len(layers)}", are_plain)
-        and int8 == any(in_int8)
-        and all(is_training(layer) and _can_run(layer, x) for layer in layers)
-    ):
+    if not as_in_forward(layers[0], f"{len(layers)} {parent is layers[0]}", are_plain):
         return None
-    count(parent._stepfuse.calls, "lora", sum(map(_adapts, layers)))
+    dtype = autocast_dtype(x)
+    tensors = list(filter(None, (_tensors(parts, x, dtype is not None) for parts in found)))
+    if len(tensors) < len(found):
+        return None
+
+    count(patch.calls, "lora", adapters)
     if int8:
-        count(parent._stepfuse.calls, "linear", len(layers))
-    x = autocast(x)
-    return run_layers(x, [_operands(layer, x, int8) for layer in layers], int8, is_last)
+        count(patch.calls, "linear", len(layers))
+    x = x if dtype is None else x.to(dtype)
+    operands = [_layer(*each, x, int8) for each in zip(found, tensors, strict=True)]
+    return run_layers(x, operands, int8, is_last)
 
 
 def call_layers(parent: Any, layers: Sequence[Any], x: Any, is_last: bool = False) -> list[Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers import PreTrainedModel
@@ -14,9 +15,10 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from stepfuse.hf import _forwards
 from stepfuse.hf._forwards import Patch, has_method, replacement, replacement_of_one_input
 from stepfuse.hf._fusable import are_fusable, is_transformed
+from stepfuse.hf._head import Head, Run
 from stepfuse.hf._lazy import is_lazy, lazy
 from stepfuse.hf._linear import fits_weight, premises_of_linear
-from stepfuse.hf._logits import Head, Logits, Run
+from stepfuse.hf._logits import Logits
 from stepfuse.hf._premises import Premises
 from stepfuse.hf._probe import MismatchError
 from stepfuse.torch._operators.loss_arguments import as_head
@@ -73,12 +75,18 @@ def _has_stock_cross_entropy() -> bool:
 
 def _model_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     skip_logits, position = kwargs.pop("skip_logits", None), self._stepfuse.plan
+    if (
+        len(args) <= position
+        and kwargs.get("labels") is None
+        and kwargs.get("shift_labels") is not None
+    ):
+        kwargs["labels"] = kwargs["shift_labels"]  # or transformers would compute no loss
     labels = args[position] if len(args) > position else kwargs.get("labels")
     # Outside training, a compiled model's caller is likely to need a true tensor.
     defers = (self.training or not is_compiling()) if skip_logits is None else skip_logits
     head = _patch_head(self) if labels is not None and defers else None
     if head is None or not _has_stock_cross_entropy():
-        return NotImplemented
+        return type(self).forward(self, *args, **kwargs)
 
     request, run = head._stepfuse.plan, Run(self._stepfuse.calls)
     unit = head if hasattr(head, "unshard") else self
@@ -108,21 +116,23 @@ def head_forward(self: Any, hidden: Tensor) -> Any:
     run, weight, bias = self._stepfuse.plan.run, self.weight, self.bias
     if not (
         run is not None
+        and run.is_current()
         and calls_only_forward(self, but_fsdp=True)
         and type(weight) is nn.Parameter
         and hidden.dim() > 1
         and fits_weight(hidden, weight, bias)
     ):
         return NotImplemented
-    may_change = weight.requires_grad or private.is_managed_by_fsdp(self)
-    # A tied weight's alias takes only the head's share of the gradient.
-    head = Head(run, autocast(hidden), as_head(weight.view_as(weight)), bias)
-    logits = Logits(head)
+    is_sharded = private.is_managed_by_fsdp(self)
+    may_change = is_sharded or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if torch.is_grad_enabled():
+        weight = weight.view_as(weight)  # if tied, this takes only the head's share of the gradient
+    head = Head(run, autocast(hidden), as_head(weight), bias)
     if run.copies_weights:
         head.copy_weights()
     elif may_change and not is_compiling():
-        logits.outlive_training()
-    return lazy(logits)
+        head.outlive_training(is_sharded)
+    return lazy(Logits(head))
 
 
 def causal_lm_loss(logits: Any, *args: Any, **kwargs: Any) -> Any:

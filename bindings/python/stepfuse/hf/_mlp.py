@@ -1,10 +1,11 @@
 """Recognising and running a gated MLP: down(activation(gate(x)) * up(x))."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple, get_args
 
+import torch
 from torch import Tensor, nn
 
 from stepfuse._types import Activation
@@ -15,7 +16,8 @@ from stepfuse.hf._gated_mlp import GatedMlp, can_join
 from stepfuse.hf._linear import int8_mlp, linear_children
 from stepfuse.hf._lora import call_layers
 from stepfuse.hf._premises import Premises
-from stepfuse.hf._probe import MismatchError, Sample, forward_with, random, stub_linear
+from stepfuse.hf._probe import Function, MismatchError, Sample, forward_with, random, stub_linear
+from stepfuse.torch._runtime.arguments import HALF_DTYPES
 from stepfuse.torch._runtime.bypass import as_in_forward, calls_only_forward
 from stepfuse.torch._runtime.private import tensor_names
 
@@ -59,9 +61,9 @@ def recognize_mlp(module: nn.Module, lora: bool) -> Patch:
     stubs = {name: stub_linear(m.in_features, m.out_features) for name, m in layers.items()}
     others = {name: child for name, child in module.named_children() if name not in layers}
 
-    def theirs(training: bool) -> Any:
+    def theirs(training: bool, linear_layers: dict[str, Function] = stubs) -> Function:
         activations = {name: forward_with(child, training) for name, child in others.items()}
-        return forward_with(module, training, **stubs, **activations)
+        return forward_with(module, training, **linear_layers, **activations)
 
     def ours(plan: Mlp, x: Tensor) -> Any:
         return stubs[plan.down](_gated(plan, [stubs[name](x) for name in plan.first]))
@@ -73,8 +75,28 @@ def recognize_mlp(module: nn.Module, lora: bool) -> Patch:
     for (first, gate_leads, down), activation in product(_layouts(module), get_args(Activation)):
         plan = Mlp(first, gate_leads, down, activation, watched, lora)
         if all(sample.equals(partial(ours, plan)) for sample in samples):
+            _check_half_precision(partial(theirs, True), stubs, x)
             return Patch(mlp_forward, plan, Premises.of_result(module))
     raise MismatchError("it computes neither SwiGLU nor GeGLU")
+
+
+def _check_half_precision(
+    theirs: Callable[[dict[str, Function]], Function], stubs: dict[str, Function], x: Tensor
+) -> None:
+    """Some modules guard against overflow there, by a clamp or by working in fp32."""
+    seen = set()
+
+    def watched(stub: Function, x: Tensor) -> Any:
+        seen.add((x.dtype, torch.is_autocast_enabled("cpu")))
+        return stub(x)
+
+    forward = theirs({name: partial(watched, stub) for name, stub in stubs.items()})
+    for dtype, autocast in product(HALF_DTYPES, (False, True)):
+        seen.clear()
+        with torch.autocast("cpu", dtype, enabled=autocast):
+            (y,) = Sample(forward, [x.to(dtype)], trained=0).values
+        if seen != {(dtype, autocast)} or y.dtype != dtype:
+            raise MismatchError("it changes the precision of its layers")
 
 
 def _gated(plan: Mlp, results: list[Tensor]) -> Tensor:

@@ -38,7 +38,8 @@ def recognize_norm(module: nn.Module) -> Patch:
     if not may_be_norm(module):
         raise MismatchError("it is not a plain RMSNorm, with one input and at most one weight")
     names, premises = tensor_names(module), Premises.of_result(module)
-    width = len(getattr(module, names[0])) if names else 96
+    # ZeRO-3 leaves weights empty.
+    own_width = getattr(module, names[0]).numel() if names else 0
 
     def theirs(training: bool, x: Tensor, *weights: Tensor) -> Any:
         return forward_with(module, training, **dict(zip(names, weights, strict=True)))(x)
@@ -46,10 +47,18 @@ def recognize_norm(module: nn.Module) -> Patch:
     def ours(normalization: Normalization) -> Any:
         return lambda x, weight=None: _operators.rms_norm(x, weight, normalization)
 
-    # Rows of many sizes tell one epsilon from another.
-    x = random(2, 6, width) * torch.logspace(-5, 5, 6, dtype=torch.float32)[:, None]
-    weights = [random(width) for _ in names]
-    samples = [Sample(partial(theirs, t), [x, *weights], 1 + len(names)) for t in (False, True)]
+    def inputs(*shape: int) -> list[Tensor]:
+        """Rows of many sizes tell one epsilon from another."""
+        *leading, width = shape
+        sizes = torch.logspace(-5, 5, 6, dtype=torch.float32)[:, None]
+        x = random(*leading, 6, own_width or width) * sizes
+        return [x, *(random(x.shape[-1]) for _ in names)]
+
+    cases = {(96,): False, (2, 80): True, (2, 3, 56): False}
+    samples = [
+        Sample(partial(theirs, training), inputs(*shape), 1 + len(names))
+        for shape, training in cases.items()
+    ]
     constants = [
         c for *_, f in premises.code if inspect.isfunction(f) for c in f.__code__.co_consts
     ]
@@ -62,7 +71,9 @@ def recognize_norm(module: nn.Module) -> Patch:
     if found is None:
         raise MismatchError("it does not compute an RMSNorm")
 
-    x = random(2, 6, width).bfloat16()
+    x, *weights = inputs(2, 96)
+    x = random(*x.shape).bfloat16()
+    Sample(partial(theirs, False), [t.half() for t in (x, *weights)], trained=0)  # it may clamp
     rounded = Sample(partial(theirs, False), [x, *(w.bfloat16() for w in weights)], trained=0)
     as_llama = found._replace(rounding="llama")
     if 2 * rounded.distance(ours(as_llama)) < rounded.distance(ours(found)):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, get_args
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from stepfuse.errors import InvalidArgumentError
 from stepfuse.hf import _forwards, _int8_base
@@ -24,6 +25,7 @@ Recognizer = Callable[[Any], Patch]
 
 # A name adopts no replacement. It gets a module that is left a line in the report, and INT8 layers.
 _NAMES = {"rms_norm": re.compile("Norm$|RMS"), "swiglu": re.compile("MLP|Mlp|FeedForward|FFN|GLU")}
+_LINEAR_ATTENTION = re.compile("(Mamba2?Mixer|DeltaNet|(Linear|Lightning|Delta)Attention)$")
 
 
 def patch(
@@ -58,9 +60,9 @@ def patch(
     modules: list[Any] = list(model.modules())
     earlier = (module._stepfuse.calls for module in modules if _forwards.is_patched(module))
     report = Report(calls=next(earlier, Counter()))
+    layers: dict[str, Any] = {}
     with probing():
-        layers: list[tuple[str, Any]] = []
-        for name, module in _outside_experts(model):
+        for name, module in _modules(report, "", model):
             if (found := _kind_of(module, lora)) is None:
                 continue
             option, recognize = found
@@ -70,12 +72,14 @@ def patch(
                 prepare_loss(module)
             is_block = option in ("rope", "swiglu") and not hasattr(module, "experts")
             if is_block and (_forwards.is_patched(module) or _is_named_as(option, module)):
-                layers += _linear_layers(name, module)
-        for name, layer in layers:
-            if linear is not None:
-                _replace(report, name, layer, "linear", partial(recognize_linear, precision=linear))
-            elif _forwards.is_patched(layer) and layer._stepfuse.forward is linear_forward:
-                _remove(layer)
+                layers.update(_linear_layers(name, module))
+    for name, layer in layers.items():
+        if linear is not None:
+            _replace(report, name, layer, "linear", partial(recognize_linear, precision=linear))
+        elif _forwards.is_patched(layer) and layer._stepfuse.forward is linear_forward:
+            _remove(layer)
+    if linear is not None:
+        _report_unquantized(report, model, layers)
     return report
 
 
@@ -92,9 +96,25 @@ def _remove(module: nn.Module) -> None:
         del module._loss_function
 
 
-def _outside_experts(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _modules(report: Report, name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Experts see few tokens each, and a model may have thousands."""
-    return ((n, m) for n, m in model.named_modules() if "experts" not in n.split("."))
+    if name.rpartition(".")[2] == "experts":
+        report.skipped[name] = "experts stay as they are"
+        return
+    if _LINEAR_ATTENTION.search(type(module).__name__):
+        report.skipped[name] = "linear-attention layers stay as they are"
+    else:
+        yield name, module
+    for child_name, child in module.named_children():
+        yield from _modules(report, f"{name}.{child_name}".lstrip("."), child)
+
+
+def _report_unquantized(report: Report, model: nn.Module, chosen: dict[str, Any]) -> None:
+    """Of the blocks, which are numbered."""
+    for name, module in _modules(Report(), "", model):
+        is_layer = isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name
+        if is_layer and name not in chosen and re.search(r"\.\d+\.", name):
+            report.skipped[name] = "INT8 is only for the linear layers of rotary attention and MLPs"
 
 
 def _is_named_as(option: str, module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """The code and settings that a module had when it was checked, to notice a later change."""
 
+import copy
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,13 +15,16 @@ _PLAIN = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionType)
 Place = tuple[ModuleType | None, str]
 
 
-def _settings_of(owner: object) -> dict[str, Any]:
-    """Its public attributes that are numbers, strings, functions or None."""
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if type(value) in _PLAIN and not name.startswith("_") and name != "training"
-    }
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(type(item) in _PLAIN for item in value)
+    return type(value) in _PLAIN
+
+
+def _settings_of(owner: object, names: set[str]) -> dict[str, Any]:
+    """Those of these attributes that are numbers, strings, functions, None or lists of them."""
+    found = {name: value for name, value in vars(owner).items() if name in names - {"training"}}
+    return {name: copy.copy(value) for name, value in found.items() if _is_plain(value)}
 
 
 def home_of(function: Any) -> ModuleType | None:
@@ -74,8 +78,9 @@ class Premises:
         places = reachable((None, "forward"), kind)
         functions = (getattr(home or kind, name) for home, name in places)
         read = {name for f in functions if type(f) is FunctionType for name in f.__code__.co_names}
-        config = _settings_of(module.config) if "config" in read & vars(module).keys() else {}
-        return cls(kind, places, _settings_of(module), {n: config[n] for n in read & config.keys()})
+        public = {name for name in vars(module) if not name.startswith("_")}
+        config = _settings_of(module.config, read) if "config" in read & public else {}
+        return cls(kind, places, _settings_of(module, read | public), config)
 
     def hold(self, module: Any) -> bool:
         for home, name, function in self.code:

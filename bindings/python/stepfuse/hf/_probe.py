@@ -6,7 +6,7 @@ any sample. So a function that uses any other operator than those named here is 
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +30,11 @@ class MismatchError(Exception):
     """Says why a module cannot be replaced."""
 
 
+def outside_checkpoints() -> AbstractContextManager[None]:
+    """A checkpoint around this does not take what is saved in it for its own."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
 @contextmanager
 def probing() -> Iterator[None]:
     """Random numbers then repeat, and the caller's own generator and modes are left as they are."""
@@ -38,8 +43,7 @@ def probing() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-        # A checkpoint around this must not take the sample's tensors for its own.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        outside_checkpoints(),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),
     ):
@@ -63,7 +67,7 @@ def forward_with(module: nn.Module, training: bool, **attributes: Any) -> Functi
 def stub_linear(inputs: int, outputs: int) -> Function:
     """A linear layer of these sizes and of low rank, so that it costs little."""
     down, up = random(inputs, 8) / inputs**0.5, random(8, outputs) / 8**0.5
-    return lambda x: x @ down @ up
+    return lambda x: x @ down.to(x.dtype) @ up.to(x.dtype)
 
 
 def _as_list(results: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ class Report:
     calls: Counter[str] = field(default_factory=Counter, compare=False)
     """For each option, how often a kernel has since done a module's work, outside torch.compile.
 
-    It also counts as "logits" each time that logits were made after all, because they were read.
+    It also counts as "logits" each time that logits were made after all.
     """
 
     def __str__(self) -> str:

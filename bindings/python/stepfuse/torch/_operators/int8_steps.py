@@ -32,7 +32,8 @@ class Quantized(NamedTuple):
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+    rank = x.dim()
+    return x if rank == 2 else x.unsqueeze(0) if rank == 1 else x.flatten(0, -2)
 
 
 def empty_rows(like: Tensor, width: int) -> Tensor:

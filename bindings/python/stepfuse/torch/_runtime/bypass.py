@@ -55,7 +55,19 @@ def as_in_forward(module: nn.Module, question: str, answer: bool) -> bool:
 
 def calls_only_forward(module: nn.Module, but_fsdp: bool = False) -> bool:
     has_stock_call = is_stock(type(module).__call__, TORCH, private.MODULE_CALL)
-    return has_stock_call and private.has_no_hooks(module, but_fsdp)
+    has_no_hooks = private.has_no_global_hooks() and private.has_no_own_hooks(module, but_fsdp)
+    return has_stock_call and has_no_hooks
+
+
+def is_pytorch_untouched() -> bool:
+    """Whether nothing hooks, replaces or watches the calls of all linear layers at once."""
+    return (
+        is_stock(nn.Linear.__call__, TORCH, private.MODULE_CALL)
+        and is_stock(nn.Linear.forward, TORCH, "Linear.forward")
+        and private.has_stock_linear()
+        and private.has_no_global_hooks()
+        and not private.in_dispatch_mode()
+    )
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module], folders: Folders = TORCH) -> bool:

@@ -83,9 +83,22 @@ def needs_autograd(tensors: Sequence[Any]) -> bool:
     ) or forward_ad._current_level >= 0
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def may_be_recomputed() -> bool:
     """Whether something handles the tensors saved for backward, as a checkpoint does."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
 
 
 def replace_backward(node: Any, function: type[torch.autograd.Function]) -> None:
@@ -180,17 +193,25 @@ def recording_operators(names: set[str]) -> AbstractContextManager[Any]:
     return Recorder()  # type: ignore[no-untyped-call]
 
 
-def has_no_hooks(module: nn.Module, but_fsdps: bool = False) -> bool:
-    """Neither its own, nor those of every module."""
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def has_no_own_hooks(module: nn.Module, but_fsdp: bool = False) -> bool:
     hooks: Any = module._forward_pre_hooks or module._forward_hooks
-    if hooks and but_fsdps:
+    if hooks and but_fsdp:
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         hooks = [hook for hook in hooks if not is_fsdp_hook(hook)]
+    return not (hooks or module._backward_pre_hooks or module._backward_hooks)
+
+
+def has_no_global_hooks() -> bool:
     return not (
-        hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or every_module._global_forward_pre_hooks
+        every_module._global_forward_pre_hooks
         or every_module._global_forward_hooks
         or every_module._global_backward_pre_hooks
         or every_module._global_backward_hooks
