@@ -21,7 +21,8 @@ from hf_models import (
     with_lora,
 )
 from reference.models import assert_as_accurate, relative_error
-from stepfuse.hf import _adapted_layers, _int8_base, _lora
+from stepfuse._operator import Operator
+from stepfuse.hf import _int8_base, _lora
 
 INT8_BOUND = 0.12  # for any one gradient. A wrong operand or a missing term gives 50% or more
 
@@ -128,15 +129,36 @@ def test_bf16_is_as_accurate_as_peft(device, dtype, fp32_adapters, autocast, che
     assert_as_accurate(got, peft_got, wanted)
 
 
-def test_a_checkpoint_does_not_repeat_a_blocks_last_product(monkeypatch):
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the operators that run from now on."""
+    names, run = [], Operator.run
+    monkeypatch.setattr(Operator, "run", lambda self, *a: names.append(self.name) or run(self, *a))
+    return names
+
+
+def test_a_checkpoint_does_not_repeat_a_blocks_last_product(launched):
     ours, _ = pair()
     ours.gradient_checkpointing_enable({"use_reentrant": False})
-    names, launch = [], _adapted_layers.launch
-    monkeypatch.setattr(
-        _adapted_layers, "launch", lambda name, *a, **k: names.append(name) or launch(name, *a, **k)
-    )
     results(ours, make_batch())
-    assert names.count("lora_linear_forward") == 2 * (7 + 6)
+    assert launched.count("lora_linear_forward") == 2 * (7 + 6)
+
+
+@pytest.mark.parametrize("linear", [None, "int8"])
+def test_later_steps_of_other_lengths_match_too(device, linear):
+    ours, theirs = pair("qwen2", device, linear=linear, target_modules=["q_proj", "up_proj"])
+    for length in (19, 11, 19):
+        assert_trains_alike(
+            ours, theirs, make_batch(device, length), INT8_BOUND if linear else 2e-5
+        )
+
+
+def test_an_adapter_that_changes_before_backward_is_refused():
+    ours, _ = pair()
+    loss = ours(**make_batch()).loss
+    next(p for p in ours.parameters() if p.requires_grad).detach().mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        loss.backward()
 
 
 @pytest.mark.parametrize(
@@ -239,33 +261,23 @@ def test_saves_what_peft_does(linear, tmp_path):
     assert_match(*saved, 0)
 
 
-@pytest.fixture
-def quantized_weights(monkeypatch):
-    """The weights that are quantised from now on."""
-    seen, quantize = [], _int8_base.quantize
-
-    def recording(x, **options):
-        seen.extend([x] if isinstance(x, torch.nn.Parameter) else [])
-        return quantize(x, **options)
-
-    for module in (_int8_base, _adapted_layers):
-        monkeypatch.setattr(module, "quantize", recording)
-    return seen
+# In a step of two blocks: the four inputs of each, and the gradients of its seven layers.
+QUANTIZED_ACTIVATIONS = 2 * (4 + 7)
 
 
-def test_an_int8_base_is_quantised_once(quantized_weights):
+def test_an_int8_base_is_quantised_once(launched):
     ours, _ = pair(linear="int8")
-    ours.gradient_checkpointing_enable({"use_reentrant": False})
     for _ in range(3):
         results(ours, make_batch())
-    assert len(quantized_weights) == 14
+    assert launched.count("int8_quantize") == 14 + 3 * QUANTIZED_ACTIVATIONS
 
 
-def test_with_no_room_for_copies_the_results_are_the_same(quantized_weights, monkeypatch):
+def test_with_no_room_for_copies_the_results_are_the_same(launched, monkeypatch):
     wanted = results(pair(linear="int8")[0], make_batch())
     monkeypatch.setattr(_int8_base, "_has_room", lambda weight: False)
+    launched.clear()
     assert_match(results(pair(linear="int8")[0], make_batch()), wanted, 0)
-    assert len(quantized_weights) > 2 * 14
+    assert launched.count("int8_quantize") > 14 + QUANTIZED_ACTIVATIONS
 
 
 @pytest.mark.parametrize(

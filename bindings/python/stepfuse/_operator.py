@@ -97,6 +97,9 @@ class Operator:
                 raise field_error(InvalidArgumentError, self.name, field, problem) from None
         return b"".join(parts)
 
+    def offset_of(self, field: str) -> int:
+        return sum(map(len, self._defaults[: self._fields[field][0]]))
+
     def workspace(self, context: Context, args: bytes) -> tuple[int, int]:
         """The least and the preferred bytes of scratch."""
         size = abi.stepfuse_workspace_size()

@@ -8,198 +8,135 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stepfuse._shapes import padded
 from stepfuse.errors import UnsupportedError
+from stepfuse.hf import _adapted_launches as launches
 from stepfuse.hf._second_order import differentiate, needs_formula
-from stepfuse.torch._operators.int8_steps import Quantized, as_matrix, empty_rows, quantize
-from stepfuse.torch._runtime.launch import launch
+from stepfuse.torch._operators.int8_steps import Quantized, as_matrix
 from stepfuse.torch._runtime.outputs import empty_as
-from stepfuse.torch._runtime.private import may_be_recomputed
-
-
-class Tensors(NamedTuple):
-    """One layer's. It may have no adapter."""
-
-    weight: Tensor
-    bias: Tensor | None
-    a: Any = None
-    b: Any = None
-    projection: Tensor | None = None  # dropout(x) a^T; a's gradient then comes by way of this
+from stepfuse.torch._runtime.private import may_be_recomputed, version_of
 
 
 class Layer(NamedTuple):
-    tensors: Tensors
-    scaling: float = 0.0
-    int8_copy: Quantized | None = None
+    weight: Tensor
+    bias: Tensor | None
+    a: Tensor  # a and b are empty if it has no adapter
+    b: Tensor
+    projection: Tensor | None  # dropout(x) a^T; a's gradient then comes by way of this
+    scaling: float
+    int8_copy: Quantized
 
 
-def run_layers(x: Tensor, layers: Sequence[Layer], int8: bool, is_last: bool) -> list[Tensor]:
+_TENSORS = Layer._fields.index("scaling")
+
+
+def run_layers(x: Tensor, layers: Sequence[Layer], int8: bool, is_last: bool) -> Sequence[Tensor]:
     """Each layer's result. `is_last` says that a checkpoint may end with them."""
-    work = _Work(layers, int8, is_last and may_be_recomputed())
-    results = _Node.apply(work, x, *(t for layer in layers for t in layer.tensors))  # type: ignore[no-untyped-call]
+    postponed: list[Any] | None = [] if is_last and may_be_recomputed() else None
+    inputs = [tensor for layer in layers for tensor in layer[:_TENSORS]]
+    results: Sequence[Tensor] = _Node.apply((layers, int8, postponed), x, *inputs)  # type: ignore[no-untyped-call]
     # A checkpoint stops repeating a block once the last tensor is saved, so it does not get here.
-    if work.is_late:
-        work.multiply([y.data for y in results])
-    return list(results)
+    if postponed:
+        launches.forward(*postponed)
+    return results
 
 
-class _Work:
-    """The forward pass."""
-
-    def __init__(self, layers: Sequence[Layer], int8: bool, is_late: bool) -> None:
-        self.layers, self.int8, self.is_late = layers, int8, is_late
-
-    def prepare(self, rows: Tensor) -> list[Tensor | None]:
-        """Returns what the backward pass needs of x, and then each adapter's `projected`."""
-        self.x: tuple[Any, Any]
-        self.x = quantize(rows, by_row=True, by_column=False)[:2] if self.int8 else (rows, None)
-        dtype = torch.bfloat16 if self.int8 else rows.dtype
-        self.given: list[Tensor | None] = []
-        self.projected: list[Tensor | None] = []
-        kept: list[Tensor | None] = []
-        for _, _, a, _, given in (layer.tensors for layer in self.layers):
-            if given is None and a is not None and self.is_late:
-                given = rows @ a.to(rows.dtype).T
-            given = None if given is None else as_matrix(given).to(dtype)
-            projected = (
-                None if a is None else rows.new_empty((rows.shape[0], a.shape[0]), dtype=dtype)
-            )
-            self.given.append(given)
-            self.projected.append(projected)
-            kept.append(projected if given is None else given)
-        return [*self.x, *kept]
-
-    @torch.no_grad()
-    def multiply(self, results: Sequence[Tensor]) -> None:
-        x, scale = self.x
-        operands: dict[str, Any]
-        for layer, result, given, projected in zip(
-            self.layers, results, self.given, self.projected, strict=True
-        ):
-            width = result.shape[-1]
-            y = result, (x.shape[0], width), (width, 1)
-            weight, bias, a, b, _ = layer.tensors
-            outputs = {"y": y, "projected": projected}
-            adapter = {"a": a, "b": b, "projection": given, "scaling": layer.scaling, "bias": bias}
-            if self.int8:
-                w = layer.int8_copy or quantize(weight, by_row=True, by_column=False)
-                if a is None:
-                    operands = {"a": x, "a_scale": scale, "b": w.q, "b_scale": w.scale}
-                    launch("int8_matmul", {"out": y}, **operands, bias=bias)
-                else:
-                    operands = {"q": x, "scale": scale, "weight_q": w.q, "weight_scale": w.scale}
-                    launch("int8_lora_linear_forward", outputs, **operands, **adapter)
-            elif a is not None:
-                launch("lora_linear_forward", outputs, x=x, weight=weight, **adapter)
-            elif bias is None:
-                torch.mm(x, weight.T, out=as_matrix(result))
-            else:
-                torch.addmm(bias, x, weight.T, out=as_matrix(result))
-
-
-def _by_layer(flat: Sequence[Any]) -> list[Tensors]:
-    size = len(Tensors._fields)
-    return [Tensors(*flat[first : first + size]) for first in range(0, len(flat), size)]
-
-
-def _formula(scalings: list[float], x: Tensor, **flat: Any) -> list[Tensor]:
-    results = []
-    for (weight, bias, a, b, given), scaling in zip(
-        _by_layer([*flat.values()]), scalings, strict=True
-    ):
+def _formula(scalings: Sequence[float], x: Tensor, **inputs: Any) -> list[Tensor]:
+    flat, results = [*inputs.values()], []
+    for i, scaling in enumerate(scalings):
+        weight, bias, a, b, projection = flat[i * _TENSORS : (i + 1) * _TENSORS]
         y = nn.functional.linear(x, weight, bias)
-        if a is not None:
-            y = (
-                y
-                + scaling
-                * (x @ a.to(x.dtype).T if given is None else given.to(x.dtype))
-                @ b.to(x.dtype).T
-            )
+        if len(a):
+            projection = x @ a.to(x.dtype).T if projection is None else projection.to(x.dtype)
+            y = y + scaling * projection @ b.to(x.dtype).T
         results.append(y)
     return results
 
 
+def _versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [version_of(tensor) for tensor in tensors if tensor is not None]
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: _Work, x: Tensor, *flat: Tensor | None) -> tuple[Tensor, ...]:
-        values, scale, *projected = work.prepare(as_matrix(x))
-        results = tuple(empty_rows(x, layer.tensors.weight.shape[0]) for layer in work.layers)
-        if not work.is_late:
-            work.multiply(results)
-        ctx.int8, ctx.x_shape = work.int8, x.shape
-        ctx.scalings = [layer.scaling for layer in work.layers]
-        ctx.int8_copies = [layer.int8_copy for layer in work.layers]
+    def forward(ctx: Any, work: Any, x: Tensor, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        layers, int8, postponed = work
+        rows = as_matrix(x)
+        (count, width), leading = rows.shape, x.shape[:-1]
+        q = rows.new_empty((count, *padded([width])), dtype=torch.int8) if int8 else None
+        scale = rows.new_empty(count, dtype=torch.float32) if int8 else None
+        thin_dtype = torch.bfloat16 if int8 else x.dtype
+
+        results, kept = [], []
+        flat: list[Tensor | None] = []
+        for weight, bias, a, b, projection, _scaling, copy in layers:
+            if projection is None and postponed is not None:
+                projection = rows @ a.to(x.dtype).T
+            if projection is not None:
+                projection = as_matrix(projection).to(thin_dtype)
+            y = rows.new_empty((*leading, weight.shape[0]))
+            projected = rows.new_empty((count, a.shape[0]), dtype=thin_dtype)
+            flat += weight, bias, a, b, projection, copy.q, copy.scale, y, projected
+            results.append(y)
+            kept.append(projected if projection is None else projection)
+
+        scalings = tuple(layer.scaling for layer in layers)
+        if postponed is None:
+            launches.forward(launches.Forward(scalings, int8), rows, q, scale, *flat)
+        else:
+            if int8:
+                launches.forward(launches.Forward((), True), rows, q, scale)
+            postponed += launches.Forward(scalings, False), rows, q, scale, *flat
+
+        # Parameters are held and not saved, since a checkpoint spends time on all that is saved.
+        ctx.held = [t if type(t) is nn.Parameter else None for t in inputs]
+        ctx.versions = _versions(ctx.held)
+        ctx.x_shape, ctx.scalings = x.shape, scalings
+        ctx.int8_copies = [layer.int8_copy for layer in layers]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(values if work.int8 else x, scale, *projected, *flat)
-        return results
+        others = [None if type(t) is nn.Parameter else t for t in inputs]
+        ctx.save_for_backward(q if int8 else x, scale, *kept, *others)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         x, x_scale, *saved = ctx.saved_tensors
-        projected, flat = saved[: len(upstream)], saved[len(upstream) :]
-        if needs_formula(*upstream):
-            if ctx.int8:
-                raise UnsupportedError(
-                    "an INT8 layer has no second derivative: double backward is not supported"
-                )
-            inputs = {"x": x} | {str(i): tensor for i, tensor in enumerate(flat)}
-            names = list(compress(inputs, ctx.needs_input_grad[1:]))
-            found = differentiate(partial(_formula, ctx.scalings), inputs, names, upstream)
-            return None, *map(found.get, inputs)
-
-        x = as_matrix(x)
-        dx: Tensor | None = None
-        gradients: list[Tensor | None] = []
-        for i, (tensors, wanted) in enumerate(
-            zip(_by_layer(flat), _by_layer(ctx.needs_input_grad[2:]), strict=True)
-        ):
-            if (dy := upstream[i]) is None:
-                gradients += [None] * len(tensors)
-                continue
-            dy, dsum = as_matrix(dy), dx
-            if ctx.needs_input_grad[1] and dx is None:
-                dx = empty_rows(dy, ctx.x_shape[-1])
-            layer = Layer(tensors, ctx.scalings[i], ctx.int8_copies[i])
-            gradients += _backward(layer, wanted, dy, x, x_scale, projected[i], dx, dsum)
-        return None, None if dx is None else dx.view(ctx.x_shape), *gradients
-
-
-def _backward(
-    layer: Layer,
-    wanted: Tensors,
-    dy: Tensor,
-    x: Tensor,
-    x_scale: Tensor | None,
-    projected: Any,
-    dx: Tensor | None,
-    dsum: Tensor | None,
-) -> list[Tensor | None]:
-    """Writes dx, and returns the gradients of the layer's tensors. Only INT8 has `x_scale`."""
-    weight, _, a, b, given = layer.tensors
-    da, db = empty_as(a, bool(wanted.a) and given is None), empty_as(b, bool(wanted.b))
-    dprojected = None if given is None else torch.empty_like(projected)
-    outputs = {"dx": dx, "da": da, "db": db, "dprojected": dprojected}
-    adapter = {"a": a, "b": b, "projected": projected, "scaling": layer.scaling, "dsum": dsum}
-    if x_scale is not None:
-        q, scale, *_ = quantize(dy, by_row=True, by_column=False)
-        copy = layer.int8_copy or quantize(weight, by_row=False, by_column=dx is not None)
-        w, w_scale = copy.q_transposed, copy.scale_transposed
-        if a is not None:
-            operands: dict[str, Any] = {
-                "x_q": x,
-                "x_scale": x_scale,
-                "weight_transposed": w,
-                "weight_scale": w_scale,
-            }
-            launch("int8_lora_linear_backward", outputs, q=q, scale=scale, **operands, **adapter)
-        elif dx is not None:
-            launch(
-                "int8_matmul", {"out": dx}, a=q, a_scale=scale, b=w, b_scale=w_scale, addend=dsum
+        kept, others = saved[: len(upstream)], saved[len(upstream) :]
+        if _versions(ctx.held) != ctx.versions:
+            raise RuntimeError(
+                "a LoRA layer's weights were changed in place after its forward pass"
             )
-    elif a is not None:
-        launch("lora_linear_backward", outputs, dy=dy, x=x, weight=weight, **adapter)
-    elif dx is not None:
-        dx.addmm_(dy, weight, beta=0 if dsum is None else 1)
-    # Autograd converts these two to their tensors' dtypes.
-    dbias = dy.sum(0, dtype=torch.float32) if wanted.bias else None
-    dgiven = None if given is None or dprojected is None else dprojected.view(given.shape)
-    return [None, dbias, da, db, dgiven]
+        inputs = [o if held is None else held for held, o in zip(ctx.held, others, strict=True)]
+        _, for_x, *wanted = ctx.needs_input_grad
+        if needs_formula(*upstream):
+            if x_scale is not None:
+                raise UnsupportedError("double backward is not supported through an INT8 layer")
+            named = {"x": x} | {str(i): tensor for i, tensor in enumerate(inputs)}
+            names = list(compress(named, [for_x, *wanted]))
+            found = differentiate(partial(_formula, ctx.scalings), named, names, upstream)
+            return None, *map(found.get, named)
+
+        dx, scalings = None, []
+        flat: list[Tensor | None] = []
+        gradients: list[Tensor | None] = []
+        for i, dy in enumerate(upstream):
+            if dy is None:
+                gradients += [None] * _TENSORS
+                continue
+            own = slice(i * _TENSORS, (i + 1) * _TENSORS)
+            weight, _, a, b, projection = inputs[own]
+            _, for_bias, for_a, for_b, _ = wanted[own]
+            dy, projected = as_matrix(dy), kept[i]
+            if for_x and dx is None:
+                dx = dy.new_empty(ctx.x_shape)
+            da, db = empty_as(a, for_a and projection is None), empty_as(b, for_b)
+            dprojected = None if projection is None else torch.empty_like(projected)
+            scalings.append(ctx.scalings[i])
+            flat += dy, weight, a, b, projected, *ctx.int8_copies[i][3:], da, db, dprojected
+            # Autograd converts these two to their tensors' dtypes.
+            dbias = dy.sum(0, dtype=torch.float32) if for_bias else None
+            dprojection = None if dprojected is None else dprojected.view(projection.shape)
+            gradients += None, dbias, da, db, dprojection
+        if scalings:
+            launches.backward(tuple(scalings), as_matrix(x), x_scale, dx, *flat)
+        return None, dx, *gradients

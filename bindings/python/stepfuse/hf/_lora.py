@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from stepfuse.hf import _int8_base
-from stepfuse.hf._adapted_layers import Layer, Tensors, run_layers
+from stepfuse.hf._adapted_layers import Layer, run_layers
 from stepfuse.hf._forwards import Patch, count, replacement_of_one_input
 from stepfuse.hf._fusable import DTYPES, are_fusable
 from stepfuse.hf._linear import is_training, linear_forward
 from stepfuse.hf._premises import Premises
 from stepfuse.hf._probe import MismatchError, Sample, forward_with, probing, random, stub_linear
+from stepfuse.torch._operators.int8_steps import Quantized
 from stepfuse.torch._runtime import private
 from stepfuse.torch._runtime.arguments import autocast_dtype
 from stepfuse.torch._runtime.bypass import as_in_forward, is_pytorch_untouched
@@ -128,33 +129,40 @@ def _precision(base: Any) -> object:
     return patch.plan if patch and patch.forward is linear_forward else None
 
 
-def _tensors(parts: _Parts, x: Tensor, casts: bool) -> Tensors | None:
-    """None unless the weight is frozen, and all are ordinary parameters that fit x."""
+def _fits(parts: _Parts, x: Tensor, casts: bool) -> bool:
+    """Whether the weight is frozen, and all are ordinary parameters that x can be multiplied by."""
     frozen: Any = private.parameters_of(parts.base)
     weight, bias = frozen.get("weight"), frozen.get("bias")
-    a, b = (private.parameters_of(m).get("weight") for m in parts[2:4]) if parts.a else (None, None)
-    for tensor in (weight, *([] if bias is None else [bias]), *((a, b) if parts.a else ())):
+    tensors = [weight] if bias is None else [weight, bias]
+    if parts.a is not None:
+        tensors += [private.parameters_of(module).get("weight") for module in (parts.a, parts.b)]
+    for tensor in tensors:
         if type(tensor) is not nn.Parameter or tensor.dtype not in DTYPES:
-            return None
-    fits = casts or (weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
-    return Tensors(weight, bias, a, b) if fits and not weight.requires_grad else None
+            return False
+    has_its_dtype = weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    return (casts or has_its_dtype) and not weight.requires_grad
 
 
-def _layer(parts: _Parts, tensors: Tensors, x: Tensor, int8: bool) -> Layer:
-    weight, bias, a, b, projection = tensors
-    if type(parts.dropout) is nn.Dropout and parts.dropout.training and parts.dropout.p > 0:
-        projection = nn.functional.linear(parts.dropout(x), a.to(x.dtype))
+def _layer(parts: _Parts, x: Tensor, int8: bool) -> Layer:
+    frozen, dropout, projection = private.parameters_of(parts.base), parts.dropout, None
+    weight, bias = frozen["weight"], frozen["bias"]
+    if parts.a is None:
+        a, b = x.new_empty(0, weight.shape[1]), x.new_empty(0, 1)
+    else:
+        a, b = private.parameters_of(parts.a)["weight"], private.parameters_of(parts.b)["weight"]
+    if type(dropout) is nn.Dropout and dropout.training and dropout.p > 0:
+        projection = nn.functional.linear(dropout(x), a.to(x.dtype))
     if not int8 and weight.dtype != x.dtype:
         weight = weight.to(x.dtype)
     if not int8 and bias is not None:
         bias = bias.to(x.dtype)
     copy = _int8_base.copy_of(parts.base) if int8 else None
-    return Layer(Tensors(weight, bias, a, b, projection), parts.scaling, copy)
+    return Layer(weight, bias, a, b, projection, parts.scaling, copy or Quantized())
 
 
 def adapted(
     parent: Any, layers: Sequence[Any], x: Any, is_last: bool = False
-) -> list[Tensor] | None:
+) -> Sequence[Tensor] | None:
     """The results of layers that share an input, or None if they must be called.
 
     On an INT8 base, layers whose adapters are off or absent run here too, on the same copies. So a
@@ -179,19 +187,19 @@ def adapted(
     if not as_in_forward(layers[0], f"{len(layers)} {parent is layers[0]}", are_plain):
         return None
     dtype = autocast_dtype(x)
-    tensors = list(filter(None, (_tensors(parts, x, dtype is not None) for parts in found)))
-    if len(tensors) < len(found):
+    if not all(_fits(parts, x, dtype is not None) for parts in found):
         return None
 
     count(patch.calls, "lora", adapters)
     if int8:
         count(patch.calls, "linear", len(layers))
     x = x if dtype is None else x.to(dtype)
-    operands = [_layer(*each, x, int8) for each in zip(found, tensors, strict=True)]
-    return run_layers(x, operands, int8, is_last)
+    return run_layers(x, [_layer(parts, x, int8) for parts in found], int8, is_last)
 
 
-def call_layers(parent: Any, layers: Sequence[Any], x: Any, is_last: bool = False) -> list[Tensor]:
+def call_layers(
+    parent: Any, layers: Sequence[Any], x: Any, is_last: bool = False
+) -> Sequence[Tensor]:
     return adapted(parent, layers, x, is_last) or [layer(x) for layer in layers]
 
 

@@ -1,6 +1,6 @@
 """Recognising and running a gated MLP: down(activation(gate(x)) * up(x))."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple, get_args
@@ -99,7 +99,7 @@ def _check_half_precision(
             raise MismatchError("it changes the precision of its layers")
 
 
-def _gated(plan: Mlp, results: list[Tensor]) -> Tensor:
+def _gated(plan: Mlp, results: Sequence[Tensor]) -> Tensor:
     if len(results) == 1 and not plan.gate_leads:
         results = list(reversed(results[0].chunk(2, -1)))
     return _operators.gated(plan.activation, *results)

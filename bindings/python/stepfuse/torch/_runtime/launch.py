@@ -1,8 +1,10 @@
 """Running the library's operators on tensors, with PyTorch's stream and allocator."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,19 +66,55 @@ class _DeviceOperator:
             raise UnsupportedError(f"has rank {rank}, expected at most {abi.STEPFUSE_MAX_RANK}")
         return TENSOR_PACKERS[rank](tensor.data_ptr(), dtype, rank, *shape, *strides)
 
-    def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> None:
-        operator, context = self._operator, self._context
-        args = operator.pack(fields)
-        size = 0 if max_workspace_bytes == 0 else operator.workspace(context, args)[1]
+    def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> tuple[bytes, int]:
+        """Returns the argument struct, and the bytes of scratch that it took."""
+        args = self._operator.pack(fields)
+        size = 0 if max_workspace_bytes == 0 else self._operator.workspace(self._context, args)[1]
         if max_workspace_bytes is not None:
             size = max(min(size, max_workspace_bytes), 0)
-        stream = 0 if self._gpu is None else raw_stream(self._gpu)
         if size == 0:
-            operator.run(context, args, stream)
-            return
-        # Freed on return: the allocator hands it only to later work on the same stream.
-        workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-        operator.run(context, args, stream, workspace.data_ptr(), size)
+            self.run_packed(args, 0, 0)
+        else:
+            # Freed on return: the allocator hands it only to later work on the same stream.
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+            self.run_packed(args, workspace.data_ptr(), size)
+        return args, size
+
+    def run_packed(self, args: bytes, workspace: int, size: int) -> None:
+        stream = 0 if self._gpu is None else raw_stream(self._gpu)
+        self._operator.run(self._context, args, stream, workspace if size else 0, size)
+
+    def word_of(self, field: str) -> int:
+        """Where in the struct a tensor's address is, in words of 8 bytes."""
+        return self._operator.offset_of(field) // 8
+
+
+class Launch(NamedTuple):
+    operator: _DeviceOperator
+    args: bytes
+    workspace_bytes: int
+    fields: dict[str, Any]
+    outputs: Collection[str]
+
+    def tensors(self) -> Iterator[tuple[int, Tensor, bool]]:
+        """Each with the word that holds its address, and whether it is an output."""
+        for name, value in self.fields.items():
+            if isinstance(tensor := value[0] if type(value) is tuple else value, Tensor):
+                yield self.operator.word_of(name), tensor, name in self.outputs
+
+
+_RECORDED: ContextVar[list[Launch] | None] = ContextVar("recorded launches", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Lists the launches that this thread makes."""
+    launches: list[Launch] = []
+    token = _RECORDED.set(launches)
+    try:
+        yield launches
+    finally:
+        _RECORDED.reset(token)
 
 
 _operator_on = cache(_DeviceOperator)
@@ -102,7 +140,9 @@ def launch(
     operator = _operator_on(name, first.device)
     while True:
         try:
-            operator.run(fields, max_workspace_bytes)
+            packed = operator.run(fields, max_workspace_bytes)
+            if (recorded := _RECORDED.get()) is not None:
+                recorded.append(Launch(operator, *packed, fields, outputs))
             return
         except Error as error:  # a refused call has done nothing, so it can be made again
             refused = fields[error.field] if error.field in inputs else None
