@@ -1,6 +1,7 @@
 """Small models of each family, and comparisons between a patched one and its twin."""
 
 import copy
+import functools
 import io
 
 import peft
@@ -48,6 +49,15 @@ def patched_twin(model, **options):
     twin = copy.deepcopy(model)
     stepfuse.hf.patch(twin, **options)
     return twin
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
+
+    return wrapper
 
 
 def through_pickle(model):

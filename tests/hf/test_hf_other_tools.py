@@ -20,6 +20,7 @@ import stepfuse.hf
 from hf_models import (
     assert_match,
     assert_trains_alike,
+    doubled,
     graph_of,
     make_batch,
     make_model,
@@ -53,15 +54,6 @@ def test_a_later_activation_and_loss_are_not_bypassed(model, twin):
         each.model.layers[0].mlp.act_fn = torch.nn.GELU()
         each.loss_function = lambda logits, **_: logits.square().mean()
     assert_trains_alike(twin, model)
-
-
-def doubled(function):
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        result = function(*args, **kwargs)
-        return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
-
-    return wrapper
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

@@ -184,6 +184,18 @@ def test_leaves_what_another_tool_changed_for_every_model(monkeypatch):
     assert_match(results(model, make_batch()), wanted)
 
 
+def test_a_loaded_model_stays_patched_as_its_mode_changes(model, batch, tmp_path):
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    before = set(vars(loaded))
+    report = stepfuse.hf.patch(loaded)
+    loaded.train()(**batch)
+    loaded.eval()(**batch)
+    assert report.calls["rms_norm"] == 2 * 9
+    stepfuse.hf.unpatch(loaded)
+    assert set(vars(loaded)) == before
+
+
 def test_save_pretrained_writes_the_same_files(model, tmp_path):
     patched_twin(model).save_pretrained(tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import stepfuse.hf
-from hf_models import assert_match, gradients_of, operators_in, patched_twin
+from hf_models import assert_match, doubled, gradients_of, operators_in, patched_twin
 
 WIDTH = 32
 
@@ -207,6 +207,14 @@ def test_a_rotation_is_fused_within_the_modules_own_code(kind, rotary_dim):
     assert called_parts(kind(), *inputs) == {"rope": 1, "rms_norm": 2}
     graph = operators_in(patched_twin(kind())(*inputs))
     assert ("qknormrope" in graph) == (kind is Attender)
+
+
+class Decorated(Attender):
+    forward = doubled(Attender.forward)
+
+
+def test_a_decorator_on_the_forward_method_still_runs():
+    assert called_parts(Decorated(), *attention_inputs(8)) == {"rope": 1, "rms_norm": 2}
 
 
 def test_a_forward_method_that_cannot_be_copied_is_left():

@@ -162,7 +162,7 @@ Flags flag_table(Options& options) {
   add("--ignore-token", number(options.ignored_token, -1, kMaxToken), "-1", kRecorded,
       "Leave targets with this id out of the loss; -1 for none");
   add("--seq-len", number(options.batch.seq_len, 1, kMaxSeqLen), "", kRecorded | kFixed,
-      "Tokens in a sequence (default: 2048, or fewer for small data; tiny: 128)");
+      "Tokens in a sequence (default: 2048, or fewer for small data without --steps; tiny: 128)");
   add("--batch-size", number(options.batch.batch_size, 1, kMaxMicroBatchTokens), "", kRecorded,
       "Sequences in a rank's micro-batch (default: 1; tiny: 8)");
   add("--grad-accum", number(options.batch.micro_batches, 1, kMaxStepTokens), "1", kRecorded,

@@ -115,8 +115,25 @@ def install(module: nn.Module, patch: Patch) -> None:
     vars(module)["_stepfuse"] = patch
 
 
+def train(owner: Any, /, mode: bool = True) -> Any:
+    model = module_of(owner)
+    type(model).train(model, mode)
+    for module in filter(is_patched, model.modules()):
+        install(module, module._stepfuse)  # type: ignore[arg-type]
+    return model
+
+
+def outlast_mode_changes(model: nn.Module) -> None:
+    """With `kernels` installed, transformers resets norms' methods in `train` and `eval`."""
+    if getattr(model, "use_kernels", False) is True and "train" not in vars(model):
+        bind(model, "train", train)
+
+
 def remove(module: nn.Module) -> None:
     """A method that something has wrapped since stays where it is, and sees that it is off."""
+    if getattr(vars(module).get("train"), "__func__", None) is train:
+        del module.train
+        stop_binding_copies(module)
     patch = vars(module).pop("_stepfuse", None)
     if patch is None:
         return

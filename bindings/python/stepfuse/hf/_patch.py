@@ -63,6 +63,7 @@ def patch(
     layers: dict[str, Any] = {}
     with probing():
         for name, module in _modules(report, "", model):
+            _forwards.outlast_mode_changes(module)
             if (found := _kind_of(module, lora)) is None:
                 continue
             option, recognize = found

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -32,7 +33,10 @@ def home_of(function: Any) -> ModuleType | None:
 
 
 def _callees(function: Any, kind: type) -> Iterator[Place]:
-    if hasattr(function, "__wrapped__"):
+    if isinstance(function, nn.Module):  # as `kernels` makes of a function, which it encloses
+        for enclosed in inspect.getclosurevars(type(function).forward).nonlocals.values():
+            yield from _callees(enclosed, kind)
+    elif hasattr(function, "__wrapped__"):
         yield from _callees(function.__wrapped__, kind)
     if not isinstance(function, FunctionType):
         return

@@ -4,7 +4,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepfuse.hf import _operators
 from stepfuse.hf._fusable import are_fusable, fits_factor
@@ -41,6 +41,8 @@ def _matches(function: Any, pairing: Pairing, head_dim: int, rotary_dim: int) ->
 
 def recognize_rotation(home: ModuleType, name: str) -> Rotation | None:
     function = getattr(home, name)
+    if isinstance(function, nn.Module):  # no hook is to see the sample
+        function = function.forward
     for pairing in _PAIRINGS:
         if _matches(function, pairing, 16, 16) and _matches(function, pairing, 24, 24):
             q, table = (

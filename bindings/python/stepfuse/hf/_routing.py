@@ -13,7 +13,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from stepfuse.hf._probe import MismatchError
@@ -35,9 +35,7 @@ class Routed:
         self.on_input = router.always_on(definition)
         # The children whose result goes to a rotation and nowhere else.
         self.before_rotation = frozenset(router.only_rotated(definition))
-        self.function = _compiled(router.visit(definition), original)
-        if _decorators(self.function) != _decorators(forward):
-            raise MismatchError("something else has wrapped its forward method")
+        self.function = _rewrapped(forward, _compiled(router.visit(definition), original))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return route, self._origin
@@ -49,9 +47,26 @@ def route(forward: Callable[..., Any], children: Names, rotations: Names) -> Rou
     return Routed(forward, children, rotations)
 
 
-def _decorators(function: Any) -> list[CodeType]:
-    wrapped = getattr(function, "__wrapped__", None)
-    return [] if wrapped is None else [function.__code__, *_decorators(wrapped)]
+def _rewrapped(wrapper: Any, innermost: FunctionType) -> FunctionType:
+    """A copy of each of the method's decorators, around the copy of the method."""
+    if not hasattr(wrapper, "__wrapped__"):
+        return innermost
+    # This one only swaps the rotation for the hub's, and cannot be compiled in a checkpoint.
+    if getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        return _rewrapped(wrapper.__wrapped__, innermost)
+    cells = getattr(wrapper, "__closure__", None) or ()
+    holds = [cell.cell_contents is wrapper.__wrapped__ for cell in cells]
+    if not any(holds):
+        raise MismatchError("something else has wrapped its forward method")
+    inner = CellType(_rewrapped(wrapper.__wrapped__, innermost))
+    closure = tuple(inner if held else cell for cell, held in zip(cells, holds, strict=True))
+    return _like(wrapper, wrapper.__code__, closure)
+
+
+def _like(function: Any, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:
@@ -80,29 +95,17 @@ def _definition(function: Any) -> ast.FunctionDef:
     raise MismatchError("its forward method is not what its source file now holds")
 
 
-def _compiled(definition: ast.FunctionDef, original: Any) -> Any:
-    """It has the original's globals and line numbers."""
+def _compiled(definition: ast.FunctionDef, original: Any) -> FunctionType:
+    """It has the original's globals, defaults and line numbers."""
     definition.args.kwonlyargs.append(ast.arg(CALLS))
     definition.args.kw_defaults.append(None)
-    definition.returns = None
-    for node in ast.walk(definition.args):
-        if isinstance(node, ast.arg):
-            node.annotation = None
     tree = ast.fix_missing_locations(ast.Module([definition], []))
-    made: dict[str, Any] = {}
-    try:
-        exec(compile(tree, original.__code__.co_filename, "exec"), original.__globals__, made)
-    except NameError as error:  # a default or a decorator from the body of its class
-        raise MismatchError("its forward method cannot be defined outside its class") from error
-    function = made[definition.name]
-    if any(name.startswith("__") and not name.endswith("__") for name in _names(function)):
+    module = compile(tree, original.__code__.co_filename, "exec", dont_inherit=True)
+    code = next(each for each in _all_code(module) if CALLS in each.co_varnames)
+    names = (name for each in _all_code(code) for name in each.co_names)
+    if any(name.startswith("__") and not name.endswith("__") for name in names):
         raise MismatchError("its forward method uses its class's private names")
-    return function
-
-
-def _names(function: Any) -> Iterator[str]:
-    for code in _all_code(inspect.unwrap(function).__code__):
-        yield from code.co_names
+    return _like(original, code, None)
 
 
 def _uses(node: ast.AST, variable: str) -> list[ast.Name]:
