@@ -119,7 +119,7 @@ def train(owner: Any, /, mode: bool = True) -> Any:
     model = module_of(owner)
     type(model).train(model, mode)
     for module in filter(is_patched, model.modules()):
-        install(module, module._stepfuse)  # type: ignore[arg-type]
+        install(module, module._stepfuse)
     return model
 
 
