@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,10 +51,11 @@ def train_in_pytorch(workload: Workload, contender: Contender) -> Trajectory:
     torch.manual_seed(recipe.seed)
     dtype = torch.float32 if contender.precision is Precision.FP32 else torch.bfloat16
     model = workload.starting_model(dtype).train()
+    calls = Counter()
     if contender.engine is Engine.PATCHED:
         from stepfuse.hf import patch  # the other runs never load the library
 
-        patch(model)
+        calls = patch(model).calls
     if contender.fault is Fault.WRONG_GRADIENT:
         plant_wrong_gradient(model)
     optimizer = Optimizer(model.parameters(), recipe, contender.precision)
@@ -61,7 +63,7 @@ def train_in_pytorch(workload: Workload, contender: Contender) -> Trajectory:
     losses, grad_norms = [], []
     for step, (inputs, targets) in enumerate(workload.batches(workload.training_text), 1):
         output = model(input_ids=inputs, labels=inputs, shift_labels=targets, use_cache=False)
-        took_fused_loss = output.logits is None
+        took_fused_loss = (calls["loss"], calls["logits"]) == (step, 0)
         assert took_fused_loss == (contender.engine is Engine.PATCHED)
         output.loss.backward()
         grad_norms.append(optimizer.step(recipe.learning_rate(step)))

@@ -36,7 +36,7 @@ def draw(normal):
 def test_stacked_layers_with_fp32_adapters(draw, dtype):
     x, weight, a, b, dy = draw(dtype)
     y, projected = stepfuse.lora_linear_forward(x, weight, a, b, **OPTIONS)
-    results = stepfuse.lora_linear_backward(dy, x, weight, a, b, projected, **OPTIONS)
+    results = stepfuse.lora_linear_backward(dy, x, weight, a, b, projected, **OPTIONS)[:3]
     assert y.dtype == projected.dtype == dtype
     frozen = torch.tensor(exact(weight))
     assert_both_passes(lambda x, a, b: stacked(x, frozen, a, b), [x, a, b], y, dy, results, dtype)
@@ -48,7 +48,7 @@ def test_the_inputs_gradient_needs_no_input(draw):
     operands = dy, None, weight, a, b, None
     dx, *rest = stepfuse.lora_linear_backward(*operands, da=False, db=False, **OPTIONS)
     assert_same([dx], [expected])
-    assert rest == [None, None]
+    assert rest == [None] * 3
     with pytest.raises(stepfuse.InvalidArgumentError, match=r"da .* x"):
         stepfuse.lora_linear_backward(*operands, db=False, **OPTIONS)
 
@@ -57,7 +57,7 @@ def test_gradients_accumulate(draw):
     x, weight, a, b, dy = draw()
     _, projected = stepfuse.lora_linear_forward(x, weight, a, b, **OPTIONS)
     operands = dy, x, weight, a, b, projected
-    _, da, db = stepfuse.lora_linear_backward(*operands, **OPTIONS)
+    _, da, db, _ = stepfuse.lora_linear_backward(*operands, **OPTIONS)
     doubled = [2 * exact(da), 2 * exact(db)]
     stepfuse.lora_linear_backward(*operands, dx=False, da=da, db=db, accumulate=True, **OPTIONS)
     assert_close(da, doubled[0])
@@ -68,14 +68,14 @@ def test_gradients_accumulate(draw):
 def test_an_int8_layer_is_close_to_the_exact_one(draw, bfloat16, chosen):
     x, weight, a, b, dy = draw()
     y, projected = stepfuse.lora_linear_forward(x, weight, a, b, **OPTIONS)
-    expected = y, *stepfuse.lora_linear_backward(dy, x, weight, a, b, projected, **OPTIONS)
+    expected = y, *stepfuse.lora_linear_backward(dy, x, weight, a, b, projected, **OPTIONS)[:3]
 
     x8, weight8, dy8 = (stepfuse.int8_quantize(matrix)[:2] for matrix in (x, weight, dy))
     restored = stepfuse.conv_rot_dequantize(*weight8)[:, :INPUTS]
     transposed = stepfuse.int8_quantize(restored, q=False, q_transposed=True)[3:]
     y, projected = stepfuse.int8_lora_linear_forward(*x8, *weight8, a, b, **OPTIONS, **chosen)
     operands = *dy8, *x8, *transposed, a, b, projected
-    dx, da, db = stepfuse.int8_lora_linear_backward(*operands, **OPTIONS, **chosen)
+    dx, da, db, _ = stepfuse.int8_lora_linear_backward(*operands, **OPTIONS, **chosen)
 
     assert y.dtype == dx.dtype == chosen.get("dtype", bfloat16)
     assert (projected.dtype, da.dtype, db.dtype) == (bfloat16, np.float32, np.float32)

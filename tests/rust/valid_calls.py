@@ -7,11 +7,12 @@ from stepfuse._library import failure, load_library
 
 DTYPES = {
     "f32": abi.STEPFUSE_DTYPE_F32,
+    "Bf16": abi.STEPFUSE_DTYPE_BF16,
     "i32": abi.STEPFUSE_DTYPE_I32,
     "i8": abi.STEPFUSE_DTYPE_I8,
     "E4m3": abi.STEPFUSE_DTYPE_E4M3,
 }
-RUST_TYPES = {"index": "i32", "I32": "i32", "I8": "i8", "FP8": "E4m3"}
+RUST_TYPES = {"BF16": "Bf16", "index": "i32", "I32": "i32", "I8": "i8", "FP8": "E4m3"}
 
 
 def view(dtype, shape, strides=None):
@@ -47,7 +48,10 @@ def described(operator, field, size):
 
 
 def valid_call(operator):
-    """The (dtype, shape) of each tensor that the header requires, and of the first output."""
+    """The (dtype, shape) of each tensor that the header requires, and of the first output.
+
+    Where one of two optional fields must be given, it also has the one that the error names.
+    """
     _, operator = next(operator.forms())
     fields = [
         field
@@ -58,6 +62,10 @@ def valid_call(operator):
     fields += [first, *(operator.fields[name] for name in first.needs)]
     for size in 2, 1, 16, 256:
         tensors = {field.name: described(operator, field, size) for field in fields}
-        if (error := refusal(operator.name, tensors)) is None:
+        error = refusal(operator.name, tensors)
+        if error and error.field in operator.fields.keys() - tensors.keys():
+            tensors[error.field] = described(operator, operator.fields[error.field], size)
+            error = refusal(operator.name, tensors)
+        if error is None:
             return tensors
     raise AssertionError(f"{operator.name} refuses what its header describes: {error}")
