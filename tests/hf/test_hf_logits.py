@@ -117,7 +117,14 @@ def test_they_can_be_read_after_an_update(model, batch, trained, held):
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("change", [lambda w: w.data.mul_(2), lambda w: w.detach()[:, 1:].zero_()])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w.data.mul_(2),
+        lambda w: w.data[7, 3].add_(0.1),
+        lambda w: w.detach()[:, 1:].zero_(),
+    ],
+)
 def test_they_are_refused_if_the_head_has_changed_some_other_way(twin, batch, change, gradients):
     with torch.set_grad_enabled(gradients):
         output = twin(**batch)

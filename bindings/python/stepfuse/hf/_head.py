@@ -46,7 +46,7 @@ class Head:
         self.before_backward: list[Callable[..., Any]] = []  # FSDP's hooks
         self.is_sharded = False
         if weight is not None:
-            self._versions_then, self._sample_then = self._versions(), self._sample()
+            self._versions_then, self._checksums_then = self._versions(), self._checksums()
 
     def _operands(self) -> list[Tensor]:
         return [self.hidden, self.weight, *([] if self.bias is None else [self.bias])]
@@ -54,10 +54,13 @@ class Head:
     def _versions(self) -> list[int] | None:
         return None if is_compiling() else [private.version_of(t) for t in self._operands()]
 
-    def _sample(self) -> Tensor:
-        """A value of each token and of each class. No version counts a change through `.data`."""
-        hidden, weight, *bias = (tensor.detach() for tensor in self._operands())
-        return torch.cat([t.flatten().float() for t in (hidden[..., 0], weight[:, 0], *bias)])
+    def _checksums(self) -> Tensor:
+        """No version counts a change through `.data`. Integers sum alike in any order."""
+        sums = []
+        for tensor in self._operands():
+            bits = torch.int32 if tensor.dtype == torch.float32 else torch.int16
+            sums.append(tensor.detach().view(bits).sum(-1, dtype=bits).flatten().int())
+        return torch.cat(sums)
 
     def _has_its_versions(self) -> bool:
         has_memory = self.weight.untyped_storage().size() > 0
@@ -67,8 +70,7 @@ class Head:
         if self.weight is None:
             return self.hidden
         if (self.run.is_over and not is_compiling()) and not (
-            self._has_its_versions()
-            and torch.allclose(self._sample(), self._sample_then, 0, 0, equal_nan=True)
+            self._has_its_versions() and torch.equal(self._checksums(), self._checksums_then)
         ):
             raise UnsupportedError(
                 "the logits were not made in the forward pass, and the head's weights or input have"

@@ -5,6 +5,7 @@ A bound method in a module's `__dict__` would keep the module alive, and its sha
 """
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -72,8 +73,11 @@ def _is_ours(value: object) -> bool:
     )
 
 
-def _break_cycle(attributes: dict[str, Any], name: str, _: object) -> None:
-    if _is_ours(attributes.get(name)):
+def _break_cycle(
+    attributes: dict[str, Any], name: str, _: object, is_exiting: Function = sys.is_finalizing
+) -> None:
+    """As Python exits, this file's globals may be gone."""
+    if not is_exiting() and _is_ours(attributes.get(name)):
         del attributes[name]
 
 
