@@ -14,7 +14,7 @@ from stepfuse.hf import _adapted_launches as launches
 from stepfuse.hf._second_order import differentiate, needs_formula
 from stepfuse.torch._operators.int8_steps import Quantized, as_matrix
 from stepfuse.torch._runtime.outputs import empty_as
-from stepfuse.torch._runtime.private import may_be_recomputed, version_of
+from stepfuse.torch._runtime.private import bare_apply, may_be_recomputed, version_of
 
 
 class Layer(NamedTuple):
@@ -34,7 +34,7 @@ def run_layers(x: Tensor, layers: Sequence[Layer], int8: bool, is_last: bool) ->
     """Each layer's result. `is_last` says that a checkpoint may end with them."""
     postponed: list[Any] | None = [] if is_last and may_be_recomputed() else None
     inputs = [tensor for layer in layers for tensor in layer[:_TENSORS]]
-    results: Sequence[Tensor] = _Node.apply((layers, int8, postponed), x, *inputs)  # type: ignore[no-untyped-call]
+    results: Sequence[Tensor] = _apply((layers, int8, postponed), x, *inputs)
     # A checkpoint stops repeating a block once the last tensor is saved, so it does not get here.
     if postponed:
         launches.forward(*postponed)
@@ -70,8 +70,6 @@ class _Node(torch.autograd.Function):
         results, kept = [], []
         flat: list[Tensor | None] = []
         for weight, bias, a, b, projection, _scaling, copy in layers:
-            if projection is None and postponed is not None:
-                projection = rows @ a.to(x.dtype).T
             if projection is not None:
                 projection = as_matrix(projection).to(thin_dtype)
             y = rows.new_empty((*leading, weight.shape[0]))
@@ -94,6 +92,8 @@ class _Node(torch.autograd.Function):
         ctx.x_shape, ctx.scalings = x.shape, scalings
         ctx.int8_copies = [layer.int8_copy for layer in layers]
         ctx.set_materialize_grads(False)
+        # A recomputation never makes the postponed launches, so their thin results are held too.
+        ctx.kept, kept = (None, kept) if postponed is None else (kept, [])
         others = [None if type(t) is nn.Parameter else t for t in inputs]
         ctx.save_for_backward(q if int8 else x, scale, *kept, *others)
         return tuple(results)
@@ -101,7 +101,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         x, x_scale, *saved = ctx.saved_tensors
-        kept, others = saved[: len(upstream)], saved[len(upstream) :]
+        kept, others = ctx.kept or saved[: len(upstream)], saved[-len(ctx.held) :]
         if _versions(ctx.held) != ctx.versions:
             raise RuntimeError(
                 "a LoRA layer's weights were changed in place after its forward pass"
@@ -140,3 +140,6 @@ class _Node(torch.autograd.Function):
         if scalings:
             launches.backward(tuple(scalings), as_matrix(x), x_scale, dx, *flat)
         return None, dx, *gradients
+
+
+_apply = bare_apply(_Node)

@@ -11,7 +11,7 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from stepfuse.errors import UnsupportedError
 from stepfuse.torch._runtime.compile_cache import tag_compile_cache
-from stepfuse.torch._runtime.private import is_plain_eager, needs_autograd
+from stepfuse.torch._runtime.private import bare_apply, is_plain_eager, needs_autograd
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -95,9 +95,7 @@ class CustomOp(Generic[Unpack[Args], Result]):
             return self.backward(ctx, *gradients)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        node: Any = type(f"stepfuse_{self.name}", (torch.autograd.Function,), methods)
-        # Function.apply only adds checks for functorch, which is_plain_eager has ruled out.
-        return super(torch.autograd.Function, node).apply  # type: ignore[misc]
+        return bare_apply(type(f"stepfuse_{self.name}", (torch.autograd.Function,), methods))
 
     def _refuse_backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         reason = ": double backward is not supported" if self.name.endswith("_backward") else ""

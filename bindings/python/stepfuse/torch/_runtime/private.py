@@ -101,6 +101,11 @@ def may_be_recomputed() -> bool:
     return saved_tensor_hooks() is not None
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply` without the checks for functorch, which the caller has ruled out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def replace_backward(node: Any, function: type[torch.autograd.Function]) -> None:
     """Makes the autograd node of a Python function run this function's backward in its place."""
     node._forward_cls = function
