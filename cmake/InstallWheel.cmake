@@ -3,11 +3,13 @@
 # A wheel cannot hold links, so the file takes the SONAME as its name.
 set_property(TARGET stepfuse PROPERTY VERSION)
 
-# PyPI's cuBLASLt lies beside the package: CUDA 13's in the first folder, CUDA 12's in the second.
+# PyPI's libraries lie beside the package. CUDA 13's share a folder, and CUDA 12's have one each.
 set(run_path $ORIGIN)
 if(STEPFUSE_CUDA)
-  list(APPEND run_path $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib
-                       $ORIGIN/../../nvidia/cublas/lib ${CUDAToolkit_LIBRARY_DIR})
+  foreach(package cu${CUDAToolkit_VERSION_MAJOR} cublas cuda_nvrtc cudnn)
+    list(APPEND run_path $ORIGIN/../../nvidia/${package}/lib)
+  endforeach()
+  list(APPEND run_path ${STEPFUSE_NVIDIA_FOLDERS})
 endif()
 set_target_properties(stepfuse PROPERTIES INSTALL_RPATH "${run_path}")
 install(TARGETS stepfuse LIBRARY DESTINATION lib NAMELINK_SKIP)

@@ -1,4 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS api/*.cpp core/*.cpp cpu/*.cpp ops/*.cpp)
+set(cudnn ops/attention/sdpa/cudnn)
+list(FILTER sources EXCLUDE REGEX "/${cudnn}/(graph|imports|absent).cpp$")
 add_library(stepfuse SHARED ${sources} gemm/openblas.cpp gemm/int8/cpu.cpp)
 add_library(stepfuse::stepfuse ALIAS stepfuse)
 
@@ -26,7 +28,16 @@ if(STEPFUSE_CUDA)
   target_sources(stepfuse PRIVATE
     ${cuda_sources} gemm/cublaslt.cpp gemm/int8/norm.cu gemm/int8/portable.cu
     $<TARGET_OBJECTS:stepfuse_hopper>)
-  # cuBLASLt is opened when a CUDA context is made, so the library loads without it.
+  if(CudnnFrontend_FOUND)
+    # The frontend is large and only describes graphs: optimising it costs minutes and gains nothing.
+    # It is linked last, so that no other file gets its unoptimised copy of a template.
+    target_sources(stepfuse PRIVATE ${cudnn}/imports.cpp ${cudnn}/graph.cpp)
+    set_source_files_properties(${cudnn}/graph.cpp PROPERTIES COMPILE_OPTIONS -O0)
+    target_link_libraries(stepfuse PRIVATE CudnnFrontend::CudnnFrontend)
+  else()
+    target_sources(stepfuse PRIVATE ${cudnn}/absent.cpp)
+  endif()
+  # NVIDIA's libraries are opened when they are first needed, so this one loads without them.
   target_link_libraries(stepfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-  set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+  set_property(TARGET stepfuse APPEND PROPERTY BUILD_RPATH ${STEPFUSE_NVIDIA_FOLDERS})
 endif()

@@ -21,6 +21,7 @@
 #include "stepfuse/optimizer.h"
 #include "stepfuse/quantize.h"
 #include "stepfuse/rope.h"
+#include "stepfuse/sdpa.h"
 #include "stepfuse/softmax.h"
 
 #endif /* STEPFUSE_H */

@@ -15,6 +15,7 @@ from abi.model import Api
 
 _ARGS_STRUCT = re.compile(r"^typedef struct stepfuse_(\w+)_args \{$", re.MULTILINE)
 _INHERITED = "as in the forward pass"
+_PLAN = "plan"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Operator:
     fields: dict[str, Field]
     # Of a backward operator.
     forward: Operator | None = None
+    # Its struct also has `plan`, which is not among the fields.
+    planned: bool = False
 
     @property
     def inputs(self) -> list[Field]:
@@ -135,13 +138,16 @@ def _operator(api: Api, text: str, name: str, above: dict[str, Operator]) -> Ope
     sources = [*([forward] if forward else []), *reversed(above.values())]
     fields = {}
     for field, comment in list(comments.of_fields(text, struct).items())[1:]:
+        if field == _PLAN:
+            continue
         c_type = api.structs[struct].fields[field]
         if not comment or comment.startswith(_INHERITED):
             known = (op.fields[field] for op in sources if field in op.fields)
             first = next((f.comment for f in known if f.type == c_type and not f.written), "")
             comment = first + comment.removeprefix(_INHERITED)
         fields[field] = parse_field(field, c_type, comment)
-    operator = Operator(name, comments.above(text, struct), fields, forward)
+    planned = _PLAN in api.structs[struct].fields
+    operator = Operator(name, comments.above(text, struct), fields, forward, planned)
     _check(operator)
     return operator
 

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(stepfuse-tests ${sources})
-target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gtest_main
+target_link_libraries(stepfuse-tests PRIVATE stepfuse-test-support GTest::gmock GTest::gtest_main
   OpenMP::OpenMP_CXX)
 file(GLOB_RECURSE references *_reference.cpp)
 set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
@@ -8,10 +8,12 @@ set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2 SKIP_PR
 set_source_files_properties(quantize/conv_rot_test.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
 
-# The library does not export the row planner, so its test builds it again.
-set(row_planner ${PROJECT_SOURCE_DIR}/lib/cuda/row_plan.cpp)
-target_sources(stepfuse-tests PRIVATE ${row_planner})
-set_source_files_properties(row_plan_test.cpp ${row_planner}
+# The library does not export its planners, so their tests build them again.
+set(planners cuda/row_plan.cpp ops/attention/sdpa/cudnn/support.cpp
+             ops/attention/sdpa/cudnn/trial.cpp)
+list(TRANSFORM planners PREPEND ${PROJECT_SOURCE_DIR}/lib/)
+target_sources(stepfuse-tests PRIVATE ${planners})
+set_source_files_properties(row_plan_test.cpp attention/cudnn_rules_test.cpp ${planners}
   PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/lib)
 
 # The references use one thread, so two shards can run side by side.

@@ -3602,6 +3602,128 @@ def rope_table(
     return cos, sin
 
 
+def sdpa_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    offsets: Array | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    longest: int | None = None,
+    tiled: bool = False,
+    out: Array | None = None,
+    lse: Array | None = None,
+) -> tuple[Array, Array]:
+    """Runs `stepfuse_sdpa_forward`, and returns `y, lse`.
+
+    Attention's result, and what its backward pass needs beside.
+
+    Scaled dot-product attention. core.h has the rules that all operators share.
+
+      s = scale * q k^T      lse = logsumexp(s)      y = softmax(s) v
+
+    for each head, over the keys that a query sees. Query head h reads key and value head
+    h / (heads / kv_heads). head_dim is at most 256. A head's last dimension has stride 1 and its
+    other strides are free, so q, k and v can be views of one packed buffer. lse is dense.
+
+    Query i sees every key of its sequence; with `causal`, none after key i; with `window`, none
+    before key i - window + 1; and with `offsets`, only those of its own document. One that sees no
+    key has a y of 0. A NaN or infinity in a token may also reach tokens that do not see it.
+
+    Document d is the tokens from offsets[d] up to offsets[d + 1], and may be empty. Offsets start at
+    0, never fall, and end at seq. If they do not, or a document exceeds `longest`, the CPU refuses
+    the call and a GPU fills every output with NaN.
+
+    In 16 bits a GPU rounds softmax(s) and the gradient of s to T before it multiplies by them.
+
+    Plans. A GPU runs cuDNN's kernels, which are compiled for one case, so a call there needs a plan.
+    Fill in the arguments, make a plan of them, and put it in `plan`. It then serves every call that
+    differs only in its data pointers, which must be multiples of 16. Where cuDNN is absent or cannot
+    serve the case, as in F32, making the plan fails and says why. The caller may then set `tiled`,
+    for the library's own kernels, which are slower, take any case and need no plan. The CPU always
+    works in tiles, and takes a plan or none. Tiles need memory in proportion to the length.
+
+    A size query for a GPU, with neither a plan nor `tiled`, gives a bound for cuDNN on Hopper.
+
+    Args:
+        q: [batch, seq, heads, head_dim] float
+        k: [batch, kv_seq, kv_heads, head_dim] T
+        v: like k
+        offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
+        scale: default 0, which means 1 / sqrt(head_dim)
+        window: default 0, which means none; needs causal, and kv_seq to be seq
+        longest: default 0, which means seq; the most tokens in a document. cuDNN is faster if it is
+            tight
+        out: out, like q
+        lse: out [batch, heads, seq] F32
+    """
+    call = Call("sdpa_forward", q=q, k=k, v=v, offsets=offsets)
+    y = call.output("y", out, q)
+    lse = call.output(
+        "lse", lse, q, (*shape_of(q)[:1], *shape_of(q)[2:3], *shape_of(q)[1:2]), dtype="float32"
+    )
+    call.run(scale=scale, causal=causal, window=window, longest=longest, tiled=tiled)
+    return y, lse
+
+
+def sdpa_backward(
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    offsets: Array | None,
+    y: Array,
+    *,
+    lse: Array,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    longest: int | None = None,
+    deterministic: bool = False,
+    tiled: bool = False,
+    dq: Output = True,
+    dk: Output = True,
+    dv: Output = True,
+) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
+    """Runs `stepfuse_sdpa_backward`, and returns `dq, dk, dv`.
+
+    The gradients of attention. One pass may be tiled and the other not.
+
+    Args:
+        dy: like q
+        q: [batch, seq, heads, head_dim] float
+        k: [batch, kv_seq, kv_heads, head_dim] T
+        v: like k
+        offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
+        y: like q
+        lse: [batch, heads, seq] F32
+        scale: default 0, which means 1 / sqrt(head_dim)
+        window: default 0, which means none; needs causal, and kv_seq to be seq
+        longest: default 0, which means seq; the most tokens in a document. cuDNN is faster if it is
+            tight
+        deterministic: Makes cuDNN repeat bit for bit, as tiles always do. Its workspace then grows
+            with the square of the length, and it takes no offsets
+        dq: optional out, like q
+        dk: optional out, like k
+        dv: optional out, like k
+    """
+    call = Call("sdpa_backward", dy=dy, q=q, k=k, v=v, offsets=offsets, y=y, lse=lse)
+    dq = call.optional("dq", dq, q)
+    dk = call.optional("dk", dk, k)
+    dv = call.optional("dv", dv, v)
+    call.run(
+        scale=scale,
+        causal=causal,
+        window=window,
+        longest=longest,
+        deterministic=deterministic,
+        tiled=tiled,
+    )
+    return dq, dk, dv
+
+
 def softmax_forward(
     x: Array,
     *,

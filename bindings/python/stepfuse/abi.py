@@ -1197,6 +1197,51 @@ class stepfuse_rope_table_args(ctypes.Structure):
     )
 
 
+class stepfuse_sdpa_plan(ctypes.Structure):
+    pass
+
+
+class stepfuse_sdpa_forward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("q", stepfuse_tensor),
+        ("k", stepfuse_tensor),
+        ("v", stepfuse_tensor),
+        ("offsets", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("lse", stepfuse_tensor),
+        ("scale", ctypes.c_double),
+        ("causal", stepfuse_flag),
+        ("window", ctypes.c_int64),
+        ("longest", ctypes.c_int64),
+        ("tiled", stepfuse_flag),
+        ("plan", ctypes.POINTER(stepfuse_sdpa_plan)),
+    )
+
+
+class stepfuse_sdpa_backward_args(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_uint64),
+        ("dy", stepfuse_tensor),
+        ("q", stepfuse_tensor),
+        ("k", stepfuse_tensor),
+        ("v", stepfuse_tensor),
+        ("offsets", stepfuse_tensor),
+        ("y", stepfuse_tensor),
+        ("lse", stepfuse_tensor),
+        ("dq", stepfuse_tensor),
+        ("dk", stepfuse_tensor),
+        ("dv", stepfuse_tensor),
+        ("scale", ctypes.c_double),
+        ("causal", stepfuse_flag),
+        ("window", ctypes.c_int64),
+        ("longest", ctypes.c_int64),
+        ("deterministic", stepfuse_flag),
+        ("tiled", stepfuse_flag),
+        ("plan", ctypes.POINTER(stepfuse_sdpa_plan)),
+    )
+
+
 class stepfuse_softmax_forward_args(ctypes.Structure):
     _fields_ = (
         ("struct_size", ctypes.c_uint64),
@@ -1488,6 +1533,16 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "stepfuse_rope_table_init": (stepfuse_status, ctypes.POINTER(stepfuse_rope_table_args), ctypes.c_size_t,),
     "stepfuse_rope_table_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_rope_table_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_rope_table": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_rope_table_args),),
+    "stepfuse_sdpa_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_sdpa_forward_args), ctypes.c_size_t,),
+    "stepfuse_sdpa_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_sdpa_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_sdpa_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_sdpa_forward_args),),
+    "stepfuse_sdpa_backward_init": (stepfuse_status, ctypes.POINTER(stepfuse_sdpa_backward_args), ctypes.c_size_t,),
+    "stepfuse_sdpa_backward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_sdpa_backward_args), ctypes.POINTER(stepfuse_workspace_size),),
+    "stepfuse_sdpa_backward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_sdpa_backward_args),),
+    "stepfuse_sdpa_forward_plan": (stepfuse_status, ctypes.POINTER(stepfuse_context), ctypes.POINTER(stepfuse_sdpa_forward_args), ctypes.POINTER(ctypes.POINTER(stepfuse_sdpa_plan)),),
+    "stepfuse_sdpa_backward_plan": (stepfuse_status, ctypes.POINTER(stepfuse_context), ctypes.POINTER(stepfuse_sdpa_backward_args), ctypes.POINTER(ctypes.POINTER(stepfuse_sdpa_plan)),),
+    "stepfuse_sdpa_plan_description": (ctypes.c_char_p, ctypes.POINTER(stepfuse_sdpa_plan),),
+    "stepfuse_sdpa_plan_destroy": (None, ctypes.POINTER(stepfuse_sdpa_plan),),
     "stepfuse_softmax_forward_init": (stepfuse_status, ctypes.POINTER(stepfuse_softmax_forward_args), ctypes.c_size_t,),
     "stepfuse_softmax_forward_workspace": (stepfuse_status, stepfuse_backend, ctypes.POINTER(stepfuse_softmax_forward_args), ctypes.POINTER(stepfuse_workspace_size),),
     "stepfuse_softmax_forward": (stepfuse_status, ctypes.POINTER(stepfuse_launch), ctypes.POINTER(stepfuse_softmax_forward_args),),

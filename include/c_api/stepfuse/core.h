@@ -17,6 +17,10 @@
  * when the work is done. Results repeat bit for bit on the same machine, given the same context
  * options, workspace size, strides and pointer alignments (up to 256 bytes).
  *
+ * Attention (sdpa.h) departs from this in two ways. On a GPU it runs from a plan, and making one
+ * may compile, allocate and synchronise. And its backward pass there repeats only on request. The
+ * functions of memory.h, which allocate and wait, are not operators.
+ *
  * Threads. Any number of threads may call at once, on one context or several, provided that each
  * call in flight has its own workspace and outputs. A context must outlive the calls that use it.
  *

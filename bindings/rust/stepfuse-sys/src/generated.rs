@@ -1266,6 +1266,55 @@ pub struct stepfuse_rope_table_args {
 const _: () = assert!(std::mem::size_of::<stepfuse_rope_table_args>() == 632);
 
 #[repr(C)]
+pub struct stepfuse_sdpa_plan {
+    _opaque: [u8; 0],
+    _foreign: std::marker::PhantomData<(*mut u8, std::marker::PhantomPinned)>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_sdpa_forward_args {
+    pub struct_size: u64,
+    pub q: stepfuse_tensor,
+    pub k: stepfuse_tensor,
+    pub v: stepfuse_tensor,
+    pub offsets: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub lse: stepfuse_tensor,
+    pub scale: f64,
+    pub causal: stepfuse_flag,
+    pub window: i64,
+    pub longest: i64,
+    pub tiled: stepfuse_flag,
+    pub plan: *const stepfuse_sdpa_plan,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_sdpa_forward_args>() == 1112);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct stepfuse_sdpa_backward_args {
+    pub struct_size: u64,
+    pub dy: stepfuse_tensor,
+    pub q: stepfuse_tensor,
+    pub k: stepfuse_tensor,
+    pub v: stepfuse_tensor,
+    pub offsets: stepfuse_tensor,
+    pub y: stepfuse_tensor,
+    pub lse: stepfuse_tensor,
+    pub dq: stepfuse_tensor,
+    pub dk: stepfuse_tensor,
+    pub dv: stepfuse_tensor,
+    pub scale: f64,
+    pub causal: stepfuse_flag,
+    pub window: i64,
+    pub longest: i64,
+    pub deterministic: stepfuse_flag,
+    pub tiled: stepfuse_flag,
+    pub plan: *const stepfuse_sdpa_plan,
+}
+const _: () = assert!(std::mem::size_of::<stepfuse_sdpa_backward_args>() == 1824);
+
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct stepfuse_softmax_forward_args {
     pub struct_size: u64,
@@ -1528,6 +1577,16 @@ extern "C" {
     pub fn stepfuse_rope_table_init(args: *mut stepfuse_rope_table_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_rope_table_workspace(backend: stepfuse_backend, args: *const stepfuse_rope_table_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_rope_table(launch: *const stepfuse_launch, args: *const stepfuse_rope_table_args) -> stepfuse_status;
+    pub fn stepfuse_sdpa_forward_init(args: *mut stepfuse_sdpa_forward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_sdpa_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_sdpa_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_sdpa_forward(launch: *const stepfuse_launch, args: *const stepfuse_sdpa_forward_args) -> stepfuse_status;
+    pub fn stepfuse_sdpa_backward_init(args: *mut stepfuse_sdpa_backward_args, size: usize) -> stepfuse_status;
+    pub fn stepfuse_sdpa_backward_workspace(backend: stepfuse_backend, args: *const stepfuse_sdpa_backward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
+    pub fn stepfuse_sdpa_backward(launch: *const stepfuse_launch, args: *const stepfuse_sdpa_backward_args) -> stepfuse_status;
+    pub fn stepfuse_sdpa_forward_plan(context: *const stepfuse_context, args: *const stepfuse_sdpa_forward_args, plan: *mut *mut stepfuse_sdpa_plan) -> stepfuse_status;
+    pub fn stepfuse_sdpa_backward_plan(context: *const stepfuse_context, args: *const stepfuse_sdpa_backward_args, plan: *mut *mut stepfuse_sdpa_plan) -> stepfuse_status;
+    pub fn stepfuse_sdpa_plan_description(plan: *const stepfuse_sdpa_plan) -> *const c_char;
+    pub fn stepfuse_sdpa_plan_destroy(plan: *mut stepfuse_sdpa_plan);
     pub fn stepfuse_softmax_forward_init(args: *mut stepfuse_softmax_forward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_softmax_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_softmax_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_softmax_forward(launch: *const stepfuse_launch, args: *const stepfuse_softmax_forward_args) -> stepfuse_status;

@@ -1202,6 +1202,77 @@ class RopeTableOptions(NamedTuple):
     truncate: bool
 
 
+@custom_op(returns="y lse")
+def sdpa_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    longest: int | None,
+    tiled: bool,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:
+    y = empty_as(q)
+    lse = q.new_empty((*q.shape[:1], *q.shape[2:3], *q.shape[1:2]), dtype=torch.float32)
+    launch(
+        "sdpa_forward",
+        {"y": y, "lse": lse},
+        q=q,
+        k=k,
+        v=v,
+        offsets=offsets,
+        scale=scale,
+        causal=causal,
+        window=window,
+        longest=longest,
+        tiled=tiled,
+    )
+    return y, lse
+
+
+@backward_of(sdpa_forward, gradients="q k v")
+def sdpa_backward(
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    y: Tensor,
+    lse: Tensor,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    longest: int | None,
+    deterministic: bool,
+    tiled: bool,
+    wanted: Sequence[bool],
+) -> Gradients:
+    dq = empty_as(q, wanted[0])
+    dk = empty_as(k, wanted[1])
+    dv = empty_as(v, wanted[2])
+    launch(
+        "sdpa_backward",
+        {"dq": dq, "dk": dk, "dv": dv},
+        q=q,
+        dy=dy,
+        k=k,
+        v=v,
+        offsets=offsets,
+        y=y,
+        lse=lse,
+        scale=scale,
+        causal=causal,
+        window=window,
+        longest=longest,
+        deterministic=deterministic,
+        tiled=tiled,
+    )
+    return dq, dk, dv
+
+
 @custom_op(returns="y")
 def softmax_forward(x: Tensor, scale: float | None, log: bool, causal: bool) -> Tensor:
     y = empty_as(x)

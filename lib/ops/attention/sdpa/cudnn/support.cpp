@@ -1,0 +1,75 @@
+#include "ops/attention/sdpa/cudnn/support.h"
+
+#include "core/error.h"
+
+namespace stepfuse::sdpa {
+namespace {
+
+constexpr int kMultiple = 8;  // elements in 16 bytes
+
+void check_strides(const Attention& op, Operand operand) {
+  const HeadRows& rows = op[operand];
+  for (const int64_t stride : {rows.batch_stride, rows.token_stride, rows.head_stride}) {
+    if (stride >= op.head_dim && stride % kMultiple == 0) continue;
+    unsupported(Fault::kLayout, kNames[operand], " has a stride of ", stride,
+                ", but cuDNN needs multiples of ", kMultiple, ", and heads that do not overlap");
+  }
+  if (op.offsets && !rows.is_token_major()) {
+    unsupported(Fault::kLayout, kNames[operand],
+                " has its heads further apart than its tokens, which cuDNN refuses with offsets");
+  }
+}
+
+}  // namespace
+
+std::string version_text(size_t version) {
+  return std::to_string(version / 10000) + '.' + std::to_string(version / 100 % 100) + '.' +
+         std::to_string(version % 100);
+}
+
+void check_case(const Attention& op) {
+  constexpr int kMaxGridSize = 65535;
+  if (op.dtype() == DType::kF32) {
+    unsupported(Fault::kDtype, "q", " is F32, but cuDNN's attention takes only BF16 and F16");
+  }
+  if (op.head_dim % kMultiple != 0) {
+    unsupported(Fault::kShape, "q", " has heads of ", op.head_dim,
+                " elements, but cuDNN needs a multiple of ", kMultiple);
+  }
+  if (std::max(op.batch, op.heads) > kMaxGridSize) {
+    unsupported(Fault::kShape, "q", " has ", op.batch, " sequences of ", op.heads,
+                " heads, but cuDNN takes at most ", kMaxGridSize, " of each");
+  }
+  if (op.documents > kMaxGridSize) {
+    unsupported(Fault::kShape, "offsets", " has ", op.documents,
+                " documents, but cuDNN takes at most ", kMaxGridSize);
+  }
+  // It would store the scores' gradient for every document at its longest: hundreds of GiB.
+  if (op.deterministic && op.offsets) {
+    unsupported(Fault::kCombination, "deterministic", " is not for packed documents in cuDNN");
+  }
+  for (const Operand operand : kOperands) {
+    if (op[operand] && operand != kLse) check_strides(op, operand);
+  }
+}
+
+void check_stack(const Attention& op, int capability, size_t version) {
+  // Earlier ones give wrong gradients if dy and y have different strides.
+  constexpr size_t kFirst = 90501;
+  constexpr size_t kFirstToPackOnAmpere = 91801;
+  if (version < kFirst) {
+    fail(STEPFUSE_UNSUPPORTED, "cuDNN is ", version_text(version), ", expected ",
+         version_text(kFirst), " or later");
+  }
+  // The frontend accepts this, Transformer Engine does not, and no one trial could settle it.
+  if (op.deterministic && capability == 12) {
+    unsupported(Fault::kCombination, "deterministic",
+                " is not known to hold in cuDNN at compute capability 12");
+  }
+  if (op.offsets && has_ampere_kernels(capability) && version < kFirstToPackOnAmpere) {
+    unsupported(Fault::kCombination, "offsets", " needs cuDNN ", version_text(kFirstToPackOnAmpere),
+                " at compute capability ", capability, "; this is ", version_text(version));
+  }
+}
+
+}  // namespace stepfuse::sdpa
