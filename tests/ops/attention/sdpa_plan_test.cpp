@@ -183,7 +183,8 @@ TEST_P(SdpaPlan, SaysWhyCudnnCannotServe) {
                                       {{.seq = 8, .head_dim = 12}, "a multiple of 8"}}) {
     ForwardArgs args = Forward(test, given);
     EXPECT_EQ(Plan(args), OnGpu() ? STEPFUSE_UNSUPPORTED : STEPFUSE_OK);
-    if (OnGpu()) EXPECT_THAT(stepfuse_last_error(), HasSubstr(reason));
+    if (!OnGpu()) continue;
+    EXPECT_THAT(stepfuse_last_error(), HasSubstr(reason));
   }
 }
 
