@@ -25,9 +25,9 @@ bench_python = PYTHONPATH="bench:bindings/python:tests$${PYTHONPATH:+:$$PYTHONPA
 sanitize = PATH="$$PATH:/usr/local/cuda/bin" $(1) \
 	$(BUILD)/bin/stepfuse-tests --gtest_filter='*cuda*:-*Large*' --gtest_brief=1 $(ARGS)
 
-.PHONY: all train test test-build test-cpp test-python wheel bench bench-scaling bench-packing \
-	bench-memory bench-peers bench-gradient-error bench-fine-tune sanitize lint format bindings \
-	abi-record clean
+.PHONY: all train test test-build test-cpp test-python wheel bench bench-attention bench-scaling \
+	bench-packing bench-memory bench-peers bench-gradient-error bench-fine-tune sanitize lint \
+	format bindings abi-record clean
 .NOTPARALLEL:
 
 all:
@@ -66,6 +66,11 @@ bench:
 	cmake --build $(BUILD) --target stepfuse-bench
 	$(BUILD)/bin/stepfuse-bench --benchmark_out=$(BUILD)/bench.json $(ARGS)
 	.venv/bin/python bench/report.py $(BUILD)/bench.json
+	$(if $(ARGS),,$(MAKE) bench-attention)
+
+bench-attention: all
+	@$(SETUP) precision
+	$(bench_python) bench/attention.py $(ARGS)
 
 bench-scaling: all
 	@$(SETUP) tables

@@ -103,6 +103,7 @@ DEPARTURES = {
     "scale_add": Departure(
         positional="x y", special={"out": 'broadcast_result(call, out, dtype, "x", "y")'}
     ),
+    "sdpa_backward": Departure(positional="dy q k v y"),
     "token_log_probs_backward": Departure(positional="x weight target"),
     "token_log_probs_forward": Departure(positional="x weight target", off="entropy prediction"),
     "tvd_backward": Departure(off="dtarget"),

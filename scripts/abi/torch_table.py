@@ -48,9 +48,9 @@ DEPARTURES = {
 
 # These are written by hand, from a generated tuple of their options.
 OPTIONS_ONLY = ("adamw", "fill", "rope_table")
-# Hand-written operators launch these: RoPE on views of its tensors, and 8 bits as steps of a layer.
+# Hand-written operators launch these: heads on views of their tensors, and 8 bits as layers' steps.
 NOT_GENERATED = (
-    *("rope_forward", "qk_norm_rope_forward"),
+    *("rope_forward", "qk_norm_rope_forward", "sdpa_forward"),
     *("abs_max", "fp8_quantize", "fp8_swiglu_forward", "scaled_matmul"),
     *("int8_linear_forward", "int8_matmul", "int8_quantize", "int8_rms_norm"),
     *("int8_swiglu_forward", "int8_lora_linear_forward", "lora_linear_forward"),

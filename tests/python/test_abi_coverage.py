@@ -42,7 +42,8 @@ def ctype(name):
 
 
 def test_structs_are_as_recorded():
-    assert set(FIELDS) | {"stepfuse_context"} == set(re.findall(r"^struct (\w+)", RECORD, re.M))
+    opaque = {"stepfuse_context", "stepfuse_sdpa_plan"}
+    assert set(FIELDS) | opaque == set(re.findall(r"^struct (\w+)", RECORD, re.M))
     for name, fields in FIELDS.items():
         struct = getattr(abi, name)
         assert list(struct._fields_) == [(field, ctype(kind)) for field, kind, _, _ in fields]
@@ -106,7 +107,7 @@ def test_every_field_of_every_operator_has_an_argument(fields_of):
                 reached[struct].add(field)
 
     assert reached == {
-        name: {field for field, *_ in fields[1:]}
+        name: {field for field, *_ in fields[1:]} - {"plan"}
         for name, fields in FIELDS.items()
         if name.endswith("_args")
     }

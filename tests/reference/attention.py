@@ -1,4 +1,4 @@
-"""Softmax, sparsemax and multi-token attention."""
+"""Softmax, sparsemax, and scaled dot-product and multi-token attention."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from reference.inputs import ROWS, normal
 from reference.precision import (
     magnitude,
     round_both,
+    round_gradient,
     round_value,
     rounds_intermediates,
     scaled,
@@ -96,6 +97,60 @@ def _(scores, weight, bias=None, sparse=False, **convolution):
     return F.conv2d(probabilities, magnitude(weight), bias, **convolution).tril()
 
 
+def visible_keys(query, key, is_causal=False, window=None, offsets=None):
+    """[seq, kv_seq]: whether each query sees each key."""
+    queries, keys = (torch.arange(x.shape[-2], device=x.device) for x in (query, key))
+    visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=query.device)
+    if is_causal:
+        visible &= keys <= queries[:, None]
+    if window is not None:
+        visible &= keys > queries[:, None] - window
+    if offsets is not None:
+        documents = torch.bucketize(keys, offsets, right=True)
+        visible &= documents == documents[:, None]
+    return visible
+
+
+def _for_each_head(x, query):
+    """cuDNN rounds each query head's share of the gradient before it adds up a group's."""
+    if x.dim() < 3 or x.shape[-3] == query.shape[-3]:
+        return x
+    return round_gradient(x.repeat_interleave(query.shape[-3] // x.shape[-3], -3))
+
+
+def _scores(query, key, scale=None):
+    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    return factor * round_gradient(query @ _for_each_head(key, query).mT)
+
+
+def scaled_dot_product_attention(
+    query, key, value, scale=None, enable_gqa=False, longest=None, **mask
+):
+    s = _scores(query, key, scale).masked_fill(~visible_keys(query, key, **mask), -torch.inf)
+    if not rounds_intermediates():
+        return s.softmax(-1) @ _for_each_head(value, query)
+    # The backward pass gets the gradient of the softmax's sum from the rounded result.
+    p = (s - s.logsumexp(-1, keepdim=True).detach()).exp()
+    y, total = round_value(p) @ _for_each_head(value, query), p.sum(-1, keepdim=True)
+    return y - round_value(y).detach() * (total - total.detach())
+
+
+@error_scale_of(scaled_dot_product_attention)
+def _(query, key, value, scale=None, enable_gqa=False, longest=None, **mask):
+    sizes = _scores(magnitude(query), magnitude(key), scale and abs(scale))
+    s = straight_through(_scores(query, key, scale), sizes)
+    p = _softmax_scale(s.masked_fill(~visible_keys(query, key, **mask), -torch.inf))
+    return p @ _for_each_head(magnitude(value), query)
+
+
+def _dot_product(label, queries, keys=None, offsets=None, **options):
+    keys = keys or queries
+    tensors = {"query": normal(*queries), "key": normal(*keys), "value": normal(*keys)}
+    if offsets:
+        tensors["offsets"] = lambda maker: torch.tensor(offsets, device=maker.device)
+    return Case(scaled_dot_product_attention, label, **tensors, **options)
+
+
 def _attention(label="", kernel=(3, 3), dtype=None, groups=1, **options):
     tensors = {"scores": normal(ROWS, 4, 9, 9)}
     tensors["weight"] = normal(6, 4 // groups, *kernel, dtype=dtype)
@@ -107,7 +162,16 @@ _SOFTMAX = Case(softmax, input=normal(3, ROWS, 19, scale=2), dim=-1)
 _LOG_SOFTMAX = Case(log_softmax, **_SOFTMAX.arguments)
 _SPARSEMAX = Case(sparsemax, input=normal(3, ROWS, 19, scale=0.5))
 
-PLAIN = [_SOFTMAX, _SPARSEMAX, _attention(padding=1)]
+_GROUPED_CAUSAL = {"is_causal": True, "enable_gqa": True}
+# Past the end of a tile. Two documents have one token, one has none, and two outrun the window.
+_PACKED = (1, 4, 150, 16), (1, 2, 150, 16), [0, 1, 71, 71, 72, 80, 150]
+
+PLAIN = [
+    _SOFTMAX,
+    _SPARSEMAX,
+    _attention(padding=1),
+    _dot_product("", (2, 4, ROWS, 16), (2, 2, ROWS, 16), **_GROUPED_CAUSAL),
+]
 
 VARIANTS = [
     _SOFTMAX.variant("first-dim", dim=0),
@@ -121,6 +185,16 @@ VARIANTS = [
     _attention("fp32-parameters", dtype=torch.float32, groups=2, stride=2),
     _attention("uneven", (2, 5), stride=(2, 1), padding=(1, 0)),
     _attention("dilated", (3, 2), padding=(1, 2), dilation=(1, 4)),
+    _dot_product("cross", (2, 2, 7, 64), (2, 2, 140, 64), scale=0.2),
+    _dot_product("more-keys", (2, 7, 16), (2, 12, 16), is_causal=True),
+    _dot_product("more-queries", (12, 16), (7, 16), is_causal=True),
+    _dot_product("one-key-head", (2, 3, 4, 9, 16), (2, 3, 1, 9, 16)),
+    _dot_product("zero-scale", (1, 2, 9, 16), is_causal=True, scale=0.0),
+    _dot_product("negative-scale", (1, 2, 9, 16), is_causal=True, scale=-0.3),
+    _dot_product("wide-heads", (1, 2, 40, 256), (1, 1, 40, 256), **_GROUPED_CAUSAL),
+    _dot_product("window", *_PACKED[:2], window=20, **_GROUPED_CAUSAL),
+    _dot_product("documents", *_PACKED, enable_gqa=True),
+    _dot_product("documents-window", *_PACKED, window=20, longest=70, **_GROUPED_CAUSAL),
 ]
 
 

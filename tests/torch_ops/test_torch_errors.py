@@ -5,6 +5,7 @@ import torch
 
 import stepfuse
 import stepfuse.torch as sf
+from reference import PLAIN
 from reference.inputs import Maker
 from torch_cases import plain_cases
 from torch_recording import library_calls
@@ -110,7 +111,8 @@ def test_a_gradient_that_does_not_exist_is_not_dropped_silently():
         sf.linear_jsd(X, X, X, X * TRAINED)
 
 
-@plain_cases
+# Attention hands it to PyTorch.
+@pytest.mark.parametrize("case", [c for c in PLAIN if "dot_product" not in c.name], ids=str)
 def test_float64_is_refused(case):
     inputs = case.inputs(Maker("cpu", torch.float64))
     with library_calls() as calls, pytest.raises(stepfuse.UnsupportedError, match="float64"):

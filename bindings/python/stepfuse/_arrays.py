@@ -81,6 +81,11 @@ def is_capturing(gpu: int | None) -> bool:
     return bool(stream.ptr and stream.is_capturing())
 
 
+def synchronize(gpu: int | None) -> None:
+    if gpu is not None:
+        sys.modules["cupy"].cuda.Device(gpu).synchronize()
+
+
 def is_pooled(value: Any) -> bool:
     """Not from `cudaMallocAsync`, whose allocations and frees a graph records for itself."""
     return is_array(value) and not is_instance(value.data.mem, "cupy.cuda", "MemoryAsync")

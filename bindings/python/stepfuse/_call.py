@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ from stepfuse._capture import hold_for_graph
 from stepfuse._context import Context, context_for
 from stepfuse._indices import check_indices, check_targets
 from stepfuse._operator import Operator, field_error
+from stepfuse._plans import Device, run_planned
 from stepfuse._shapes import common_shape, refuse_ambiguous, shape_of
 from stepfuse._types import Array, DType, MaybeArray, Output, Scalar
 from stepfuse.abi import STEPFUSE_ERROR_LAYOUT
@@ -22,6 +23,15 @@ from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
 @cache
 def _operator(name: str) -> Operator:
     return Operator(name, _arrays.encode)
+
+
+@cache
+def _device(gpu: int | None) -> Device:
+    is_capturing, synchronize = (
+        partial(_arrays.is_capturing, gpu),
+        partial(_arrays.synchronize, gpu),
+    )
+    return Device(context_for(gpu), is_capturing, synchronize)
 
 
 class Call:
@@ -184,11 +194,25 @@ class Call:
         """The workspace has the operator's preferred size, up to `max_workspace_bytes`."""
         self._fields.update((field, _plain(value)) for field, value in options.items())
         operator, context = _operator(self._name), context_for(self._gpu)
+        if operator.is_planned:
+            self._run_planned(operator)
+            return
         args, size = self._pack(operator, context)
         if self._indices and self._gpu is None and self._fields.get("invalid_count") is None:
             self._check_indices(*self._indices)
         if max_workspace_bytes is not None:
             size = min(size, self.count("max_workspace_bytes", max_workspace_bytes))
+        self._launch(operator, context, args, size)
+
+    def _run_planned(self, operator: Operator) -> None:
+        device = _device(self._gpu)
+
+        def launch(args: bytes) -> None:
+            self._launch(operator, device.context, args, _workspace(operator, device.context, args))
+
+        run_planned(operator, device, self._fields, self._inputs, launch, self._dense_copy)
+
+    def _launch(self, operator: Operator, context: Context, args: bytes, size: int) -> None:
         # The workspace and any copies are freed while the GPU may still be using them. That is
         # safe: CuPy's pool hands a block out again only to later work on the same stream.
         workspace = self.empty((size,), "uint8") if size else None
@@ -239,16 +263,22 @@ class Call:
         while True:
             args = operator.pack(self._fields)
             try:
-                return args, operator.workspace(context, args)[1]
-            except (InvalidArgumentError, UnsupportedError) as error:
-                field = error.field
-                is_layout = type(error) is UnsupportedError and error.kind == STEPFUSE_ERROR_LAYOUT
+                return args, _workspace(operator, context, args)
+            except UnsupportedError as error:
+                field, is_layout = error.field, error.kind == STEPFUSE_ERROR_LAYOUT
                 if not (is_layout and field in self._inputs and not self[field].flags.c_contiguous):
-                    # The caller asked for the operator, and knows nothing of the size query.
-                    name = f"stepfuse_{self._name}"
-                    error.args = (str(error).replace(f"{name}_workspace", name, 1),)
                     raise
             self._fields[field] = self._dense_copy(self[field])
+
+
+def _workspace(operator: Operator, context: Context, args: bytes) -> int:
+    """The preferred size."""
+    try:
+        return operator.workspace(context, args)[1]
+    except (InvalidArgumentError, UnsupportedError) as error:
+        # The caller asked for the operator, and knows nothing of the size query.
+        error.args = (str(error).replace(f"{operator.name}_workspace", operator.name, 1),)
+        raise
 
 
 def _plain(value: Any) -> Any:

@@ -3673,10 +3673,10 @@ def sdpa_backward(
     q: Array,
     k: Array,
     v: Array,
-    offsets: Array | None,
     y: Array,
     *,
     lse: Array,
+    offsets: Array | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
@@ -3696,9 +3696,9 @@ def sdpa_backward(
         q: [batch, seq, heads, head_dim] float
         k: [batch, kv_seq, kv_heads, head_dim] T
         v: like k
-        offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
         y: like q
         lse: [batch, heads, seq] F32
+        offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
         scale: default 0, which means 1 / sqrt(head_dim)
         window: default 0, which means none; needs causal, and kv_seq to be seq
         longest: default 0, which means seq; the most tokens in a document. cuDNN is faster if it is

@@ -62,12 +62,16 @@ class Operator:
         args = args_type()
         check(getattr(library, f"stepfuse_{name}_init")(args, ctypes.sizeof(args)))
 
+        # Its `plan` stays null here, for `run_planned` to fill in.
+        self.is_planned = hasattr(args_type, "plan")
         enums = abi.ENUM_FIELDS.get(args_type.__name__, {})
         self._defaults: list[bytes] = []
         self._fields: dict[str, tuple[int, Encoder]] = {}
         for index, (field, ctype) in enumerate(args_type._fields_):
             start = getattr(args_type, field).offset
             self._defaults.append(bytes(args)[start : start + ctypes.sizeof(ctype)])
+            if field == "plan":
+                continue
             encode = (
                 _enum_encoder(enums[field]) if field in enums else _encoder(ctype, encode_tensor)
             )

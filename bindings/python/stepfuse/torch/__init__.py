@@ -58,6 +58,7 @@ from stepfuse.torch._operators.optimizer import adamw_, clip_factor, sum_squares
 from stepfuse.torch._operators.quantize import conv_rot_dequantize, conv_rot_quantize, fp8_linear
 from stepfuse.torch._operators.rope import complex_rope, rope, rope_table
 from stepfuse.torch._operators.rope_norm import qk_norm_rope
+from stepfuse.torch._operators.sdpa import scaled_dot_product_attention
 from stepfuse.torch._operators.tensor import copy, embedding, fill_, matmul, scale_add
 from stepfuse.torch._operators.tensor_lists import concat, split
 
@@ -119,6 +120,7 @@ __all__ = [
     "rope",
     "rope_table",
     "scale_add",
+    "scaled_dot_product_attention",
     "softmax",
     "sparsemax",
     "split",

@@ -12,6 +12,7 @@ from torch import Tensor
 from stepfuse import abi
 from stepfuse._context import context_for
 from stepfuse._operator import TENSOR_PACKERS, Operator
+from stepfuse._plans import Device, run_planned
 from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
 from stepfuse.torch._runtime.private import has_values, is_zero_tensor, raw_stream
 
@@ -68,7 +69,11 @@ class _DeviceOperator:
 
     def run(self, fields: dict[str, Any], max_workspace_bytes: int | None) -> tuple[bytes, int]:
         """Returns the argument struct, and the bytes of scratch that it took."""
-        args = self._operator.pack(fields)
+        return self._run_with_workspace(self._operator.pack(fields), max_workspace_bytes)
+
+    def _run_with_workspace(
+        self, args: bytes, max_workspace_bytes: int | None = None
+    ) -> tuple[bytes, int]:
         size = 0 if max_workspace_bytes == 0 else self._operator.workspace(self._context, args)[1]
         if max_workspace_bytes is not None:
             size = max(min(size, max_workspace_bytes), 0)
@@ -87,6 +92,31 @@ class _DeviceOperator:
     def word_of(self, field: str) -> int:
         """Where in the struct a tensor's address is, in words of 8 bytes."""
         return self._operator.offset_of(field) // 8
+
+
+class _PlannedOperator(_DeviceOperator):
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__(name, device)
+        self._streams = Device(self._context, self._is_capturing, self._synchronize)
+
+    def run_planned(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+        fields, launch = inputs | outputs, self._run_with_workspace
+        run_planned(self._operator, self._streams, fields, inputs, launch, _dense_copy)
+
+    def _is_capturing(self) -> bool:
+        if self._gpu is None or not raw_stream(self._gpu):  # the default stream never is
+            return False
+        with torch.cuda.device(self._gpu):
+            return torch.cuda.is_current_stream_capturing()
+
+    def _synchronize(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    """Also of a contiguous tensor, whose address may be what is refused."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Launch(NamedTuple):
@@ -118,6 +148,7 @@ def recording() -> Iterator[list[Launch]]:
 
 
 _operator_on = cache(_DeviceOperator)
+_planned_operator_on = cache(_PlannedOperator)
 
 
 def launch(
@@ -154,3 +185,10 @@ def launch(
                 fields[error.field] = refused.new_zeros(refused.shape)
             else:
                 raise
+
+
+def launch_planned(name: str, outputs: dict[str, Any], /, **inputs: Any) -> None:
+    """As `launch`, for an operator that takes a plan. It takes no `View`, and is not recorded."""
+    first = next(iter(inputs.values()))
+    if has_values(first):
+        _planned_operator_on(name, first.device).run_planned(inputs, outputs)
