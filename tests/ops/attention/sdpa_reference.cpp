@@ -113,7 +113,9 @@ void VerifyBackward(OpTester& test, const BackwardArgs& args) {
 
 Tensor Heads(OpTester& test, const Case& given, int64_t length, int64_t heads) {
   if (!given.is_head_major) {
-    return test.Output(given.dtype, {given.batch, length, heads, given.head_dim}, Layout::kHeads);
+    // Any other layout may put heads outermost, which cuDNN refuses for documents.
+    const Layout layout = given.documents.empty() ? Layout::kHeads : Layout::kRows;
+    return test.Output(given.dtype, {given.batch, length, heads, given.head_dim}, layout);
   }
   Tensor view =
       test.Output(given.dtype, {given.batch, heads, length, given.head_dim}, Layout::kHeads);

@@ -61,8 +61,8 @@ fe::DataType_t cudnn_type(DType dtype) {
 // Describes one pass. cuDNN indexes its operands as [batch, heads, seq, head_dim].
 class Description {
  public:
-  Description(Graph& graph, const Attention& op, bool by_token)
-      : graph_(graph), op_(op), by_token_(by_token) {
+  Description(Graph& graph, const Attention& op, const CudnnKernel& kernel)
+      : graph_(graph), op_(op), kernel_(kernel) {
     graph.set_io_data_type(cudnn_type(op.dtype()))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
@@ -97,10 +97,10 @@ class Description {
   Options with_mask(Options options) {
     options.set_name("attention").set_attn_scale(op_.scale).set_causal_mask(op_.causal);
     if (op_.window > 0) options.set_diagonal_band_left_bound(op_.window);
-    if (!op_.offsets) return options;
+    if (!kernel_.takes_lengths) return options;
     return options.set_padding_mask(true)
-        .set_seq_len_q(list(kQueryLengths, fe::DataType_t::INT32, op_.documents))
-        .set_seq_len_kv(list(kKeyLengths, fe::DataType_t::INT32, op_.documents));
+        .set_seq_len_q(list(kQueryLengths, fe::DataType_t::INT32, members_of(op_)))
+        .set_seq_len_kv(list(kKeyLengths, fe::DataType_t::INT32, members_of(op_)));
   }
 
   GraphTensor list(int64_t id, fe::DataType_t type, int64_t count) {
@@ -126,7 +126,7 @@ class Description {
         .set_dim({members_of(op_), op_.heads_of(operand), member_length(op_, operand),
                   op_.width_of(operand)})
         .set_stride({rows.batch_stride, rows.head_stride, rows.token_stride, 1});
-    if (!op_.offsets || (operand == kLse && !by_token_)) return;
+    if (!op_.offsets || (operand == kLse && !kernel_.has_statistics_by_token)) return;
     GraphTensor& starts = starts_[rows.token_stride];
     if (!starts) starts = list(starts_id(operand), fe::DataType_t::INT64, op_.documents + 1);
     tensor.set_ragged_offset(starts);
@@ -134,23 +134,26 @@ class Description {
 
   Graph& graph_;
   const Attention& op_;
-  bool by_token_;
+  const CudnnKernel& kernel_;
   std::map<int64_t, GraphTensor> starts_;  // by the stride of their tokens
 };
 
 std::unordered_map<int64_t, void*> pointers_of(const CudnnScratch& scratch) {
-  std::unordered_map<int64_t, void*> pointers;
+  std::unordered_map<int64_t, void*> pointers{{kQueryLengths, scratch.lengths},
+                                              {kKeyLengths, scratch.key_lengths}};
   for (const Operand operand : kOperands) {
     if (scratch.op[operand]) pointers[data_id(operand)] = scratch.op[operand].data;
     if (scratch.starts[operand] != nullptr) pointers[starts_id(operand)] = scratch.starts[operand];
   }
-  if (scratch.op.offsets) pointers[kQueryLengths] = pointers[kKeyLengths] = scratch.lengths;
   return pointers;
 }
 
 CudnnKernel compile(const Attention& op) {
   // Before this one, the packed backward pass can return NaN from a workspace that is not zero.
   constexpr size_t kFirstToClearWorkspace = 91800;
+  // Up to this one, a partial tile of keys needs the lengths. The frontend would copy them from
+  // host memory that is gone when a CUDA graph is replayed.
+  constexpr size_t kLastToNeedLengths = 91500;
   int gpu = 0;
   int capability = 0;
   cuda::check(cudaGetDevice(&gpu), "reading the current device");
@@ -159,11 +162,15 @@ CudnnKernel compile(const Attention& op) {
   const size_t version = cudnnGetVersion();
   check_stack(op, capability, version);
 
-  const bool by_token = !has_ampere_kernels(capability);
+  const bool has_partial_tile = op.is_backward && op.kv_seq % kCudnnTile != 0;
+  CudnnKernel kernel{
+      .description = "cuDNN " + version_text(version) + (op.deterministic ? ", deterministic" : ""),
+      .has_statistics_by_token = !has_ampere_kernels(capability),
+      .takes_lengths = op.offsets || (has_partial_tile && version <= kLastToNeedLengths)};
   Workspace counter;
-  const CudnnScratch scratch(op, by_token, counter);
+  const CudnnScratch scratch(op, kernel.has_statistics_by_token, counter);
   const auto graph = std::make_shared<Graph>();
-  Description description(*graph, scratch.op, by_token);
+  Description description(*graph, scratch.op, kernel);
   op.is_backward ? description.backward() : description.forward();
 
   const std::shared_ptr<Handle> handle = handle_for(gpu);
@@ -174,15 +181,15 @@ CudnnKernel compile(const Attention& op) {
   check(graph->get_workspace_size(bytes));
 
   const bool clears = op.offsets && op.is_backward && version < kFirstToClearWorkspace;
-  return {"cuDNN " + version_text(version) + (op.deterministic ? ", deterministic" : ""), by_token,
-          static_cast<size_t>(bytes),
-          [=](const CudnnScratch& operands, void* workspace, cudaStream_t stream) {
-            if (clears) cuda::check(cudaMemsetAsync(workspace, 0, bytes, stream), "clearing");
-            auto pointers = pointers_of(operands);
-            const std::scoped_lock lock(handle->mutex);
-            check(cudnnSetStream(handle->handle, stream));
-            check(graph->execute(handle->handle, pointers, workspace));
-          }};
+  kernel.workspace_bytes = bytes;
+  kernel.execute = [=](const CudnnScratch& operands, void* workspace, cudaStream_t stream) {
+    if (clears) cuda::check(cudaMemsetAsync(workspace, 0, bytes, stream), "clearing");
+    auto pointers = pointers_of(operands);
+    const std::scoped_lock lock(handle->mutex);
+    check(cudnnSetStream(handle->handle, stream));
+    check(graph->execute(handle->handle, pointers, workspace));
+  };
+  return kernel;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The work on either side of cuDNN's, for packed documents.
+// The work on either side of cuDNN's.
 #include "ops/attention/sdpa/cudnn/kernel.h"
 
 #include "cuda/launch.cuh"
@@ -24,6 +24,15 @@ __global__ void index_documents_kernel(const __grid_constant__ CudnnScratch scra
     }
   }
 }
+
+struct WriteLengths {
+  CudnnScratch scratch;
+
+  __device__ void operator()(int64_t member) const {
+    scratch.lengths[member] = scratch.op.seq;
+    scratch.key_lengths[member] = scratch.op.kv_seq;
+  }
+};
 
 // Between lse and cuDNN's statistics, in the pass's direction. Their padding becomes 0.
 struct MoveStatistic {
@@ -67,7 +76,11 @@ void CudnnKernel::run(CudaCall call, const Attention& op) const {
   const auto move_statistics = [&] {
     cuda::for_each_index(call, scratch.statistics_count, MoveStatistic{scratch, op[kLse]});
   };
-  if (op.offsets) cuda::launch(call, index_documents_kernel, {1, 256}, scratch);
+  if (op.offsets) {
+    cuda::launch(call, index_documents_kernel, {1, 256}, scratch);
+  } else if (takes_lengths) {
+    cuda::for_each_index(call, op.batch, WriteLengths{scratch});
+  }
   if (op.is_backward) move_statistics();
   execute(scratch, call.workspace.take<char>(workspace_bytes), call.stream);
   if (!op.is_backward) move_statistics();

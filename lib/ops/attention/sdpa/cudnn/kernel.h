@@ -12,8 +12,9 @@ namespace stepfuse::sdpa {
 struct CudnnKernel {
   std::string description;
   bool has_statistics_by_token = false;
+  bool takes_lengths = false;
   size_t workspace_bytes = 0;  // beside the CudnnScratch
-  std::function<void(const CudnnScratch&, void* workspace, CUstream_st*)> execute;
+  std::function<void(const CudnnScratch&, void* workspace, CUstream_st*)> execute{};
 
   void run(CudaCall call, const Attention& op) const;
 };

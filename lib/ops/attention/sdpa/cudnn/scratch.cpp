@@ -10,6 +10,8 @@ CudnnScratch::CudnnScratch(const Attention& call, bool by_token, Workspace& work
                             op.dtype(), op.length_of(operand) * token_stride, token_stride,
                             op.head_dim};
   }
+  lengths = workspace.take<int32_t>(members_of(op));
+  key_lengths = op.offsets ? lengths : workspace.take<int32_t>(op.batch);
   if (!op.offsets) return;
 
   const int64_t length = member_length(op, kLse);
@@ -21,7 +23,6 @@ CudnnScratch::CudnnScratch(const Attention& call, bool by_token, Workspace& work
     op.operands[operand].batch_stride = length * op[operand].token_stride;
     starts[operand] = workspace.take<int64_t>(op.documents + 1);
   }
-  lengths = workspace.take<int32_t>(op.documents);
 }
 
 size_t cudnn_workspace_bound(const Attention& op) {

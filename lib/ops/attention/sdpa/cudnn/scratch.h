@@ -23,9 +23,11 @@ struct CudnnScratch {
   // statistics are not laid out as lse is.
   Attention op;
   int64_t statistics_count = 0;
-  // With packed documents: where each starts in each operand, in elements, and their lengths.
+  // With packed documents: where each starts in each operand, in elements.
   std::array<int64_t*, kOperands.size()> starts{};
+  // Each member's queries and keys, which cuDNN may be told of.
   int32_t* lengths = nullptr;
+  int32_t* key_lengths = nullptr;
 
   // Packed statistics are [tokens, heads] if `by_token`, and else [members, heads, length].
   CudnnScratch(const Attention& call, bool by_token, Workspace& workspace);
