@@ -164,7 +164,7 @@ fetch_cudnn_frontend() {
 prepare_cuda() {
   if has_nvcc; then
     [[ -e $cudnn_frontend_folder/include/cudnn_frontend.h ]] || fetch_cudnn_frontend ||
-      say "warning: no cuDNN frontend headers, so the trainer will have no fused attention"
+      say "warning: no cuDNN frontend headers, so attention will have only its tiled kernels"
   elif has_gpu; then
     say "warning: this machine has a GPU but no CUDA toolkit (nvcc is neither on PATH nor in"
     say "/usr/local/cuda/bin), so the build will be CPU-only. To use the GPU, install CUDA 12.4 or"

@@ -44,6 +44,8 @@ void check_case(const Attention& op) {
     unsupported(Fault::kShape, "offsets", " has ", op.documents,
                 " documents, but cuDNN takes at most ", kMaxGridSize);
   }
+  // A flash kernel may take each row's maximum before it scales.
+  if (op.scale <= 0) unsupported(Fault::kValue, "scale", " is not positive, as cuDNN needs it");
   // It would store the scores' gradient for every document at its longest: hundreds of GiB.
   if (op.deterministic && op.offsets) {
     unsupported(Fault::kCombination, "deterministic", " is not for packed documents in cuDNN");
