@@ -15,6 +15,7 @@
 #include "stepfuse/lora.h"
 #include "stepfuse/loss.h"
 #include "stepfuse/matmul.h"
+#include "stepfuse/memory.h"
 #include "stepfuse/mlp.h"
 #include "stepfuse/modulation.h"
 #include "stepfuse/norm.h"

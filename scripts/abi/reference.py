@@ -47,10 +47,10 @@ def with_function_table(manual: str, functions: list[Function]) -> str:
 def _header(api: Api, family: Family) -> Iterator[str]:
     yield f"## {family.name}.h"
     yield from _paragraphs(family.comment)
-    # An operator's own struct and functions are all alike, so only core.h lists its functions.
+    # An operator's own struct and functions are all alike, so only other headers list functions.
     names = [*api.typedefs] if family.operators else [*api.typedefs, *api.structs, *api.functions]
     places = {n: found.start() for n in names if (found := comments.declaration(family.text, n))}
-    if not family.operators:
+    if family.name == "core":
         macros = [(f"`{n}`", str(v), comments.above(family.text, n)) for n, v in api.macros.items()]
         yield _table(["Macro", "Value", "Description"], macros)
     for name in sorted(places, key=places.__getitem__):

@@ -16,7 +16,7 @@ _NUMBERS = ("double", "int64_t", "uint64_t")
 def render(families: list[Family]) -> dict[str, str]:
     """The text of each file of the module, by its name."""
     rules = next(family for family in families if family.name == _SHARED_RULES)
-    modules = [family for family in families if family is not rules]
+    modules = [family for family in families if family.operators]
     enum_paths = {
         name: f"super::{family.name}::{type_name(name)}"
         for family in modules
@@ -85,6 +85,9 @@ def _operator(operator: Operator, enum_paths: dict[str, str]) -> Iterator[str]:
                 f"in_place {field.name}_overwriting_{other}"
                 f"({identifier(field.name)}, {identifier(other)});"
             )
+    if operator.planned:
+        yield "/// `plan`: from [`make_plan`](Self::make_plan). A GPU needs one, or `tiled`."
+        yield f"plan plan({c_name}_plan);"
 
 
 def _setter(operator: Operator, field: Field, enum_paths: dict[str, str]) -> str:

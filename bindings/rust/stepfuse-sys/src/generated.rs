@@ -1529,6 +1529,14 @@ extern "C" {
     pub fn stepfuse_matmul_init(args: *mut stepfuse_matmul_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_matmul_workspace(backend: stepfuse_backend, args: *const stepfuse_matmul_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_matmul(launch: *const stepfuse_launch, args: *const stepfuse_matmul_args) -> stepfuse_status;
+    pub fn stepfuse_memory_allocate(context: *const stepfuse_context, bytes: u64, data: *mut *mut c_void) -> stepfuse_status;
+    pub fn stepfuse_memory_free(context: *const stepfuse_context, data: *mut c_void) -> stepfuse_status;
+    pub fn stepfuse_memory_upload(context: *const stepfuse_context, stream: *mut c_void, to: *mut c_void, from: *const c_void, bytes: u64) -> stepfuse_status;
+    pub fn stepfuse_memory_download(context: *const stepfuse_context, stream: *mut c_void, to: *mut c_void, from: *const c_void, bytes: u64) -> stepfuse_status;
+    pub fn stepfuse_stream_create(context: *const stepfuse_context, stream: *mut *mut c_void) -> stepfuse_status;
+    pub fn stepfuse_stream_destroy(context: *const stepfuse_context, stream: *mut c_void) -> stepfuse_status;
+    pub fn stepfuse_stream_synchronize(context: *const stepfuse_context, stream: *mut c_void) -> stepfuse_status;
+    pub fn stepfuse_device_synchronize(context: *const stepfuse_context) -> stepfuse_status;
     pub fn stepfuse_tiled_mlp_forward_init(args: *mut stepfuse_tiled_mlp_forward_args, size: usize) -> stepfuse_status;
     pub fn stepfuse_tiled_mlp_forward_workspace(backend: stepfuse_backend, args: *const stepfuse_tiled_mlp_forward_args, size: *mut stepfuse_workspace_size) -> stepfuse_status;
     pub fn stepfuse_tiled_mlp_forward(launch: *const stepfuse_launch, args: *const stepfuse_tiled_mlp_forward_args) -> stepfuse_status;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::sealed::Sealed;
-use crate::sys;
+use crate::{sys, Error, Result};
 
 /// [`Cpu`] or [`Cuda`]. Contexts, views and workspaces carry one, so the two cannot be mixed.
 pub trait Backend: Sealed + Copy + fmt::Debug + Send + Sync + 'static {
@@ -24,7 +24,9 @@ pub enum Cpu {}
 /// a call on any other is an error. A stream runs its work in order, so the order of the borrows
 /// is the order of the accesses, and no sequence of safe calls can race.
 ///
-/// The rest is promised once, by whoever passes a device pointer to a `from_raw_parts` function:
+/// Dropping a [`Buffer`](crate::Buffer), an allocated workspace, a plan or the last clone of a
+/// context waits for the GPU, so none of them ends before its work. For memory of your own, the
+/// rest is promised once, by whoever passes its pointer to a `from_raw_parts` function:
 ///
 /// 1. The context's GPU can address the memory.
 /// 2. The memory and the context last until the work enqueued with it has **finished**, which may
@@ -59,6 +61,16 @@ impl Queue {
         device: 0,
         stream: 0,
     };
+
+    /// Refuses `name`, which belongs to `other`, as an argument of `function` on this queue.
+    pub fn admit(self, function: &str, name: &str, other: Self) -> Result<()> {
+        if other != self {
+            return Err(Error::invalid(format!(
+                "{function}: {name} belongs to {other}, but the call is on {self}"
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Queue {

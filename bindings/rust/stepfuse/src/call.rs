@@ -5,7 +5,7 @@ use std::mem::{self, MaybeUninit};
 use crate::backend::Queue;
 use crate::error::check;
 use crate::view::View;
-use crate::{sys, Backend, Context, Error, Result, Scalar, Workspace, WorkspaceSize};
+use crate::{sys, Backend, Context, Result, Scalar, Workspace, WorkspaceSize};
 
 pub(crate) type Initializer<T> = unsafe extern "C" fn(*mut T, usize) -> sys::stepfuse_status;
 pub(crate) type WorkspaceQuery<A> = unsafe extern "C" fn(
@@ -42,11 +42,11 @@ pub(crate) unsafe trait Args: Sized {
     const RUN: Runner<Self>;
 }
 
-/// Arguments being gathered. The setters in macros.rs put into `args` only views that are borrowed
-/// for `'a`, exclusively where the operator writes them.
+/// Arguments being gathered. The setters in macros.rs put into `args` only views and plans that are
+/// borrowed for `'a`, exclusively where the operator writes them.
 #[derive(Debug)]
 pub(crate) struct Call<'a, B: Backend, A> {
-    context: &'a Context<B>,
+    pub context: &'a Context<B>,
     pub args: A,
     /// The first argument from another queue. It fails the call, so that setters can chain.
     stranger: Option<(&'static str, Queue)>,
@@ -94,12 +94,7 @@ impl<'a, B: Backend, A: Args> Call<'a, B, A> {
     pub fn run(&mut self, workspace: &mut Workspace<'_, B>) -> Result<()> {
         let own = self.context.queue;
         let (name, queue) = self.stranger.unwrap_or(("the workspace", workspace.queue));
-        if queue != own {
-            return Err(Error::invalid(format!(
-                "{}: {name} belongs to {queue}, but the call is on {own}",
-                A::NAME
-            )));
-        }
+        own.admit(A::NAME, name, queue)?;
         // SAFETY: this is the struct's own initializer, and the context vouches for the ABI.
         let mut launch = unsafe { with_defaults(sys::stepfuse_launch_init) };
         launch.context = self.context.as_raw();

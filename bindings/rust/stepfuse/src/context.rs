@@ -20,6 +20,9 @@ const PER_THREAD_STREAM: usize = 2;
 pub struct Context<B: Backend> {
     handle: Arc<Handle>,
     pub(crate) queue: Queue,
+    /// The queue's stream, if this crate made it. While anything belongs to that queue, no later
+    /// stream can take its address and pass for it.
+    owned_stream: Option<Arc<Stream>>,
     backend: PhantomData<B>,
 }
 
@@ -61,7 +64,8 @@ impl Context<Cuda> {
     /// # Safety
     ///
     /// `stream` is null, or a `cudaStream_t` or `CUstream` in the primary context of this GPU that
-    /// outlasts every use of the result and of its clones.
+    /// outlasts every use of the result, of its clones, and of the buffers and workspaces made
+    /// with them.
     pub unsafe fn on_stream(&self, stream: *mut c_void) -> Result<Self> {
         if stream as usize == PER_THREAD_STREAM {
             return Err(Error::unsupported(
@@ -102,8 +106,30 @@ impl<B: Backend> Context<B> {
                 device: options.device,
                 stream: 0,
             },
+            owned_stream: None,
             backend: PhantomData,
         })
+    }
+
+    /// A context that shares this one's device and handles, and has a new stream of its own, whose
+    /// work is ordered with no other's. The CPU has no streams, so there it is a clone.
+    pub fn on_new_stream(&self) -> Result<Self> {
+        let mut address = ptr::null_mut();
+        // SAFETY: the context is live, and the result has a place.
+        check(unsafe { sys::stepfuse_stream_create(self.as_raw(), &mut address) })?;
+        let mut context = self.clone();
+        context.queue.stream = address as usize;
+        context.owned_stream = Some(Arc::new(Stream {
+            handle: self.handle.clone(),
+            address: address as usize,
+        }));
+        Ok(context)
+    }
+
+    /// Waits for the work on this context's stream, and reports a failure of it.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the context and its stream are live.
+        check(unsafe { sys::stepfuse_stream_synchronize(self.as_raw(), self.queue.stream as _) })
     }
 
     /// The library's context, for calls through [`sys`]. It lasts as long as `self`.
@@ -122,21 +148,40 @@ unsafe impl Sync for Handle {}
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: every call borrows a context, so none is left.
-        unsafe { sys::stepfuse_context_destroy(self.0) }
+        // SAFETY: every call borrows a context, so none is left, and their work has then finished.
+        // Where waiting fails, the context is leaked.
+        unsafe {
+            if sys::stepfuse_device_synchronize(self.0) == sys::STEPFUSE_OK {
+                sys::stepfuse_context_destroy(self.0);
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Stream {
+    handle: Arc<Handle>,
+    address: usize,
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: no context is left to use the stream, and the work already on it still runs.
+        unsafe { sys::stepfuse_stream_destroy(self.handle.0, self.address as _) };
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{ErrorKind, Tensor, TensorMut, Workspace};
+    use crate::{Buffer, ErrorKind, Tensor, TensorMut, Workspace};
 
     /// Has the type and the checks of a GPU's context but runs on the host, ignoring the stream.
     fn pretend_gpu(device: u32, stream: usize) -> Context<Cuda> {
         let context = Context::<Cuda> {
             handle: Context::cpu().unwrap().handle,
             queue: Queue { device, stream: 0 },
+            owned_stream: None,
             backend: PhantomData,
         };
         // SAFETY: the CPU back end never looks at the stream.
@@ -174,6 +219,30 @@ mod tests {
                 assert_eq!((result, out), (Err(Error::invalid(message)), [0.0]));
             }
         }
+    }
+
+    #[test]
+    fn a_buffer_serves_only_its_own_stream_until_it_is_moved() {
+        let (first, second) = (pretend_gpu(0, 0x10), pretend_gpu(0, 0x20));
+        let mut buffer = Buffer::from_slice(&first, &[7i32], &[1]).unwrap();
+        let place = "belongs to stream 0x10 of GPU 0, but the call is on stream 0x20 of GPU 0";
+        assert_eq!(
+            second.download::<i32>(buffer.view()),
+            Err(Error::invalid(format!("download: the view {place}")))
+        );
+        assert_eq!(
+            second.upload(&[8i32], buffer.view_mut()),
+            Err(Error::invalid(format!("upload: the view {place}")))
+        );
+
+        let error = buffer.move_to(&pretend_gpu(1, 0x20)).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "the buffer is on GPU 0, and cannot move to a stream of GPU 1"
+        );
+        buffer.move_to(&second).unwrap();
+        assert_eq!(second.download(buffer.view()), Ok(vec![7i32]));
+        assert!(first.download::<i32>(buffer.view()).is_err());
     }
 
     #[test]

@@ -3,10 +3,27 @@
 use crate::sealed::Sealed;
 use crate::sys;
 
-/// The bits of a bfloat16. [`Context::copy`](crate::Context::copy) converts to and from `f32`.
+/// The bits of a bfloat16. [`Context::copy`](crate::Context::copy) converts whole tensors.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
 pub struct Bf16(pub u16);
+
+impl Bf16 {
+    /// The nearest value, or on a tie the even one, as the library rounds. A NaN stays a NaN.
+    pub fn from_f32(value: f32) -> Self {
+        let bits = value.to_bits();
+        if value.is_nan() {
+            // The quiet bit is set, since the rest of the payload may all be in the low half.
+            return Self((bits >> 16) as u16 | 0x40);
+        }
+        Self(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+    }
+
+    /// The same value, exactly.
+    pub fn to_f32(self) -> f32 {
+        f32::from_bits(u32::from(self.0) << 16)
+    }
+}
 
 /// The bits of an IEEE half. [`Context::copy`](crate::Context::copy) converts to and from `f32`.
 #[derive(Clone, Copy, Debug, Default)]

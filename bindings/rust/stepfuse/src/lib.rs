@@ -16,7 +16,8 @@
 //! # Ok::<(), stepfuse::Error>(())
 //! ```
 //!
-//! Only handing over a CUDA stream or a device pointer is `unsafe`. [`Cuda`] has the contract.
+//! A [`Buffer`] owns memory on either back end, so a program can use a GPU with no `unsafe`. Only
+//! handing over a CUDA stream or a device pointer of your own needs it. [`Cuda`] has the contract.
 
 #![warn(missing_docs, missing_debug_implementations, unsafe_op_in_unsafe_fn)]
 #![warn(clippy::undocumented_unsafe_blocks)]
@@ -25,6 +26,7 @@
 mod macros;
 
 mod backend;
+mod buffer;
 mod call;
 mod context;
 mod element;
@@ -33,17 +35,21 @@ mod layout;
 mod library;
 #[rustfmt::skip]
 pub mod ops;
+mod plan;
 mod scalar;
 mod tensor;
 mod tensor_mut;
+mod transfer;
 mod view;
 mod workspace;
 
 pub use backend::{Backend, Cpu, Cuda};
+pub use buffer::Buffer;
 pub use context::{Context, CudaOptions};
 pub use element::{Bf16, DType, E4m3, E5m2, Element, F16};
 pub use error::{Error, ErrorKind, Result};
 pub use library::{check_library, has_backend, Version};
+pub use plan::SdpaPlan;
 pub use scalar::Scalar;
 pub use stepfuse_sys as sys;
 pub use tensor::Tensor;

@@ -99,6 +99,21 @@ macro_rules! setter {
             call
         }
     };
+    ($(#[$doc:meta])* plan $field:ident($make:ident)) => {
+        $(#[$doc])*
+        pub fn $field(mut self, plan: &'a $crate::SdpaPlan<B>) -> Self {
+            self.0.args.$field = plan.as_raw();
+            self
+        }
+
+        /// Makes a plan for calls that differ from this one only in their data. It may take a
+        /// while. A case that cuDNN cannot serve, or its absence, is
+        /// [`Unsupported`](crate::ErrorKind::Unsupported); [`tiled`](Self::tiled) then serves.
+        pub fn make_plan(&self) -> $crate::Result<$crate::SdpaPlan<B>> {
+            // SAFETY: the generator names the function after the operator.
+            unsafe { $crate::SdpaPlan::new(&self.0, $crate::sys::$make) }
+        }
+    };
     ($(#[$doc:meta])* scalar $field:ident()) => {
         $(#[$doc])*
         pub fn $field(mut self, value: impl Into<$crate::Scalar<'a, B>>) -> Self {

@@ -81,7 +81,7 @@ impl View {
     }
 
     /// The gaps in a view may belong to another, so only a dense one can be laid out anew.
-    fn dense_len(&self) -> Result<usize> {
+    pub fn dense_len(&self) -> Result<usize> {
         if !self.layout.is_dense() {
             return Err(Error::invalid(format!(
                 "the view has shape {:?} and strides {:?}, expected it dense",

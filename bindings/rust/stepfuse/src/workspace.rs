@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 
 use crate::backend::Queue;
-use crate::{Backend, Context, Cpu, Cuda, Error, ErrorKind, Result};
+use crate::{Backend, Buffer, Context, Cpu, Cuda, DType, Error, ErrorKind, Result};
 
 /// The scratch that a call needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +18,17 @@ pub struct WorkspaceSize {
 /// Scratch for one call at a time. Its size can pick an operator's plan.
 #[derive(Debug)]
 pub struct Workspace<'a, B: Backend = Cpu> {
-    memory: Memory,
+    memory: Memory<B>,
     bytes: usize,
     pub(crate) queue: Queue,
     borrow: PhantomData<(&'a mut [u8], B)>,
 }
 
 #[derive(Debug)]
-enum Memory {
+enum Memory<B: Backend> {
     /// The spare capacity, which is never initialised or read here.
     Owned(Vec<u8>),
+    Buffer(Box<Buffer<B>>),
     Device(usize),
 }
 
@@ -40,6 +41,14 @@ impl Workspace<'static, Cpu> {
             Error::new(ErrorKind::BackendFailure, message)
         })?;
         Ok(Self::of(Memory::Owned(buffer), bytes, Queue::HOST))
+    }
+}
+
+impl<B: Backend> Workspace<'static, B> {
+    /// Allocates memory on `context`'s device, for calls on its stream, as a [`Buffer`] does.
+    pub fn allocate(context: &Context<B>, bytes: usize) -> Result<Self> {
+        let buffer = Box::new(Buffer::zeros(context, DType::U8, &[bytes])?);
+        Ok(Self::of(Memory::Buffer(buffer), bytes, context.queue))
     }
 }
 
@@ -61,7 +70,7 @@ impl<'a> Workspace<'a, Cuda> {
 }
 
 impl<B: Backend> Workspace<'_, B> {
-    fn of(memory: Memory, bytes: usize, queue: Queue) -> Self {
+    fn of(memory: Memory<B>, bytes: usize, queue: Queue) -> Self {
         Self {
             memory,
             bytes,
@@ -78,6 +87,7 @@ impl<B: Backend> Workspace<'_, B> {
     pub(crate) fn as_mut_ptr(&mut self) -> *mut c_void {
         match &mut self.memory {
             Memory::Owned(buffer) => buffer.as_mut_ptr().cast(),
+            Memory::Buffer(buffer) => buffer.view_mut().as_mut_ptr(),
             Memory::Device(address) => *address as *mut c_void,
         }
     }

@@ -63,6 +63,8 @@ operator! {
     number longest(i64);
     /// `tiled`.
     flag tiled();
+    /// `plan`: from [`make_plan`](Self::make_plan). A GPU needs one, or `tiled`.
+    plan plan(stepfuse_sdpa_forward_plan);
 }
 
 operator! {
@@ -108,4 +110,6 @@ operator! {
     flag deterministic();
     /// `tiled`.
     flag tiled();
+    /// `plan`: from [`make_plan`](Self::make_plan). A GPU needs one, or `tiled`.
+    plan plan(stepfuse_sdpa_backward_plan);
 }
