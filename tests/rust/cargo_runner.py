@@ -40,6 +40,23 @@ def cargo(command, folder, *arguments, check=True, **settings):
     return result
 
 
+def example_program():
+    """STEPFUSE_RUST_EXAMPLE names a prebuilt one, for machines with no cargo."""
+    if prebuilt := os.environ.get("STEPFUSE_RUST_EXAMPLE"):
+        return Path(prebuilt).resolve()
+    cargo("build", ROOT / "examples/rust", "--locked", "--release")
+    return TARGET / "release/stepfuse-example"
+
+
+def run_program(command, folder, **settings):
+    """Runs it with `folder` as the first place to look for the library."""
+    if not (folder / SONAME).exists():
+        (folder / SONAME).symlink_to(library())
+    search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    environment = os.environ | {"LD_LIBRARY_PATH": search_path} | settings
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
 def write_program(folder, name, source, crate=CRATES / "stepfuse"):
     (folder / "src").mkdir(parents=True)
     (folder / "src/main.rs").write_text(source)

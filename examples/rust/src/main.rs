@@ -1,164 +1,101 @@
-//! Trains a tiny model to predict a text's next byte: embedding, RMSNorm, SwiGLU and a linear head.
+//! Trains a small Qwen3-style transformer to predict the next byte of a file.
 //!
-//!   cargo run --release --manifest-path examples/rust/Cargo.toml [-- --gpu]
+//!   cargo run --release --manifest-path examples/rust/Cargo.toml -- [--gpu] [FILE [STEPS]]
+//!
+//! With no file it reads its own source. The CPU computes in fp32, and a GPU in bf16.
 
-mod gpu;
-mod memory;
+#![forbid(unsafe_code)]
 
+mod layers;
+mod model;
+
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use stepfuse::ops::elementwise::Distribution;
-use stepfuse::{Backend, Context, TensorMut};
+use stepfuse::{Backend, Buffer, Context, DType};
 
-use memory::{Host, Memory};
+use layers::Device;
+use model::Model;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+const VOCAB: usize = 256;
+const LAYERS: usize = 2;
+const HIDDEN: usize = 64;
+const INTERMEDIATE: usize = 192;
+const HEADS: usize = 4;
+const KV_HEADS: usize = 2;
+const HEAD_DIM: usize = 32;
+const QKV_WIDTH: usize = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+const BATCH: usize = 8;
+const SEQ: usize = 64;
+const TOKENS: usize = BATCH * SEQ;
+const LEARNING_RATE: f64 = 3e-3;
+const NORM_EPS: f64 = 1e-6;
 
-const TEXT: &[u8] = b"the quick brown fox jumps over the lazy dog, and then it naps in the sun";
-const TOKENS: usize = TEXT.len() - 1;
-const VOCAB: usize = 128;
-const HIDDEN: usize = 32;
-const STEPS: usize = 60;
+const USAGE: &str = "the arguments are [--gpu] [FILE [STEPS]], with at least 1 step";
+const OWN_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/layers.rs");
 
-struct Parameter<'a, B: Backend> {
-    value: TensorMut<'a, B>,
-    grad: TensorMut<'a, B>,
-    exp_avg: TensorMut<'a, B>,
-    exp_avg_sq: TensorMut<'a, B>,
-}
+type Outcome = Result<(), Box<dyn std::error::Error>>;
 
-/// Returns each step's loss. The same code serves both back ends.
-fn train<B: Backend>(memory: &impl Memory<B>) -> Result<Vec<f32>> {
-    let context = memory.context();
-    let workspace = &mut memory.workspace(64 << 20)?;
-    let zeros = |shape: &[usize]| memory.upload(&vec![0.0f32; shape.iter().product()], shape);
-    let parameter = |shape: &[usize]| -> Result<_> {
-        Ok(Parameter {
-            value: zeros(shape)?,
-            grad: zeros(shape)?,
-            exp_avg: zeros(shape)?,
-            exp_avg_sq: zeros(shape)?,
-        })
-    };
-
-    let mut table = parameter(&[VOCAB, HIDDEN])?;
-    let mut head = parameter(&[VOCAB, HIDDEN / 2])?;
-    let mut gain = parameter(&[HIDDEN])?;
-    for (weight, mean, seed) in [
-        (&mut table, 0.0, 1),
-        (&mut head, 0.0, 2),
-        (&mut gain, 1.0, 3),
-    ] {
-        context
-            .fill()
-            .out(&mut weight.value)
-            .distribution(Distribution::Normal)
-            .shift(mean)
-            .scale(0.1)
-            .seed(seed)
-            .run_with(workspace)?;
-    }
-
-    let text: Vec<i32> = TEXT.iter().map(|&byte| byte.into()).collect();
-    let text = memory.upload(&text, &[text.len()])?;
-    let ids = text.view().narrow(0, 0..TOKENS)?;
-    let targets = text.view().narrow(0, 1..TOKENS + 1)?;
-    let mut embedded = zeros(&[TOKENS, HIDDEN])?;
-    let mut rstd = zeros(&[TOKENS])?;
-    // Holds the norm's output, then its gradient, then the embedding's gradient.
-    let mut gate_up = zeros(&[TOKENS, HIDDEN])?;
-    let mut hidden = zeros(&[TOKENS, HIDDEN / 2])?;
-    let mut dhidden = zeros(&[TOKENS, HIDDEN / 2])?;
-    let mut losses = zeros(&[STEPS])?;
-
-    for step in 0..STEPS {
-        context
-            .embedding_forward()
-            .ids(ids)
-            .weight(&table.value)
-            .y(&mut embedded)
-            .run_with(workspace)?;
-        context
-            .rms_norm_forward()
-            .x(&embedded)
-            .weight(&gain.value)
-            .y(&mut gate_up)
-            .rstd(&mut rstd)
-            .run_with(workspace)?;
-        context
-            .swiglu_forward()
-            .gate_up(&gate_up)
-            .y(&mut hidden)
-            .run_with(workspace)?;
-        context
-            .linear_cross_entropy_forward()
-            .x(&hidden)
-            .weight(&head.value)
-            .target(targets)
-            .loss(losses.view_mut().narrow(0, step..step + 1)?)
-            .dx(&mut dhidden)
-            .dweight(&mut head.grad)
-            .run_with(workspace)?;
-
-        context
-            .swiglu_backward()
-            .dy(&dhidden)
-            .dgate_up_overwriting_gate_up(&mut gate_up)
-            .run_with(workspace)?;
-        context
-            .rms_norm_backward()
-            .x(&embedded)
-            .weight(&gain.value)
-            .rstd(&rstd)
-            .dx_overwriting_dy(&mut gate_up)
-            .dweight(&mut gain.grad)
-            .run_with(workspace)?;
-        context
-            .embedding_backward()
-            .dy(&gate_up)
-            .ids(ids)
-            .dweight(&mut table.grad)
-            .run_with(workspace)?;
-
-        for parameter in [&mut table, &mut gain, &mut head] {
-            context
-                .adamw()
-                .param(&mut parameter.value)
-                .grad(&parameter.grad)
-                .exp_avg(&mut parameter.exp_avg)
-                .exp_avg_sq(&mut parameter.exp_avg_sq)
-                .lr(0.02)
-                .step((step + 1) as f64)
-                .run_with(workspace)?;
+/// The same code serves both back ends.
+fn train<B: Backend>(context: Context<B>, dtype: DType, text: &[u8], steps: u64) -> Outcome {
+    let context = context.on_new_stream()?;
+    let mut ids = Buffer::zeros(&context, DType::I32, &[TOKENS])?;
+    let mut targets = Buffer::zeros(&context, DType::I32, &[TOKENS])?;
+    let device = &mut Device::new(context, dtype)?;
+    let mut model = Model::new(device)?;
+    let mut random = 0u64;
+    for step in 1..=steps {
+        let starts = [(); BATCH].map(|()| {
+            // Knuth's generator.
+            random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (random >> 24) as usize % (text.len() - SEQ)
+        });
+        for (tokens, text) in [(&mut ids, text), (&mut targets, &text[1..])] {
+            let bytes = starts.iter().flat_map(|&start| &text[start..start + SEQ]);
+            let values: Vec<i32> = bytes.map(|&byte| byte.into()).collect();
+            device.context.upload(&values, tokens.view_mut())?;
+        }
+        model.forward_and_backward(device, &ids, &targets)?;
+        model.update(device, step)?;
+        if step == 1 || step % 20 == 0 || step == steps {
+            let (loss, norm) = (model.loss.to_vec::<f32>()?[0], model.norm.to_vec::<f32>()?[0]);
+            println!("step {step:4}  loss {loss:.4}  gradient norm {norm:.4}");
+            if !norm.is_finite() {
+                return Err("training diverged".into());
+            }
         }
     }
-    memory.download(losses.view())
+    Ok(())
 }
 
-fn run() -> Result<()> {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let losses = match &arguments[..] {
-        [] => train(&Host(Context::cpu()?))?,
-        [flag] if flag == "--gpu" => train(&gpu::Gpu::open()?)?,
-        _ => return Err("the only option is --gpu".into()),
-    };
-    for (step, loss) in (1..).zip(&losses) {
-        if step == 1 || step % 10 == 0 {
-            println!("step {step:2}  loss {loss:.4}");
-        }
+fn run(mut arguments: Vec<OsString>) -> Outcome {
+    let on_gpu = arguments.first().map_or(false, |first| first == "--gpu");
+    arguments.drain(..usize::from(on_gpu));
+    let path = arguments.first().map_or(Path::new(OWN_SOURCE), Path::new);
+    let name = path.to_string_lossy();
+    let steps = arguments.get(1).map_or(Ok(300), |steps| steps.to_string_lossy().parse());
+    let steps = steps.unwrap_or(0);
+    if arguments.len() > 2 || name.starts_with('-') || steps == 0 {
+        return Err(USAGE.into());
     }
-    if losses[STEPS - 1] < losses[0] / 2.0 {
-        return Ok(());
+    let text = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    if text.len() <= SEQ {
+        return Err(
+            format!("{name} has {} bytes, expected at least {}", text.len(), SEQ + 1).into()
+        );
     }
-    Err("the loss did not fall by half".into())
+    if on_gpu {
+        train(Context::cuda(0)?, DType::Bf16, &text, steps)
+    } else {
+        train(Context::cpu()?, DType::F32, &text, steps)
+    }
 }
 
 fn main() -> ExitCode {
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
+    if let Err(error) = run(std::env::args_os().skip(1).collect()) {
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
     }
+    ExitCode::SUCCESS
 }
