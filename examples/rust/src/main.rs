@@ -1,6 +1,8 @@
 //! Trains a small Qwen3-style transformer to predict the next byte of a file.
 //!
-//!   cargo run --release --manifest-path examples/rust/Cargo.toml -- [--gpu] [FILE [STEPS]]
+//! ```sh
+//! cargo run --release --manifest-path examples/rust/Cargo.toml -- [--gpu] [FILE [STEPS]]
+//! ```
 //!
 //! With no file it reads its own source. The CPU computes in fp32, and a GPU in bf16.
 

@@ -141,8 +141,9 @@ impl<B: Backend> Model<B> {
 
     /// Clips the gradients to a norm of 1, and takes a step of AdamW. Only matrices decay.
     pub fn update(&mut self, d: &mut Device<B>, step: u64) -> Result<()> {
-        let mut parameters = vec![&mut self.embedding, &mut self.final_norm.gain];
+        let mut parameters = vec![&mut self.embedding];
         parameters.extend(self.blocks.iter_mut().flat_map(Block::parameters));
+        parameters.push(&mut self.final_norm.gain);
         for (i, p) in parameters.iter().enumerate() {
             let sum = d.context.sum_squares().x(&p.grad).accumulate(i > 0);
             sum.out(&mut self.sum_squares).run_with(&mut d.workspace)?;
