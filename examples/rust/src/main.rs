@@ -35,7 +35,6 @@ const LEARNING_RATE: f64 = 3e-3;
 const NORM_EPS: f64 = 1e-6;
 
 const USAGE: &str = "the arguments are [--gpu] [FILE [STEPS]], with at least 1 step";
-const OWN_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/layers.rs");
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -71,22 +70,27 @@ fn train<B: Backend>(context: Context<B>, dtype: DType, text: &[u8], steps: u64)
     Ok(())
 }
 
+fn read_text(path: &Path) -> Result<Vec<u8>, String> {
+    let name = path.display();
+    let text = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    if text.len() <= SEQ {
+        return Err(format!("{name} has {} bytes, expected at least {}", text.len(), SEQ + 1));
+    }
+    Ok(text)
+}
+
 fn run(mut arguments: Vec<OsString>) -> Outcome {
     let on_gpu = arguments.first().map_or(false, |first| first == "--gpu");
     arguments.drain(..usize::from(on_gpu));
-    let path = arguments.first().map_or(Path::new(OWN_SOURCE), Path::new);
-    let name = path.to_string_lossy();
-    let steps = arguments.get(1).map_or(Ok(300), |steps| steps.to_string_lossy().parse());
-    let steps = steps.unwrap_or(0);
-    if arguments.len() > 2 || name.starts_with('-') || steps == 0 {
+    let steps = arguments.get(1).map_or(300, |steps| steps.to_string_lossy().parse().unwrap_or(0));
+    let has_option = arguments.iter().any(|argument| argument.to_string_lossy().starts_with('-'));
+    if arguments.len() > 2 || has_option || steps == 0 {
         return Err(USAGE.into());
     }
-    let text = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-    if text.len() <= SEQ {
-        return Err(
-            format!("{name} has {} bytes, expected at least {}", text.len(), SEQ + 1).into()
-        );
-    }
+    let text = match arguments.first() {
+        Some(path) => read_text(Path::new(path))?,
+        None => include_bytes!("layers.rs").to_vec(),
+    };
     if on_gpu {
         train(Context::cuda(0)?, DType::Bf16, &text, steps)
     } else {
