@@ -32,13 +32,11 @@ def loss_ms(run: Run) -> float:
 
 
 def cells(run: Run) -> list[str]:
-    # Unfused attention is made of other operators, so it has no row in the profile.
-    attention_ms = operator_ms(run, "attention_")
     return [
         f"{run.median('step_ms'):,.1f}",
         f"{run.median('tokens_per_s'):,.0f}",
         f"{run.peak_gib:.2f}",
-        f"{attention_ms:,.1f}" if attention_ms else "not fused",
+        f"{operator_ms(run, 'sdpa_'):,.1f}",
         f"{loss_ms(run):,.3f}",
     ]
 

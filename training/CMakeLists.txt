@@ -1,7 +1,7 @@
 # Everything but the command line, so that unit tests can link it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Files for an optional dependency, and their no_* stand-ins, are added below.
-list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|cudnn|nccl|no)_[^/]*)$")
+list(FILTER sources EXCLUDE REGEX "/(cli/[^/]*|(cuda|nccl|no)_[^/]*)$")
 add_library(stepfuse-trainer STATIC ${sources})
 stepfuse_compile_by_folder(stepfuse-trainer ${sources})
 target_include_directories(stepfuse-trainer PUBLIC .)
@@ -15,16 +15,6 @@ if(STEPFUSE_CUDA)
   target_link_libraries(stepfuse-trainer PRIVATE CUDA::cudart_static)
 else()
   target_sources(stepfuse-trainer PRIVATE device/no_cuda.cpp)
-endif()
-
-if(CudnnFrontend_FOUND)
-  target_sources(stepfuse-trainer
-    PRIVATE model/attention/cudnn_kernels.cpp model/attention/cudnn_imports.cpp)
-  target_link_libraries(stepfuse-trainer PRIVATE CudnnFrontend::CudnnFrontend)
-  # The frontend is large and only describes graphs: optimising it costs minutes and gains nothing.
-  set_source_files_properties(model/attention/cudnn_kernels.cpp PROPERTIES COMPILE_OPTIONS -O0)
-else()
-  target_sources(stepfuse-trainer PRIVATE model/attention/no_cudnn.cpp)
 endif()
 
 if(NCCL_FOUND)

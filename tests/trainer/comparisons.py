@@ -67,6 +67,9 @@ def first_gradients(solve: Solve, problem: Problem, **flags: object) -> Tensors:
 
 def assert_gpu_attention_is_fused(run: Run, device: str) -> None:
     attention = summary_row(run.log, "attention")
-    reasons = ["this build has no cuDNN", "--deterministic need cuDNN 9.25"]
-    if not any(reason in attention for reason in reasons):
-        assert attention.startswith("cuDNN" if device == "cuda" else "plain")
+    if device == "cpu":
+        assert attention == "tiled"
+    elif "this build has no cuDNN" not in attention:
+        assert attention.startswith("cuDNN"), attention
+        # Only --deterministic may need a tiled backward pass.
+        assert "tiled, which" not in attention or "deterministic" in attention, attention

@@ -17,19 +17,24 @@ ModelConfig parse_with(const std::string& members) {
 }
 
 TEST(ConfigFile, ReadsRopeThetaFromEitherVersion) {
-  EXPECT_EQ(parse_with(R"("rope_theta": 500000, "rope_scaling": null)").rope_theta, 5e5);
+  EXPECT_EQ(parse_with(R"("rope_theta": 500000, "rope_scaling": null)").rope.theta, 5e5);
   EXPECT_EQ(
-      parse_with(R"("rope_parameters": {"rope_type": "default", "rope_theta": 2e4})").rope_theta,
+      parse_with(R"("rope_parameters": {"rope_type": "default", "rope_theta": 2e4})").rope.theta,
       2e4);
 }
 
 TEST(ConfigFile, HasTheDefaultsOfTransformers) {
   const ModelConfig config = parse_with(R"("attention_dropout": 0.0, "pad_token_id": null)");
   EXPECT_EQ(config.head_dim, 128);
-  EXPECT_EQ(config.rope_theta, 10000);
-  EXPECT_EQ(config.norm_eps, 1e-6);
+  EXPECT_EQ(config.rope.theta, 10000);
+  EXPECT_EQ(config.norm.eps, 1e-6);
   EXPECT_EQ(config.padding_token, -1);
   EXPECT_FALSE(config.tied_embeddings);
+}
+
+TEST(ConfigFile, TellsAnAbsentWindowFromANullOne) {
+  EXPECT_EQ(parse_with(R"("model_type": "mistral")").window_of(0), 4096);
+  EXPECT_EQ(parse_with(R"("model_type": "mistral", "sliding_window": null)").window_of(0), 0);
 }
 
 TEST(ConfigFile, AcceptsAByteOrderMarkAndCrlf) {
@@ -46,6 +51,7 @@ TEST(ConfigFile, NamesEachFault) {
       {R"("hidden_size": 0)", "hidden_size is 0"},
       {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers is 1844"},
       {R"("head_dim": 15)", "must be even"},
+      {R"("head_dim": 258)", "from 1 to 256"},
       {R"("num_key_value_heads": 3)", "a divisor of num_attention_heads"},
       {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
       {R"("pad_token_id": 100)", "pad_token_id is 100"},
@@ -53,7 +59,11 @@ TEST(ConfigFile, NamesEachFault) {
       {R"("attention_bias": true)", "attention_bias is true, which is not supported"},
       {R"("attention_dropout": 0.1)", "attention_dropout"},
       {R"("hidden_act": "gelu")", "hidden_act"},
-      {R"("use_sliding_window": true)", "use_sliding_window"},
+      {R"("model_type": "llama", "use_sliding_window": true)", "use_sliding_window"},
+      {R"("use_sliding_window": true, "sliding_window": 0)", "sliding_window is 0"},
+      {R"("use_sliding_window": true, "layer_types": ["full_attention"])", "a list of 2"},
+      {R"("layer_types": ["full_attention", "linear_attention"])", "linear_attention"},
+      {R"("layer_types": "full_attention")", "must be a list"},
       {R"("layer_types": ["full_attention", "sliding_attention"])", "layer_types"},
       {R"("auto_map": {"AutoModel": "custom.Model"})", "auto_map"},
       {R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
@@ -74,8 +84,8 @@ TEST(ConfigFile, WritingKeepsTheFamilyAndItsScaling) {
       "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 16, "truncate": false})");
   const ModelConfig config = parse_config(original, "config.json");
   EXPECT_EQ(config.head_dim, 8);
-  EXPECT_EQ(config.rope_scaling.original_length, 64);
-  EXPECT_EQ(config.rope_scaling.beta_fast, 16);
+  EXPECT_EQ(config.rope.scaling.original_length, 64);
+  EXPECT_EQ(config.rope.scaling.beta_fast, 16);
   EXPECT_EQ(config_values(parse_config(config_text(config, kF32, original), "config.json")),
             config_values(config));
 }

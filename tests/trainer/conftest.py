@@ -6,7 +6,7 @@ import pytest
 
 from documents import PackedProblem
 from jobs import Job
-from reference_model import Problem, altered_copy, random_model
+from reference_model import VARIED, Problem, altered_copy, random_model
 from trainer_cli import SMALL, invoke, train
 
 
@@ -67,6 +67,18 @@ def tied(tmp_path_factory):
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory):
     return PackedProblem(tmp_path_factory.mktemp("packed"), random_model(tied=True))
+
+
+@pytest.fixture(scope="session")
+def varied(tmp_path_factory):
+    """Makes the problem of a model in VARIED."""
+
+    @cache
+    def make(model_type, kind=Problem):
+        model = random_model(model_type=model_type, **VARIED[model_type])
+        return kind(tmp_path_factory.mktemp(model_type), model)
+
+    return make
 
 
 @pytest.fixture(scope="session")

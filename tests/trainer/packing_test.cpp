@@ -1,8 +1,8 @@
 #include <random>
 
+#include "data/batch.h"
 #include "data/best_fit.h"
 #include "helpers.h"
-#include "model/attention/document_index.h"
 
 namespace trainer {
 namespace {
@@ -46,26 +46,12 @@ TEST(BestFit, LeavesLittlePadding) {
   EXPECT_LE(BestFit(documents, kSeqLen).sequences() * kSeqLen, inputs * 103 / 100);
 }
 
-TEST(DocumentIndex, GivesSpareMembersNoTokens) {
-  const DocumentIndex layout({.batch = 2,
-                              .seq = 3,
-                              .heads = 2,
-                              .kv_heads = 1,
-                              .head_dim = 4,
-                              .documents = DocumentBounds{.per_sequence = 2, .longest = 3}});
-  std::vector<int64_t> index(layout.size(), -1);
-  layout.write(std::vector<int64_t>{0, 0, 1, 0, 1, 2}, index);
-
-  const auto parts = layout.parts(Tensor(index.data(), kI64, {layout.size()}));
-  const auto starts = [](const Tensor& part) {
-    return std::span(static_cast<int64_t*>(part.data), 5);
-  };
-  const auto values = [](auto span) { return std::vector<int64_t>(span.begin(), span.end()); };
-  EXPECT_THAT(values(starts(parts.packed_starts)), ElementsAre(0, 16, 48, 96, 96));
-  EXPECT_THAT(values(starts(parts.statistics_starts)), ElementsAre(0, 2, 6, 12, 12));
-  EXPECT_THAT(values(starts(parts.out_starts)), ElementsAre(0, 8, 24, 48, 48));
-  EXPECT_THAT(values(std::span(static_cast<int32_t*>(parts.lengths.data), 4)),
-              ElementsAre(1, 2, 3, 0));
+TEST(Batch, GivesSpareDocumentsNoTokens) {
+  std::vector<int64_t> positions{0, 0, 1, 0, 1, 2, /* the second micro-batch: */ 0, 1, 2, 0, 1, 2};
+  std::vector<int64_t> offsets(10, -1);
+  const Batch batch{.inputs = {}, .targets = {}, .positions = positions, .offsets = offsets};
+  batch.write_offsets({.seq_len = 3, .batch_size = 2, .micro_batches = 2});
+  EXPECT_THAT(offsets, ElementsAre(0, 1, 3, 6, 6, 0, 3, 6, 6, 6));
 }
 
 }  // namespace

@@ -23,19 +23,18 @@ StepSettings small_model(const Precision& precision, std::optional<LoraSpec> lor
 }
 
 FittedStep fitted(const StepSettings& settings, const MemoryLimits& limits) {
-  return fit_step(settings, limits, *make_dry_attention(settings.attention_request()),
-                  RandomWeights(0));
+  return fit_step(settings, limits, Attention(settings.attention_request()), RandomWeights(0));
 }
 
 // Two steps, since A has no gradient while B is zero.
 Values trained_weights(const StepSettings& settings, const MemoryLimits& limits, double rate) {
   const std::unique_ptr<Device> device = open_cpu();
   const std::unique_ptr<Stream> stream = device->make_stream();
-  const auto attention = make_attention(settings.attention_request(), *device);
+  const Attention attention(settings.attention_request(), device.get());
   const auto [choices, plan] = fitted(settings, limits);
   PlannedArena arena(plan, *device, /*poison_stream=*/stream.get());
   Executor executor(settings.backend, arena, *device, *stream);
-  TrainingStep step(executor, settings, choices, *attention);
+  TrainingStep step(executor, settings, choices, attention);
   step.initialize(RandomWeights(0));
 
   const int64_t count = settings.batch.step_tokens();
@@ -63,8 +62,8 @@ Values trained_weights(const StepSettings& settings, const MemoryLimits& limits,
 TEST(Layout, PutsParametersThatDecayFirstAndFrozenOnesApart) {
   Parameter frozen = matrix("frozen", 5, 2);
   frozen.trained = false;
-  const ModelLayout layout(
-      {{bias("bias", 3), norm_gain("gain", 2), frozen, matrix("a", 3, 2), matrix("b", 1, 2)}});
+  const ModelLayout layout({{bias("bias", 3), rms_norm("gain", 2, {}).gain.front(), frozen,
+                             matrix("a", 3, 2), matrix("b", 1, 2)}});
   ASSERT_EQ(layout.units_of(0).size(), 2);
   EXPECT_FALSE(layout.units()[layout.place_of({frozen}).unit].trained);
 
@@ -72,7 +71,7 @@ TEST(Layout, PutsParametersThatDecayFirstAndFrozenOnesApart) {
   EXPECT_EQ(joined.offset, 0);
   EXPECT_EQ(joined.shape, Shape({4, 2}));
   EXPECT_EQ(layout.units()[joined.unit].decayed_size, 8);
-  EXPECT_EQ(layout.place_of({norm_gain("gain", 2)}).offset, 8);
+  EXPECT_EQ(layout.place_of({rms_norm("gain", 2, {}).gain.front()}).offset, 8);
   EXPECT_EQ(layout.place_of({bias("bias", 3)}).offset, 10);
 }
 
@@ -109,15 +108,18 @@ TEST(Lora, StartsAnAdapterAlikeWhateverElseIsAdaptedOrQuantised) {
 }
 
 TEST(Recompute, ChangesNoBitAtAnyLevel) {
-  for (const StepSettings& settings :
-       {small_model(kDense, {}), small_model(kFp8, {}), small_model(kInt8, {}),
-        small_model(kInt8Backward, {}), small_model(kDense, kEveryLayer),
-        small_model(kDense, kSomeLayers), small_model(kInt8, kEveryLayer),
-        small_model(kInt8, kSomeLayers)}) {
-    const Values expected = trained_weights(settings, {.recompute = Recompute::kNothing}, kRate);
-    for (const Recompute level :
-         {Recompute::kNorms, Recompute::kMlp, Recompute::kAll, Recompute::kAttention}) {
-      EXPECT_EQ(trained_weights(settings, {.recompute = level}, kRate), expected);
+  for (StepSettings settings : {small_model(kDense, {}), small_model(kFp8, {}),
+                                small_model(kInt8, {}), small_model(kInt8Backward, {}),
+                                small_model(kDense, kEveryLayer), small_model(kDense, kSomeLayers),
+                                small_model(kInt8, kEveryLayer), small_model(kInt8, kSomeLayers)}) {
+    for (const Family* family : {&kQwen3, &kGemma3}) {
+      settings.model.family = family;
+      const Values expected = trained_weights(settings, {.recompute = Recompute::kNothing}, kRate);
+      for (const Recompute level :
+           {Recompute::kNorms, Recompute::kMlp, Recompute::kAll, Recompute::kAttention}) {
+        EXPECT_EQ(trained_weights(settings, {.recompute = level}, kRate), expected)
+            << family->model_type;
+      }
     }
   }
 }

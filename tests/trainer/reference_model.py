@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,6 +31,28 @@ WEIGHT_DECAY = 0.5  # large enough that a wrong set of decayed weights shows in 
 MAX_GRAD_NORM = 0.5  # small enough that clipping acts
 
 
+# Models whose layers differ. Each window is shorter than the documents, and is no whole tile.
+VARIED: dict[str, dict[str, Any]] = {
+    "mistral": {"tied": False, "sliding_window": 9},
+    "gemma3_text": {
+        "tied": True,
+        "sliding_window": 21,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 96,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    "smollm3": {"tied": True, "no_rope_layer_interval": 2}
+    | {"use_sliding_window": True, "sliding_window": 12},
+    "qwen2": {"tied": False, "max_window_layers": 1, "use_sliding_window": True}
+    | {"sliding_window": 5},
+    "qwen3": {"tied": True, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"use_sliding_window": True, "sliding_window": 33},
+}
+
+
 def write_token_file(path: Path, tokens: Sequence[int]) -> Path:
     header = struct.pack("<3i", 20240801, 7, len(tokens)).ljust(1024, b"\0")
     path.write_bytes(header + struct.pack(f"<{len(tokens)}I", *tokens))
@@ -37,7 +60,7 @@ def write_token_file(path: Path, tokens: Sequence[int]) -> Path:
 
 
 def random_model(tied: bool, model_type: str = "qwen3", **changes: object) -> PreTrainedModel:
-    """Its head size is not hidden / heads, no norm weight is 1, and no bias is 0."""
+    """Its head size is not hidden / heads, no norm's gain is 1, and no bias is 0."""
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 96,
@@ -55,7 +78,8 @@ def random_model(tied: bool, model_type: str = "qwen3", **changes: object) -> Pr
                 # Larger ones cancel in attention, and leave PyTorch's own gradients inexact.
                 parameter.normal_(0, 0.25)
             elif parameter.dim() == 1:
-                parameter.uniform_(0.5, 1.5)
+                # Gemma's gain is 1 + weight.
+                parameter.uniform_(0.5, 1.5).sub_(float(model_type == "gemma3_text"))
             else:
                 parameter.normal_(0, 0.05)
     return model

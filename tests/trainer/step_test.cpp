@@ -42,8 +42,8 @@ FittedStep fit_qwen3_8b(int64_t seq_len, size_t budget_bytes, int64_t micro_batc
                         .ranks = ranks};
   settings.precision = &precision;
   settings.lora = std::move(lora);
-  return fit_step(settings, {.budget_bytes = budget_bytes},
-                  *make_dry_attention(settings.attention_request()), RandomWeights(0));
+  return fit_step(settings, {.budget_bytes = budget_bytes}, Attention(settings.attention_request()),
+                  RandomWeights(0));
 }
 
 TEST(Fit, Qwen3With8BParametersFitsTheseBudgetsAtFullSpeed) {
@@ -113,11 +113,29 @@ TEST(Fit, OneLongDocumentAmongManyShortOnesCostsLittleMemory) {
         .dtype = kBF16,
         .adamw = {},
         .documents = DocumentBounds{.per_sequence = 280, .longest = longest}};
-    const auto attention = make_dry_attention(settings.attention_request());
-    return fit_step(settings, {.recompute = Recompute::kNorms}, *attention, RandomWeights(0))
+    const Attention attention(settings.attention_request());
+    return fit_step(settings, {.recompute = Recompute::kNorms}, attention, RandomWeights(0))
         .plan.total_bytes();
   };
   EXPECT_LE(bytes(8192), bytes(128) + kGiB / 4);
+}
+
+TEST(Attention, TakesTilesWhereCudnnCannotServeAndSaysWhy) {
+  const auto described = [](int64_t seq, DType dtype,
+                            std::optional<DocumentBounds> documents = {}) {
+    return Attention({.shape = {1, seq, /*heads=*/32, /*kv_heads=*/8, /*head_dim=*/128, documents},
+                      .kinds = {{}},
+                      .backend = STEPFUSE_BACKEND_CUDA,
+                      .dtype = dtype,
+                      .deterministic = true})
+        .description();
+  };
+  EXPECT_THAT(described(8192, kBF16), testing::StartsWith("cuDNN, with its workspace bounded"));
+  EXPECT_THAT(described(16384, kBF16),
+              testing::HasSubstr("backward pass: tiled, which is slower (cuDNN needs"));
+  EXPECT_THAT(described(128, kBF16, DocumentBounds{4, 64}),
+              testing::HasSubstr("on packed documents"));
+  EXPECT_EQ(described(128, kF32), "tiled, which is slower (cuDNN has no fp32 attention)");
 }
 
 TEST(Fit, ALongSequenceFitsAn80GBCard) {

@@ -48,11 +48,12 @@ def as_saved(weights):
 
 
 @pytest.fixture(scope="session")
-def problems(tmp_path_factory, untied, tied, packed):
+def problems(tmp_path_factory, untied, tied, packed, varied):
     others = {
         family: Problem(tmp_path_factory.mktemp(family), random_model(is_tied, family))
         for family, is_tied in (("qwen2", False), ("llama", True))
     }
+    others |= {family: varied(family) for family in ("mistral", "gemma3_text", "smollm3")}
     return {"untied": untied, "tied": tied, "packed": packed} | others
 
 
@@ -94,6 +95,9 @@ def test_adapters_start_as_pefts_do(solve, untied, device):
         ("qwen2", "k_proj,up_proj", 1, 1),
         ("llama", "all-linear", 1, 4),
         ("llama", "down_proj", 2, 1),
+        ("mistral", "all-linear", 1, 1),
+        ("gemma3_text", "all-linear", 2, 2),
+        ("smollm3", "q_proj,v_proj", 1, 1),
         ("packed", "all-linear", 1, 1),
         ("packed", "all-linear", 2, 2),
     ],
@@ -134,8 +138,9 @@ def test_the_adapter_has_the_tokenizer_and_finds_its_base_from_anywhere(
         ("tied", 3, {"lora_targets": "v_proj,gate_proj"}),
         ("qwen2", 2, {"int8": True}),
         ("llama", 1, {"int8": True, "dtype": "bf16"}),
+        ("gemma3_text", 2, {"int8": True, "recompute": "all"}),
         # The step then has too little room for a whole matrix.
-        ("untied", 1, {"seq_len": 1, "batch_size": 1, "grad_accum": 2}),
+        ("untied", 1, {"seq_len": 2, "batch_size": 1, "grad_accum": 2}),
     ],
     ids=str,
 )
@@ -189,6 +194,8 @@ def test_bf16_follows_fp32(solve, untied, peft_run, device, ranks, grad_accum):
         ("untied", "all-linear", "bf16", 1, 1),
         ("tied", "q_proj,v_proj", "fp32", 1, 2),
         ("qwen2", "all-linear", "fp32", 2, 1),
+        ("gemma3_text", "all-linear", "bf16", 1, 1),
+        ("smollm3", "q_proj,v_proj", "fp32", 1, 1),
         ("packed", "all-linear", "bf16", 2, 2),
     ],
 )

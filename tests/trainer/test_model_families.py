@@ -1,19 +1,21 @@
-"""Qwen2 and Llama checkpoints against transformers."""
+"""Each family's checkpoints against transformers."""
 
 from functools import cache
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from comparisons import (
     assert_as_close_as_pytorchs_bf16,
+    assert_gpu_attention_is_fused,
     assert_gradients_match,
     assert_identical,
     assert_matches,
     first_gradients,
 )
 from documents import PackedProblem
-from reference_model import Problem, altered_copy, edit_config, load_export, random_model
+from reference_model import VARIED, Problem, altered_copy, edit_config, load_export, random_model
 from trainer_cli import divided, placed, refusal, train, train_in_two_parts
 
 # The original length is short, so that every band of frequencies matters within a sequence.
@@ -100,6 +102,139 @@ def test_every_gradient_matches_on_packed_documents(tmp_path, solve, device, mod
     assert_as_close_as_pytorchs_bf16(gradients, problem)
 
 
+@pytest.mark.parametrize("kind", [Problem, PackedProblem], ids=["unpacked", "packed"])
+@pytest.mark.parametrize("model_type", VARIED)
+def test_every_gradient_matches_where_layers_differ(solve, varied, device, model_type, kind):
+    problem = varied(model_type, kind)
+
+    def solve_and_check(problem, **changes):
+        run = solve(problem, **changes)
+        assert_gpu_attention_is_fused(run, device)
+        return run
+
+    flags = {"device": device, "validate_every": 0, "poison_memory": True}
+    gradients = first_gradients(solve, problem, **flags)
+    assert_gradients_match(gradients, problem.reference.first_gradients)
+    gradients = first_gradients(solve_and_check, problem, dtype="bf16", **flags)
+    assert_as_close_as_pytorchs_bf16(gradients, problem)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "ranks", "recompute"),
+    [
+        ("mistral", Problem, 2, "auto"),
+        ("mistral", PackedProblem, 1, "attention"),
+        ("gemma3_text", Problem, 1, "mlp"),
+        ("gemma3_text", PackedProblem, 2, "attention"),
+        ("smollm3", Problem, 2, "attention"),
+        ("smollm3", PackedProblem, 1, "auto"),
+        ("qwen2", Problem, 1, "all"),
+        ("qwen3", PackedProblem, 1, "none"),
+    ],
+)
+def test_a_resumed_run_and_its_export_match_where_layers_differ(
+    varied, device, model_type, kind, ranks, recompute
+):
+    problem = varied(model_type, kind)
+    changes = divided(4, device, ranks, grad_accum=2) | {"recompute": recompute}
+    run = train_in_two_parts(3, poison_memory=True, **problem.flags | changes)
+    assert_matches(run, problem.reference)
+    assert_export_is_the_model(problem, run)
+
+
+OLDER_GEMMA = {"rope_theta": 7e4, "rope_local_base_freq": 200, "sliding_window_pattern": 1}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "removed", "changes"),
+    [
+        ("mistral", ["sliding_window", "rope_parameters"], {}),
+        ("mistral", [], {"sliding_window": None}),
+        ("mistral", [], {"layer_types": ["full_attention", "sliding_attention"]}),
+        (
+            "gemma3_text",
+            ["rope_parameters", "layer_types"],
+            OLDER_GEMMA | {"rope_scaling": SCALINGS["yarn"]},
+        ),
+        ("gemma3_text", ["rope_parameters"], OLDER_GEMMA | {"rope_scaling": SCALINGS["linear"]}),
+        ("gemma3_text", ["rope_parameters", "query_pre_attn_scalar", "pad_token_id"], {}),
+        ("gemma3_text", ["layer_types", "sliding_window_pattern", "tie_word_embeddings"], {}),
+        ("smollm3", ["rope_parameters", "no_rope_layers", "layer_types"], {}),
+        ("smollm3", ["layer_types", "tie_word_embeddings"], {"no_rope_layers": [0, 1]}),
+        ("smollm3", ["layer_types"], {"use_sliding_window": False}),
+        ("qwen2", ["layer_types"], {}),
+        ("qwen3", ["layer_types", "max_window_layers"], {}),
+    ],
+    ids=str,
+)
+def test_older_spellings_and_absent_keys_mean_what_they_do_to_transformers(
+    tmp_path, varied, model_type, removed, changes
+):
+    folder = edit_config(altered_copy(varied(model_type), tmp_path / "model"), *removed, **changes)
+    problem = Problem(tmp_path / "loaded", AutoModelForCausalLM.from_pretrained(folder))
+    run = train(**problem.flags | ONE_STEP | {"model": folder})
+    expected = problem.train_in_pytorch(torch.float32, steps=1)
+    assert run.losses == pytest.approx(expected.losses, rel=1e-5)
+    assert run.grad_norms == pytest.approx(expected.grad_norms, rel=1e-5)
+    tokens = problem.tokens[None, :128]
+    assert torch.equal(
+        load_export(run)(tokens).logits, problem.model_with(run.weights)(tokens).logits
+    )
+
+
+def test_gemmas_embedding_scale_is_rounded_as_the_weights_are(tmp_path, device):
+    """bf16 moves sqrt(76) by 0.35%. With idle blocks and a huge eps, the logits follow it."""
+    options = VARIED["gemma3_text"] | {"tied": False, "hidden_size": 76, "rms_norm_eps": 1e4}
+    model = random_model(model_type="gemma3_text", **options)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "_proj" in name:
+                parameter.zero_()
+        model.lm_head.weight.mul_(1e4)
+    problem = Problem(tmp_path, model)
+    run = train(**problem.flags | ONE_STEP | {"device": device, "dtype": "bf16"})
+    expected = problem.train_in_pytorch(torch.bfloat16, steps=1)
+    assert run.losses == pytest.approx(expected.losses, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "name"),
+    [
+        ("gemma3_text", {"model_type": "gemma3", "text_config": {}}, "a multimodal model"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma3_text", {"sliding_window": None}, "sliding_window"),
+        ("gemma3_text", {"rope_parameters": SCALINGS["linear"]}, "rope_parameters.factor"),
+        ("gemma3_text", {"rope_scaling": SCALINGS["yarn"]}, "rope_scaling"),
+        ("mistral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("smollm3", {"attention_bias": True}, "attention_bias"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("smollm3", {"use_sliding_window": False}, "the model has no sliding window"),
+    ],
+)
+def test_other_kinds_of_layer_are_refused_by_name(tmp_path, varied, model_type, change, name):
+    folder = altered_copy(varied(model_type), tmp_path / "model", **change)
+    assert name in refusal(model=folder, device="cpu", dry_run=True).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "name"),
+    [
+        ("mistral", {"sliding_window": 10}, "sliding_window"),
+        ("gemma3_text", {"query_pre_attn_scalar": 64}, "scale of attention"),
+        ("smollm3", {"no_rope_layers": [1, 1]}, "list of layers without RoPE"),
+    ],
+)
+def test_a_resume_with_other_layers_is_refused(tmp_path, varied, model_type, change, name):
+    flags = varied(model_type).flags | ONE_STEP | {"save_every": 1}
+    train(tmp_path / "run", **flags)
+    other = altered_copy(varied(model_type), tmp_path / "model", **change)
+    changes = {"model": other, "output": tmp_path / "run"}
+    assert f"--resume: the model's {name}" in refusal(resume=True, **flags | changes)
+
+
 @pytest.mark.parametrize("scaling", [name for name in SCALINGS if name != "default"])
 def test_rope_scaling_is_read_as_older_transformers_wrote_it(tmp_path, family, scaling):
     problem = family("llama", scaling)
@@ -139,7 +274,7 @@ def test_a_resume_with_other_scaling_is_refused(tmp_path, family):
         ("llama", {"rope_scaling": {"type": "longrope", "factor": 2}}, "longrope"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"} | STRETCHED}, "_freq_factor"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "use_sliding_window"),
+        ("llama", {"use_sliding_window": True, "sliding_window": 16}, "use_sliding_window"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen2", {"model_type": "llama"}, "_proj.bias has no place"),
         ("llama", {"model_type": "qwen2"}, "_proj.bias is missing"),

@@ -60,6 +60,13 @@ def test_bf16_follows_fp32(solve, untied, device, state):
     assert expected.losses[-1] < expected.losses[0] * (1 - 10 * BF16_ROUNDING)
 
 
+def test_check_attention_changes_no_result(solve, untied, device):
+    flags = {"device": device, "dtype": "bf16", "deterministic": True, "steps": 1}
+    checked = solve(untied, check_attention=True, **flags)
+    assert_gpu_attention_is_fused(checked, device)
+    assert_identical(checked, solve(untied, **flags))
+
+
 def test_bf16_takes_a_length_that_fills_no_tile(solve, untied, device):
     flags = {"seq_len": 77, "batch_size": 3, "steps": 2, "poison_memory": True}
     exact = solve(untied, device="cpu", **flags)

@@ -1,5 +1,6 @@
 """--fp8, --int8 and --int8-backward, whose rounding the CPU back end shares with a GPU."""
 
+import copy
 import itertools
 import json
 import math
@@ -10,7 +11,8 @@ import torch
 
 from comparisons import assert_identical, first_gradients
 from documents import random_documents, write_documents
-from reference.models import relative_error
+from reference.models import assert_as_accurate, relative_error
+from reference.quantize import fp8_rounded
 from reference_model import Problem, random_model
 from trainer_cli import (
     PRECISIONS,
@@ -25,6 +27,7 @@ from trainer_cli import (
 )
 
 INT8_PRECISIONS = ["int8", "int8_backward"]
+VARIED_FAMILIES = ["mistral", "gemma3_text", "smollm3"]
 
 # What rounding both operands does to one product: a gradient has 2 bits of mantissa in FP8.
 PRODUCT_ERRORS = {"fp8": 0.06, "int8": 0.012, "int8_backward": 0.012}
@@ -100,6 +103,42 @@ def test_packed_documents_in_micro_batches(solve, packed, device, precision):
 
 def test_a_qwen2_with_biases(solve, qwen2, device, precision):
     assert_near_the_reference(solve, qwen2, precision, device=device, poison_memory=True)
+
+
+class Fp8Product(torch.autograd.Function):
+    """x weight^T, with the operands of all three GEMMs rounded."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        x, weight = (fp8_rounded(each, torch.float8_e4m3fn).float() for each in (x, weight))
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        dy = fp8_rounded(dy, torch.float8_e5m2).float()
+        return dy @ weight, dy.flatten(0, 1).T @ x.flatten(0, 1)
+
+
+@pytest.mark.parametrize("model_type", VARIED_FAMILIES)
+def test_fp8_is_about_as_close_as_its_recipe_where_layers_differ(solve, varied, device, model_type):
+    problem = varied(model_type)
+    rounding = copy.deepcopy(problem.model)
+    for layer in rounding.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda self, x, _: Fp8Product.apply(*x, self.weight))
+    problem.loss(rounding, 0).backward()
+    theirs = {name: weight.grad for name, weight in rounding.named_parameters()}
+    ours = first_gradients(solve, problem, fp8=True, device=device, poison_memory=True)
+    assert_as_accurate(ours, theirs, problem.reference.first_gradients)
+
+
+@pytest.mark.parametrize("precision", INT8_PRECISIONS)
+@pytest.mark.parametrize("model_type", VARIED_FAMILIES)
+def test_int8_where_layers_differ(solve, varied, device, precision, model_type):
+    problem = varied(model_type)
+    assert_near_the_reference(solve, problem, precision, device=device, poison_memory=True)
 
 
 @pytest.mark.parametrize("precision", INT8_PRECISIONS)

@@ -155,7 +155,9 @@ Flags flag_table(Options& options) {
   // Paths and --device are kLocal, since ranks compare what those resolve to.
   heading = "Model and data";
   add("--model", nonempty(options.model, "NAME|DIR"), "", kLocal,
-      "A Hugging Face folder of Qwen3, Qwen2 or Llama, or random weights: " + preset_names());
+      "A Hugging Face folder of Qwen3, Qwen2, Llama, Mistral, Gemma 3 or SmolLM3, or random "
+      "weights: " +
+          preset_names());
   add("--data", nonempty(options.data, "FILE"), "", kLocal,
       "A file from stepfuse-prepare, text, or llm.c tokens (default: random tokens)");
   add("--no-shuffle", toggle(options.no_shuffle), "", kRecorded | kFixed, "Read the data in order");
@@ -242,7 +244,7 @@ Flags flag_table(Options& options) {
   add("--deterministic", toggle(options.deterministic), "", kAgreed,
       "Make GPU runs repeat bit for bit");
   add("--check-attention", toggle(options.check_attention), "", kLocal,
-      "Check fused against plain attention at start-up, even on Hopper");
+      "Check cuDNN's attention against the tiled one at start-up, even on Hopper");
   add("--poison-memory", toggle(options.poison_memory), "", kLocal,
       "For debugging: fill unused memory with NaN");
 

@@ -144,7 +144,7 @@ std::vector<std::string> values_of(const Flag& flag, const CLI::Option& option) 
 }  // namespace
 
 bool parse_options(int argc, const char* const* argv, const Flags& flags, Options& options) {
-  CLI::App app("Trains a Qwen3, Qwen2 or Llama model on stepfuse's kernels.", "stepfuse-train");
+  CLI::App app("Trains a language model on stepfuse's kernels.", "stepfuse-train");
   app.set_version_flag("--version", formatted("stepfuse-train {}.{}.{}", STEPFUSE_VERSION_MAJOR,
                                               STEPFUSE_VERSION_MINOR, STEPFUSE_VERSION_PATCH));
   app.get_formatter()->column_width(38);

@@ -54,25 +54,6 @@ Tensor Tensor::unflatten(int dim, const Shape& parts) const {
   return with_dim_replaced(dim, parts);
 }
 
-Tensor Tensor::permute(std::initializer_list<int> order) const {
-  require(static_cast<int>(order.size()) == rank, "permute must name every dimension");
-  Tensor view = *this;
-  int dim = 0;
-  for (const int source : order) {
-    view.shape[dim] = shape[source];
-    view.strides[dim++] = strides[source];
-  }
-  return view;
-}
-
-Tensor Tensor::broadcast(int dim, int64_t size) const {
-  require(shape[dim] == 1, "only a dimension of size 1 can be broadcast");
-  Tensor view = *this;
-  view.shape[dim] = size;
-  view.strides[dim] = 0;
-  return view;
-}
-
 Tensor Tensor::with_dim_replaced(int dim, const Shape& parts) const {
   Tensor view;
   view.data = data;

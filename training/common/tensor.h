@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -43,9 +42,6 @@ class Tensor : public stepfuse_tensor {
   [[nodiscard]] Tensor select(int dim, int64_t index) const;
   // Splits `dim` into several whose product is its size.
   [[nodiscard]] Tensor unflatten(int dim, const Shape& parts) const;
-  [[nodiscard]] Tensor permute(std::initializer_list<int> order) const;
-  // Repeats a dimension of size 1 at stride 0.
-  [[nodiscard]] Tensor broadcast(int dim, int64_t size) const;
 
  private:
   [[nodiscard]] Tensor with_dim_replaced(int dim, const Shape& parts) const;

@@ -1,6 +1,7 @@
 #include "data/batch.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace trainer {
 
@@ -35,6 +36,20 @@ void Batch::read(const Dataset& dataset, const BatchShape& shape, const BatchSou
     if (rank != source.rank) read_share(rank);
   }
   read_share(source.rank);
+}
+
+void Batch::write_offsets(const BatchShape& shape) const {
+  if (offsets.empty()) return;
+  const int64_t length = shape.micro_batch_tokens();
+  const int64_t count = std::ssize(offsets) / shape.micro_batches;
+  std::fill(offsets.begin(), offsets.end(), length);
+  for (int64_t micro_batch = 0; micro_batch < shape.micro_batches; ++micro_batch) {
+    for (int64_t token = 0, document = 0; token < length; ++token) {
+      if (positions[micro_batch * length + token] != 0) continue;
+      if (document == count - 1) throw std::logic_error("a batch has too many documents");
+      offsets[micro_batch * count + document++] = token;
+    }
+  }
 }
 
 }  // namespace trainer

@@ -34,12 +34,14 @@ struct Batch {
   std::span<int64_t> inputs;
   std::span<int64_t> targets;
   std::span<int64_t> positions;
-  std::span<int64_t> attention_index{};  // of documents, for the attention to fill
+  std::span<int64_t> offsets{};  // of packed documents, within their micro-batch
   // On all ranks.
   int64_t kept_targets = 0;  // those that are not ignored
   int64_t tokens = 0;        // those that are not padding
 
   void read(const Dataset& dataset, const BatchShape& shape, const BatchSource& source);
+  // From the positions. Spare offsets repeat the micro-batch's end.
+  void write_offsets(const BatchShape& shape) const;
 };
 
 }  // namespace trainer

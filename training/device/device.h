@@ -24,6 +24,8 @@ constexpr size_t aligned_size(size_t bytes) {
 
 using Allocation = std::unique_ptr<void, void (*)(void*)>;
 
+using Context = std::shared_ptr<stepfuse_context>;
+
 // A point in a stream's work.
 class Event : Immovable {
  public:
@@ -58,6 +60,8 @@ class Device : Immovable {
   virtual ~Device() = default;
 
   [[nodiscard]] stepfuse_context* context() const { return context_.get(); }
+  // Another context of the same device.
+  [[nodiscard]] Context make_context(bool portable_kernels) const;
   [[nodiscard]] virtual std::string name() const = 0;
   // 89 for compute capability 8.9. Only a GPU has one.
   [[nodiscard]] virtual int capability() const { return 0; }
@@ -77,7 +81,9 @@ class Device : Immovable {
   Device(stepfuse_backend backend, int index);
 
  private:
-  std::unique_ptr<stepfuse_context, void (*)(stepfuse_context*)> context_;
+  stepfuse_backend backend_;
+  int index_;
+  Context context_;
 };
 
 std::unique_ptr<Device> open_cpu();

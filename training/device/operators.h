@@ -38,11 +38,7 @@ TRAINER_OPERATOR(rope_backward);
 TRAINER_OPERATOR(rope_forward);
 TRAINER_OPERATOR(rope_table);
 TRAINER_OPERATOR(scale_add);
-TRAINER_OPERATOR(softmax_backward);
-TRAINER_OPERATOR(softmax_forward);
 TRAINER_OPERATOR(sum_squares);
-TRAINER_OPERATOR(swiglu_backward);
-TRAINER_OPERATOR(swiglu_forward);
 
 template <class Args>
 Args default_args() {

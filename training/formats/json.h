@@ -40,6 +40,12 @@ class Section {
     return {member(json_, key), formatted("{}{}.", prefix_, key)};
   }
 
+  // Null, which has no elements, if it is absent.
+  [[nodiscard]] const Json& list(const char* key) const {
+    if (has(key) && !member(json_, key).is_array()) reject(key, "a list");
+    return member(json_, key);
+  }
+
   [[nodiscard]] int64_t integer(const char* key, int64_t least, int64_t most) const {
     const Json& value = member(json_, key);
     if (!value.is_number_integer() || value.get<double>() < static_cast<double>(least) ||
@@ -50,7 +56,10 @@ class Section {
   }
 
   [[nodiscard]] double positive_number(const char* key, double fallback) const {
-    if (!has(key)) return fallback;
+    return has(key) ? positive_number(key) : fallback;
+  }
+
+  [[nodiscard]] double positive_number(const char* key) const {
     const Json& value = member(json_, key);
     if (!value.is_number() || value.get<double>() <= 0) reject(key, "a positive number");
     return value.get<double>();
@@ -81,6 +90,8 @@ class Section {
     fail("{}{} is {}, but must be {}", prefix_, key,
          has(key) ? member(json_, key).dump() : "missing", expected);
   }
+
+  [[noreturn]] void refuse(const std::string& reason) const { fail("{}{}", prefix_, reason); }
 
  private:
   const Json& json_;

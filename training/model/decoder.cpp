@@ -18,10 +18,10 @@ Decoder::Decoder(Executor& executor, const ModelConfig& config, ModelSpec spec, 
       tied_(config.tied_embeddings),
       policy_(std::move(policy)),
       context_{executor, {layout, store}, dtype, policy_.keeps_transposed_weights},
-      rotary_tables_(executor, config, attention.shape().seq),
+      rotary_tables_(executor, attention.shape()),
       linears_(context_, precision, spec_.lora.has_value(), config.layers * Block::kLinears),
-      embedding_(context_, spec_.embedding, config.padding_token),
-      head_(context_, spec_.final_norm, tied_ ? spec_.embedding : spec_.projection,
+      embedding_(context_, spec_.embedding),
+      head_(context_, spec_.final_norm, tied_ ? spec_.embedding.table : spec_.projection,
             policy_.loss_workspace_share, precision.int8_head_gradient) {
   for (const BlockSpec& block : spec_.blocks)
     blocks_.emplace_back(context_, linears_, rotary_tables_, attention, block);

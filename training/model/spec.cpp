@@ -60,8 +60,10 @@ Parameter matrix(std::string name, int64_t outputs, int64_t inputs) {
   return {std::move(name), {outputs, inputs}, Initializer::kNormal, /*decays=*/true};
 }
 
-Parameter norm_gain(std::string name, int64_t width) {
-  return {std::move(name), {width}, Initializer::kOnes, /*decays=*/false};
+NormSpec rms_norm(std::string name, int64_t width, const NormOptions& options) {
+  // With its offset, the gain starts as 1.
+  const Initializer start = options.weight_offset == 0 ? Initializer::kOnes : Initializer::kZeros;
+  return {{{std::move(name), {width}, start, /*decays=*/false}}, options};
 }
 
 Parameter bias(std::string name, int64_t width) {
@@ -70,8 +72,10 @@ Parameter bias(std::string name, int64_t width) {
 
 ModelSpec::ModelSpec(const ModelConfig& config, std::optional<LoraSpec> lora_spec, bool int8_base)
     : lora(std::move(lora_spec)),
-      embedding{matrix(kEmbeddingName, config.vocab, config.hidden)},
-      final_norm{{norm_gain("model.norm.weight", config.hidden)}, config.norm_eps} {
+      embedding{{matrix(kEmbeddingName, config.vocab, config.hidden)},
+                config.padding_token,
+                config.embedding_scale},
+      final_norm(rms_norm("model.norm.weight", config.hidden, config.norm)) {
   for (int64_t layer = 0; layer < config.layers; ++layer)
     blocks.push_back(config.family->block(config, layer));
   if (!config.tied_embeddings) projection = {matrix(kHeadName, config.vocab, config.hidden)};
@@ -82,12 +86,15 @@ ModelSpec::ModelSpec(const ModelConfig& config, std::optional<LoraSpec> lora_spe
 }
 
 ModelLayout ModelSpec::layout() const {
-  std::vector<std::vector<Parameter>> groups{embedding};
-  for (const auto& [attention_norm, attention, mlp_norm, mlp] : blocks) {
-    groups.push_back(joined({attention_norm.gain, stored_weight(attention.qkv), attention.qkv.bias,
-                             attention.q_norm, attention.k_norm, stored_weight(attention.out),
-                             attention.out.bias, mlp_norm.gain, stored_weight(mlp.gate_up),
-                             stored_weight(mlp.down)}));
+  std::vector<std::vector<Parameter>> groups{embedding.table};
+  for (const BlockSpec& block : blocks) {
+    const AttentionSpec& attention = block.attention;
+    groups.push_back(
+        joined({block.attention_norm.gain, stored_weight(attention.qkv), attention.qkv.bias,
+                attention.q_norm.gain, attention.k_norm.gain, stored_weight(attention.out),
+                attention.out.bias, block.attention_post_norm.gain, block.mlp_norm.gain,
+                stored_weight(block.mlp.gate_up), stored_weight(block.mlp.down),
+                block.mlp_post_norm.gain}));
   }
   groups.push_back(joined({final_norm.gain, projection}));
   if (!lora) return ModelLayout(groups);
@@ -101,6 +108,12 @@ ModelLayout ModelSpec::layout() const {
       group = joined({group, linear->adapters.a, linear->adapters.b});
   }
   return ModelLayout(groups);
+}
+
+std::set<AttentionKind> ModelSpec::attention_kinds() const {
+  std::set<AttentionKind> kinds;
+  for (const BlockSpec& block : blocks) kinds.insert(block.attention.kind);
+  return kinds;
 }
 
 }  // namespace trainer

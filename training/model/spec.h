@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,9 +17,8 @@ namespace trainer {
 inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 inline constexpr const char* kHeadName = "lm_head.weight";
 
-// The three kinds of parameter. Only matrices decay.
+// Only matrices decay.
 Parameter matrix(std::string name, int64_t outputs, int64_t inputs);
-Parameter norm_gain(std::string name, int64_t width);
 Parameter bias(std::string name, int64_t width);
 
 // The adapters of a LinearSpec's targets, as the library's LoRA operators take them.
@@ -46,28 +47,54 @@ struct LinearSpec {
 
 struct NormSpec {
   ParameterStack gain;
-  double eps = 0;
+  NormOptions options;
+
+  [[nodiscard]] bool exists() const { return !gain.empty(); }
+};
+
+NormSpec rms_norm(std::string name, int64_t width, const NormOptions& options);
+
+// How a layer weighs its keys, in the terms of stepfuse_sdpa_forward_args.
+struct AttentionKind {
+  int64_t window = 0;
+  double scale = 0;
+
+  auto operator<=>(const AttentionKind&) const = default;
 };
 
 struct AttentionSpec {
   LinearSpec qkv;
   LinearSpec out;
-  // An RMSNorm of each query head and key head, before RoPE. A model has both or neither.
-  ParameterStack q_norm{};
-  ParameterStack k_norm{};
-  double qk_norm_eps = 0;
+  AttentionKind kind;
+  std::optional<Rope> rope;
+  // Of each query head and key head, before RoPE, which they need. A layer has neither, or both
+  // with the same options.
+  NormSpec q_norm{};
+  NormSpec k_norm{};
 };
+
+enum class GateKind : uint8_t { kSwiGlu, kGeGluTanh };
 
 struct MlpSpec {
   LinearSpec gate_up;
+  GateKind gate = GateKind::kSwiGlu;
   LinearSpec down;
 };
 
+// A post-norm is optional, and comes before the residual is added.
 struct BlockSpec {
   NormSpec attention_norm;
   AttentionSpec attention;
+  NormSpec attention_post_norm{};
   NormSpec mlp_norm;
   MlpSpec mlp;
+  NormSpec mlp_post_norm{};
+};
+
+struct EmbeddingSpec {
+  ParameterStack table;
+  int64_t padding_token = -1;  // the lookup gives its row no gradient
+  double scale = 1;            // of the rows that it looks up
 };
 
 // `Block` is BlockSpec, const or not.
@@ -87,9 +114,10 @@ struct ModelSpec {
   static constexpr size_t block_group(size_t layer) { return 1 + layer; }
   [[nodiscard]] size_t head_group() const { return block_group(blocks.size()); }
   [[nodiscard]] ModelLayout layout() const;
+  [[nodiscard]] std::set<AttentionKind> attention_kinds() const;
 
   std::optional<LoraSpec> lora;
-  ParameterStack embedding;
+  EmbeddingSpec embedding;
   std::vector<BlockSpec> blocks;
   NormSpec final_norm;
   ParameterStack projection;  // empty where the embedding is tied to it

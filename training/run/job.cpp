@@ -134,8 +134,7 @@ void open_device(Job& job, Team& team) {
     job.target = open_target(job.options, team.placement());
     AttentionRequest request = job.settings.attention_request();
     request.always_check = job.options.check_attention;
-    job.attention = job.target.device ? make_attention(request, *job.target.device)
-                                      : make_dry_attention(request);
+    job.attention = std::make_unique<Attention>(request, job.target.device.get());
   });
   if (job.options.dry_run) return;
   if (job.options.projected_ranks) {

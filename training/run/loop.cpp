@@ -60,7 +60,7 @@ TrainingLoop::TrainingLoop(const Job& job, Team& team, Stream& stream, Executor&
       watch_(settings_.model.vocab) {
   const auto make_slot = [&] {
     return std::make_unique<InFlight>(
-        InFlight{Staging(device_, settings_, settings_.batch, step.attention(), *job.data.training),
+        InFlight{Staging(device_, settings_, settings_.batch, *job.data.training),
                  device_.make_event(), device_.make_event()});
   };
   for (auto& slot : slots_) slot = make_slot();
@@ -179,7 +179,7 @@ StepReport TrainingLoop::await(int64_t step) {
 std::optional<double> TrainingLoop::validation_loss() {
   const BatchShape shape{settings_.batch.seq_len, settings_.batch.batch_size};
   const int64_t sequences = job_.data.validation_sequences;
-  Staging staging(device_, settings_, shape, step_.attention(), *job_.data.validation);
+  Staging staging(device_, settings_, shape, *job_.data.validation);
   double sum = 0;
   int64_t targets = 0;
   for (int64_t first = 0; first < sequences; first += settings_.ranks * shape.batch_size) {

@@ -91,8 +91,7 @@ class Trial {
     AttentionRequest request = settings_.attention_request();
     if (auto& bounds = request.shape.documents)
       bounds->longest = std::min(bounds->longest, request.shape.seq);
-    return closest_fit(settings_, limits_, *make_dry_attention(request), weights_)
-        .plan.total_bytes();
+    return closest_fit(settings_, limits_, Attention(request), weights_).plan.total_bytes();
   }
 
   // Keeps a change only if it is needed and saves memory.

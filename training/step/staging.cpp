@@ -7,28 +7,28 @@
 namespace trainer {
 namespace {
 
-// Inputs, targets, positions and the attention's index.
-size_t value_count(const BatchShape& shape, const Attention& attention) {
-  return 3 * shape.step_tokens() + shape.micro_batches * attention.index_size();
+// Inputs, targets, positions and offsets.
+size_t value_count(const BatchShape& shape, const StepSettings& settings) {
+  return 3 * shape.step_tokens() + shape.micro_batches * settings.offset_count();
 }
 
 }  // namespace
 
 Staging::Staging(Device& device, const StepSettings& settings, const BatchShape& shape,
-                 const Attention& attention, const Dataset& dataset)
+                 const Dataset& dataset)
     : shape_(shape),
       vocab_(settings.model.vocab),
-      attention_(attention),
+      longest_document_(settings.documents ? settings.documents->longest : shape.seq_len),
       dataset_(dataset),
       source_{0, settings.rank, settings.ranks, settings.ignored_token},
-      batch_memory_(device.allocate_pinned(value_count(shape, attention) * sizeof(int64_t))),
+      batch_memory_(device.allocate_pinned(value_count(shape, settings) * sizeof(int64_t))),
       result_memory_(device.allocate_pinned(sizeof(StepResult))) {
   const size_t tokens = shape.step_tokens();
-  const std::span all(static_cast<int64_t*>(batch_memory_.get()), value_count(shape, attention));
+  const std::span all(static_cast<int64_t*>(batch_memory_.get()), value_count(shape, settings));
   batch_ = {.inputs = all.first(tokens),
             .targets = all.subspan(tokens, tokens),
             .positions = all.subspan(2 * tokens, tokens),
-            .attention_index = all.subspan(3 * tokens)};
+            .offsets = all.subspan(3 * tokens)};
 }
 
 const Batch& Staging::read(int64_t first_sequence, int64_t end_sequence) {
@@ -39,12 +39,7 @@ const Batch& Staging::read(int64_t first_sequence, int64_t end_sequence) {
     check_tokens();
   });
   if (!succeeded) fill_with_padding();
-  const int64_t tokens = shape_.micro_batch_tokens();
-  const int64_t index_size = attention_.index_size();
-  for (int64_t micro_batch = 0; micro_batch < shape_.micro_batches; ++micro_batch) {
-    attention_.write_index(batch_.positions.subspan(micro_batch * tokens, tokens),
-                           batch_.attention_index.subspan(micro_batch * index_size, index_size));
-  }
+  batch_.write_offsets(shape_);
   return batch_;
 }
 
@@ -65,12 +60,10 @@ void Staging::check_tokens() const {
 }
 
 void Staging::fill_with_padding() {
-  const auto& documents = attention_.shape().documents;
-  const int64_t longest = documents ? documents->longest : shape_.seq_len;
   for (int64_t token = 0; token < shape_.step_tokens(); ++token) {
     batch_.inputs[token] = 0;
     batch_.targets[token] = kIgnoredTarget;
-    batch_.positions[token] = token % shape_.seq_len % longest;
+    batch_.positions[token] = token % shape_.seq_len % longest_document_;
   }
   batch_.kept_targets = batch_.tokens = 0;
 }

@@ -10,7 +10,7 @@ namespace trainer {
 class Staging {
  public:
   Staging(Device& device, const StepSettings& settings, const BatchShape& shape,
-          const Attention& attention, const Dataset& dataset);
+          const Dataset& dataset);
 
   // Takes this rank's share of the sequences from `first_sequence` on. If the data fails, it asks
   // for a stop and leaves a batch of padding, since the other ranks are waiting for this one.
@@ -27,7 +27,7 @@ class Staging {
 
   BatchShape shape_;
   int64_t vocab_;
-  const Attention& attention_;
+  int64_t longest_document_;
   const Dataset& dataset_;
   BatchSource source_;
   Allocation batch_memory_;

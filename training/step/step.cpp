@@ -44,7 +44,6 @@ TrainingStep::TrainingStep(Executor& executor, const StepSettings& settings,
                            const Interconnect* interconnect)
     : executor_(executor),
       settings_(settings),
-      attention_(attention),
       layout_(settings.spec().layout()),
       communicator_(executor, interconnect, settings.debug_delay == StreamRole::kCommunication),
       store_(make_store(executor, communicator_, layout_, settings, choices)),
@@ -129,13 +128,10 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
   const Buffer inputs = upload(batch.inputs, micro_batch, tokens);
   const Buffer targets = upload(batch.targets, micro_batch, tokens);
   Buffer positions;
-  Buffer attention_index;
-  Documents documents;
-  if (attention_.shape().documents) {
+  Buffer offsets;
+  if (settings_.documents) {
     positions = upload(batch.positions, micro_batch, tokens);
-    attention_index = upload(batch.attention_index, micro_batch, attention_.index_size());
-    documents = {positions.unflatten(0, {settings_.batch.batch_size, settings_.batch.seq_len}),
-                 attention_index};
+    offsets = upload(batch.offsets, micro_batch, settings_.offset_count());
   }
   std::optional<int64_t> kept_targets;
   if (settings_.documents || settings_.ignored_token) {
@@ -144,7 +140,7 @@ void TrainingStep::run_micro_batch(const Batch& batch, int64_t micro_batch, int6
     kept_targets = tokens - std::count(own.begin(), own.end(), kIgnoredTarget);
   }
   const Buffer loss = executor_.arena().allocate(kF32, {});
-  (model_.*pass)({inputs, documents, {targets, kept_targets, denominator, loss}});
+  (model_.*pass)({inputs, {positions, offsets}, {targets, kept_targets, denominator, loss}});
 
   auto args = default_args<stepfuse_scale_add_args>();
   args.x = loss;

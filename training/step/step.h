@@ -8,7 +8,7 @@
 
 #include "data/batch.h"
 #include "distributed/communicator.h"
-#include "model/attention/attention.h"
+#include "model/attention.h"
 #include "model/decoder.h"
 #include "optimizer/adamw.h"
 #include "parameters/initial_weights.h"
@@ -48,9 +48,15 @@ struct StepSettings {
     return ModelSpec(model, lora, precision->quantizes_frozen_weights);
   }
 
+  // Of a micro-batch's documents.
+  [[nodiscard]] int64_t offset_count() const {
+    return documents ? documents->offset_count(batch.batch_size) : 0;
+  }
+
   [[nodiscard]] AttentionRequest attention_request() const {
     return {.shape = {batch.batch_size, batch.seq_len, model.heads, model.kv_heads, model.head_dim,
                       documents},
+            .kinds = spec().attention_kinds(),
             .backend = backend,
             .dtype = dtype,
             .deterministic = deterministic};
@@ -107,7 +113,6 @@ class TrainingStep : Immovable {
 
   // The bytes of the latest step's StepResult.
   [[nodiscard]] const Tensor& result() const { return result_; }
-  [[nodiscard]] const Attention& attention() const { return attention_; }
   [[nodiscard]] const ModelLayout& layout() const { return layout_; }
   // One for each unit.
   [[nodiscard]] std::vector<StateShard> state() const { return optimizer_.state(); }
@@ -126,7 +131,6 @@ class TrainingStep : Immovable {
 
   Executor& executor_;
   StepSettings settings_;
-  const Attention& attention_;
   ModelLayout layout_;
   Communicator communicator_;
   std::unique_ptr<ParameterStore> store_;

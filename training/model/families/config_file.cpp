@@ -17,17 +17,24 @@ struct SizeField {
 };
 
 constexpr int64_t kMostHidden = 1 << 17;
+constexpr int64_t kMostHeads = 1024;
 constexpr std::array<SizeField, 7> kSizeFields{{
     {"vocab_size", &ModelConfig::vocab, 1 << 24},
     {"hidden_size", &ModelConfig::hidden, kMostHidden},
     {"intermediate_size", &ModelConfig::intermediate, 1 << 20},
-    {"num_hidden_layers", &ModelConfig::layers, 512},
+    {"num_hidden_layers", &ModelConfig::layers, kMostLayers},
     {"num_attention_heads", &ModelConfig::heads, kMostHeads},
     {"num_key_value_heads", &ModelConfig::kv_heads, kMostHeads},
-    {"head_dim", &ModelConfig::head_dim, 512},
+    {"head_dim", &ModelConfig::head_dim, 256},  // attention's limit
 }};
 
 const Family* family_of(const Section& file) {
+  if (file.has("text_config")) {
+    file.refuse(formatted(
+        "model_type is \"{}\", a multimodal model. Save its language model to a folder of its own, "
+        "as docs/training.md shows, and train that",
+        file.text("model_type")));
+  }
   std::vector<std::string> model_types;
   model_types.reserve(kFamilies.size());
   for (const Family* family : kFamilies) model_types.emplace_back(family->model_type);
@@ -36,10 +43,8 @@ const Family* family_of(const Section& file) {
 
 // Options that no family implements.
 void refuse_unimplemented_options(const Section& file) {
-  file.allow_only("hidden_act", "silu");
   file.allow_only("mlp_bias", false);
   file.allow_only("attention_dropout", 0);
-  file.allow_only("use_sliding_window", false);
   file.allow_only("use_mrope", false);
   file.allow_only("is_causal", true);
   file.allow_only("hidden_dropout", 0);
@@ -50,14 +55,14 @@ void refuse_unimplemented_options(const Section& file) {
   }
 }
 
-void fill_default_sizes(const Section& file, const Family& family, Json& json) {
+// A key that holds null keeps it: Mistral's sliding_window is then none, and not the default.
+void fill_defaults(const Section& file, const Family& family, Json& json) {
+  const Json defaults = Json::parse(family.defaults);
+  json.insert(defaults.begin(), defaults.end());
   const int64_t hidden = file.integer("hidden_size", 1, kMostHidden);
   const int64_t heads = file.integer("num_attention_heads", 1, kMostHeads);
-  Json defaults{{"head_dim", hidden / heads}};
-  defaults.update(family.read_config(file));
-  for (const auto& size : defaults.items()) {
-    if (!file.has(size.key().c_str())) json[size.key()] = size.value();
-  }
+  if (!file.has("head_dim")) json["head_dim"] = defaults.value("head_dim", hidden / heads);
+  if (!file.has("num_key_value_heads")) json["num_key_value_heads"] = heads;
 }
 
 }  // namespace
@@ -68,7 +73,7 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   ModelConfig config;
   config.family = family_of(file);
   refuse_unimplemented_options(file);
-  fill_default_sizes(file, *config.family, json);
+  fill_defaults(file, *config.family, json);
   for (const SizeField& size : kSizeFields)
     config.*size.field = file.integer(size.key, 1, size.most);
   if (config.head_dim % 2 != 0) file.reject("head_dim", "even");
@@ -76,20 +81,15 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
     file.reject("num_key_value_heads",
                 formatted("a divisor of num_attention_heads, {}", config.heads));
   }
-  for (const Json& type : member(json, "layer_types")) {
-    if (type != "full_attention") {
-      fail("{}: layer_types holds {}, which is not supported", origin, type.dump());
-    }
-  }
 
   config.tied_embeddings = file.flag("tie_word_embeddings");
-  config.norm_eps = file.positive_number("rms_norm_eps", config.norm_eps);
-  read_rope(file, config);
+  config.norm.eps = file.positive_number("rms_norm_eps", config.norm.eps);
   if (file.has("pad_token_id")) {
     // A negative id counts from the end, as in torch.nn.Embedding.
     const int64_t id = file.integer("pad_token_id", -config.vocab, config.vocab - 1);
     config.padding_token = id < 0 ? id + config.vocab : id;
   }
+  config.family->read_config(file, config);
   return config;
 }
 
@@ -99,7 +99,7 @@ std::string config_text(const ModelConfig& config, DType dtype, std::string_view
   json["model_type"] = config.family->model_type;
   for (const SizeField& size : kSizeFields) json[size.key] = config.*size.field;
   json["tie_word_embeddings"] = config.tied_embeddings;
-  json["rms_norm_eps"] = config.norm_eps;
+  json["rms_norm_eps"] = config.norm.eps;
   write_rope(config, json);
   json["dtype"] = json["torch_dtype"] = dtype == kF32 ? "float32" : "bfloat16";
   return json.dump(2) + "\n";
@@ -108,8 +108,11 @@ std::string config_text(const ModelConfig& config, DType dtype, std::string_view
 std::map<std::string, std::string> config_values(const ModelConfig& config) {
   std::map<std::string, std::string> values{
       {"tie_word_embeddings", formatted("{}", config.tied_embeddings)},
-      {"rms_norm_eps", formatted("{}", config.norm_eps)},
+      {"rms_norm_eps", formatted("{}", config.norm.eps)},
       {"model_type", config.family->model_type},
+      {"scale of attention", formatted("{}", config.attention_scale)},
+      {"sliding_window", config.sliding_layers.empty() ? "null" : std::to_string(config.window)},
+      {"list of sliding layers", Json(config.sliding_layers).dump()},
       {"pad_token_id", config.padding_token < 0 ? "null" : std::to_string(config.padding_token)}};
   for (const SizeField& size : kSizeFields) values[size.key] = std::to_string(config.*size.field);
   values.merge(rope_values(config));

@@ -19,7 +19,7 @@ ModelConfig parse_config(std::string_view text, const std::string& origin);
 // A file that both versions read. Keys of `original` that mean nothing to the trainer are kept.
 std::string config_text(const ModelConfig& config, DType dtype, std::string_view original);
 
-// By config.json's keys, every value on which the model's maths depends.
+// By name, every value on which the model's maths depends.
 std::map<std::string, std::string> config_values(const ModelConfig& config);
 
 }  // namespace trainer

@@ -1,25 +1,28 @@
-// Qwen3: Llama with an RMSNorm of each query head and key head.
+// Qwen3: Llama with an RMSNorm of each query head and key head, and Qwen2's sliding windows.
 #include "model/families/family.h"
 
 namespace trainer {
 namespace {
 
-Json read_qwen3_config(const Section& file) {
-  constexpr int64_t kHeadDim = 128;
+void read_qwen3_config(const Section& file, ModelConfig& config) {
   file.allow_only("attention_bias", false);
-  return {{"head_dim", kHeadDim}};
-}
-
-BlockSpec qwen3_block(const ModelConfig& config, int64_t layer) {
-  BlockSpec spec = llama_block(config, layer);
-  spec.attention.q_norm = {norm_gain(in_layer(layer, "self_attn.q_norm.weight"), config.head_dim)};
-  spec.attention.k_norm = {norm_gain(in_layer(layer, "self_attn.k_norm.weight"), config.head_dim)};
-  spec.attention.qk_norm_eps = config.norm_eps;
-  return spec;
+  read_qwen2_config(file, config);
 }
 
 }  // namespace
 
-const Family kQwen3{"qwen3", "Qwen3ForCausalLM", read_qwen3_config, qwen3_block};
+BlockSpec qwen3_block(const ModelConfig& config, int64_t layer) {
+  const auto norm = [&](const char* name) {
+    return rms_norm(in_layer(layer, name), config.head_dim, config.norm);
+  };
+  BlockSpec spec = llama_block(config, layer);
+  spec.attention.q_norm = norm("self_attn.q_norm.weight");
+  spec.attention.k_norm = norm("self_attn.k_norm.weight");
+  return spec;
+}
+
+const Family kQwen3{"qwen3", "Qwen3ForCausalLM",
+                    R"({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28})",
+                    read_qwen3_config, qwen3_block};
 
 }  // namespace trainer

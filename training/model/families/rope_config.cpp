@@ -7,8 +7,8 @@ namespace trainer {
 namespace {
 
 constexpr double kDefaultTheta = 10000;
-constexpr int64_t kMaxLength = int64_t{1} << 40U;
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
+constexpr const char* kSlidingTheta = "rope_local_base_freq";
 
 // In the order of stepfuse_rope_scaling.
 const std::vector<std::string>& kind_names() {
@@ -65,7 +65,7 @@ RopeScaling read_scaling(const Section& file, const Section& rope) {
     const Section& holder = file.has(kOriginalLength) || !rope.has(kOriginalLength) ? file : rope;
     const char* const key =
         holder.has(kOriginalLength) ? kOriginalLength : "max_position_embeddings";
-    scaling.original_length = holder.integer(key, 1, kMaxLength);
+    scaling.original_length = holder.integer(key, 1, kMostPositions);
     known.insert(kOriginalLength);
   }
   if (scaling.kind == STEPFUSE_ROPE_SCALING_YARN) {
@@ -80,30 +80,63 @@ RopeScaling read_scaling(const Section& file, const Section& rope) {
   return scaling;
 }
 
+// A theta among the RoPE's own options overrides the one that is given.
+Rope rope_in(const Section& file, const Section& rope, double theta) {
+  file.allow_only("partial_rotary_factor", 1);
+  file.allow_only("rope_interleaved", false);
+  return {rope.positive_number("rope_theta", theta), read_scaling(file, rope)};
+}
+
+Json rope_json(const Rope& rope) {
+  Json json = scaling_json(rope.scaling);
+  json["rope_theta"] = rope.theta;
+  return json;
+}
+
 }  // namespace
 
 void read_rope(const Section& file, ModelConfig& config) {
-  file.allow_only("partial_rotary_factor", 1);
-  file.allow_only("rope_interleaved", false);
   // Where a file has both, transformers takes the older.
   const Section older = file.section("rope_scaling");
-  const Section rope = older.empty() ? file.section("rope_parameters") : older;
-  config.rope_theta =
-      rope.positive_number("rope_theta", file.positive_number("rope_theta", kDefaultTheta));
-  config.rope_scaling = read_scaling(file, rope);
+  config.rope = rope_in(file, older.empty() ? file.section("rope_parameters") : older,
+                        file.positive_number("rope_theta", kDefaultTheta));
+}
+
+void read_rope_by_layer_type(const Section& file, ModelConfig& config) {
+  file.allow_only(kOriginalLength, nullptr);
+  const Section newer = file.section("rope_parameters");
+  newer.allow_only_keys({"full_attention", "sliding_attention"});
+  config.rope = rope_in(file, newer.section("full_attention"), file.positive_number("rope_theta"));
+  config.sliding_rope =
+      rope_in(file, newer.section("sliding_attention"), file.positive_number(kSlidingTheta));
+
+  // It scales only the full layers. transformers would mix its keys with those of another scaling.
+  const Section older = file.section("rope_scaling");
+  if (older.empty()) return;
+  const Rope scaled = rope_in(file, older, config.rope.theta);
+  if (config.rope.scaling != RopeScaling() && config.rope.scaling != scaled.scaling)
+    file.reject("rope_scaling", "the scaling in rope_parameters.full_attention");
+  config.rope = scaled;
 }
 
 void write_rope(const ModelConfig& config, Json& file) {
-  Json rope = scaling_json(config.rope_scaling);
   file.erase("rope_scaling");
-  if (config.rope_scaling.kind != STEPFUSE_ROPE_SCALING_DEFAULT) file["rope_scaling"] = rope;
-  file["rope_theta"] = rope["rope_theta"] = config.rope_theta;
-  file["rope_parameters"] = rope;
+  if (config.rope.scaling.kind != STEPFUSE_ROPE_SCALING_DEFAULT)
+    file["rope_scaling"] = scaling_json(config.rope.scaling);
+  file["rope_theta"] = config.rope.theta;
+  file["rope_parameters"] = rope_json(config.rope);
+  if (!config.sliding_rope) return;
+  file[kSlidingTheta] = config.sliding_rope->theta;
+  file["rope_parameters"] = {{"full_attention", rope_json(config.rope)},
+                             {"sliding_attention", rope_json(*config.sliding_rope)}};
 }
 
 std::map<std::string, std::string> rope_values(const ModelConfig& config) {
-  return {{"rope_theta", formatted("{}", config.rope_theta)},
-          {"rope_scaling", scaling_json(config.rope_scaling).dump()}};
+  return {{"rope_theta", formatted("{}", config.rope.theta)},
+          {"rope_scaling", scaling_json(config.rope.scaling).dump()},
+          {"RoPE of sliding layers",
+           config.sliding_rope ? rope_json(*config.sliding_rope).dump() : "that of the others"},
+          {"list of layers without RoPE", Json(config.layers_without_rope).dump()}};
 }
 
 }  // namespace trainer

@@ -9,8 +9,10 @@
 
 namespace trainer {
 
-// Sets rope_theta and rope_scaling.
+// Sets `rope`.
 void read_rope(const Section& file, ModelConfig& config);
+// Sets `sliding_rope` too, for a family whose sliding layers have their own.
+void read_rope_by_layer_type(const Section& file, ModelConfig& config);
 
 // In both spellings.
 void write_rope(const ModelConfig& config, Json& file);

@@ -2,11 +2,11 @@
 
 namespace trainer {
 
-RmsNorm::RmsNorm(LayerContext& context, const NormSpec& spec)
+RmsNorm::RmsNorm(LayerContext& context, const NormSpec& spec, Recompute dropped_from)
     : context_(context),
       gain_(context.groups, spec.gain),
-      eps_(spec.eps),
-      rstd_(context.recompute, Recompute::kNorms, [this] {
+      options_(spec.options),
+      rstd_(context.recompute, dropped_from, [this] {
         forward();  // which holds rstd, since the backward pass drops nothing
         return rstd_.take();
       }) {}
@@ -39,7 +39,8 @@ void RmsNorm::backward(const Tensor& dy, const Tensor& dresidual, const Tensor& 
   args.dx = dx;
   args.dweight = dgain.tensor;
   args.accumulate = dgain.accumulate;
-  args.rounding = kNormRounding;
+  args.weight_offset = options_.weight_offset;
+  args.rounding = options_.rounding;
   context_.executor.run(args);
 }
 

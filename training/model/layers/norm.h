@@ -7,13 +7,11 @@
 
 namespace trainer {
 
-// These models round a normalised value before they apply the gain.
-constexpr stepfuse_norm_rounding kNormRounding = STEPFUSE_NORM_ROUND_LLAMA;
-
-// y = gain * x / rms(x).
+// y = (weight_offset + gain) * x / rms(x).
 class RmsNorm : Immovable {
  public:
-  RmsNorm(LayerContext& context, const NormSpec& spec);
+  // `dropped_from` is the level at which the backward pass computes rstd again.
+  RmsNorm(LayerContext& context, const NormSpec& spec, Recompute dropped_from = Recompute::kNorms);
 
   // Names the input. The layer that reads the result runs the norm, and may fuse it.
   RmsNorm& of(Activation& x);
@@ -29,8 +27,9 @@ class RmsNorm : Immovable {
     args.x = x;
     args.weight = gain_.value();
     args.rstd = rstd;
-    args.eps = eps_;
-    args.rounding = kNormRounding;
+    args.eps = options_.eps;
+    args.weight_offset = options_.weight_offset;
+    args.rounding = options_.rounding;
     auto result = run(args, x);
     rstd_.hold(std::move(rstd)).set_aside();
     return result;
@@ -43,7 +42,7 @@ class RmsNorm : Immovable {
  private:
   LayerContext& context_;
   Weight gain_;
-  double eps_;
+  NormOptions options_;
   Activation* x_ = nullptr;
   Saved<Buffer> rstd_;
 };

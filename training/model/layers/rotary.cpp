@@ -1,47 +1,50 @@
 #include "model/layers/rotary.h"
 
-#include "model/layers/norm.h"
-
 namespace trainer {
 
-RotaryTables::RotaryTables(Executor& executor, const ModelConfig& config, int64_t seq)
-    : executor_(executor),
-      theta_(config.rope_theta),
-      scaling_(config.rope_scaling),
-      tables_(
-          executor.arena().resident("tables and scalars", kF32, {2, seq, config.head_dim / 2})) {}
+RotaryTables::RotaryTables(Executor& executor, const AttentionShape& shape)
+    : executor_(executor), shape_{2, shape.seq, shape.head_dim / 2} {}
 
-void RotaryTables::build() const {
-  auto args = default_args<stepfuse_rope_table_args>();
-  args.cos = cos();
-  args.sin = sin();
-  args.theta = theta_;
-  args.scaling = scaling_.kind;
-  args.original_max_position_embeddings = scaling_.original_length;
-  args.factor = scaling_.factor;
-  args.low_freq_factor = scaling_.low_freq_factor;
-  args.high_freq_factor = scaling_.high_freq_factor;
-  args.beta_fast = scaling_.beta_fast;
-  args.beta_slow = scaling_.beta_slow;
-  args.attention_factor = scaling_.attention_factor;
-  args.mscale = scaling_.mscale;
-  args.mscale_all_dim = scaling_.mscale_all_dim;
-  args.truncate = scaling_.truncate;
-  executor_.run(args);
+Tensor RotaryTables::of(const Rope& rope) {
+  Tensor& table = tables_[rope];
+  if (!table.given()) table = executor_.arena().resident("tables and scalars", kF32, shape_);
+  return table;
 }
 
-Rotary::Rotary(LayerContext& context, const RotaryTables& tables, const AttentionSpec& spec)
+void RotaryTables::build() const {
+  for (const auto& [rope, table] : tables_) {
+    const RopeScaling& scaling = rope.scaling;
+    auto args = default_args<stepfuse_rope_table_args>();
+    args.cos = table.select(0, 0);
+    args.sin = table.select(0, 1);
+    args.theta = rope.theta;
+    args.scaling = scaling.kind;
+    args.original_max_position_embeddings = scaling.original_length;
+    args.factor = scaling.factor;
+    args.low_freq_factor = scaling.low_freq_factor;
+    args.high_freq_factor = scaling.high_freq_factor;
+    args.beta_fast = scaling.beta_fast;
+    args.beta_slow = scaling.beta_slow;
+    args.attention_factor = scaling.attention_factor;
+    args.mscale = scaling.mscale;
+    args.mscale_all_dim = scaling.mscale_all_dim;
+    args.truncate = scaling.truncate;
+    executor_.run(args);
+  }
+}
+
+Rotary::Rotary(LayerContext& context, RotaryTables& tables, const AttentionSpec& spec)
     : executor_(context.executor),
-      tables_(tables),
-      q_norm_(context.groups, spec.q_norm),
-      k_norm_(context.groups, spec.k_norm),
-      norm_eps_(spec.qk_norm_eps) {}
+      table_(spec.rope ? tables.of(*spec.rope) : Tensor()),
+      q_norm_(context.groups, spec.q_norm.gain),
+      k_norm_(context.groups, spec.k_norm.gain),
+      norm_(spec.q_norm.options) {}
 
 template <class Args>
 Args Rotary::with_tables(const Tensor& positions) const {
   auto args = default_args<Args>();
-  args.cos = tables_.cos();
-  args.sin = tables_.sin();
+  args.cos = table_.select(0, 0);
+  args.sin = table_.select(0, 1);
   args.positions = positions;
   return args;
 }
@@ -53,8 +56,9 @@ Args Rotary::with_norms(const Heads& projected, const Tensor& positions) const {
   args.k = projected.k;
   args.q_weight = q_norm_.value();
   args.k_weight = k_norm_.value();
-  args.eps = norm_eps_;
-  args.rounding = kNormRounding;
+  args.eps = norm_.eps;
+  args.weight_offset = norm_.weight_offset;
+  args.rounding = norm_.rounding;
   return args;
 }
 

@@ -1,32 +1,36 @@
 #pragma once
 
-#include "model/attention/attention.h"
+#include <map>
+
+#include "model/attention.h"
 #include "model/context.h"
 #include "model/spec.h"
 
 namespace trainer {
 
-// The cosine and sine of each position's angles. All layers share them.
+// The cosine and sine of each position's angles. Layers with the same RoPE share a table.
 class RotaryTables {
  public:
-  RotaryTables(Executor& executor, const ModelConfig& config, int64_t seq);
+  RotaryTables(Executor& executor, const AttentionShape& shape);
 
+  // [2, seq, head_dim / 2]: the cosines and then the sines, once build() has run.
+  Tensor of(const Rope& rope);
   void build() const;
-  [[nodiscard]] Tensor cos() const { return tables_.select(0, 0); }
-  [[nodiscard]] Tensor sin() const { return tables_.select(0, 1); }
 
  private:
   Executor& executor_;
-  double theta_;
-  RopeScaling scaling_;
-  Tensor tables_;
+  Shape shape_;
+  std::map<Rope, Tensor> tables_;
 };
 
-// RoPE on q and k, after an RMSNorm of each head where the model has one. `positions` is
-// [batch, seq], and is given if documents are packed.
+// RoPE on q and k, after an RMSNorm of each head where the model has one. `positions` is given if
+// documents are packed.
 class Rotary {
  public:
-  Rotary(LayerContext& context, const RotaryTables& tables, const AttentionSpec& spec);
+  Rotary(LayerContext& context, RotaryTables& tables, const AttentionSpec& spec);
+
+  // Whether the layer has RoPE. If not, call neither pass.
+  [[nodiscard]] bool exists() const { return table_.given(); }
 
   // Writes the q and k of `rotated`.
   void forward(const Heads& projected, const Tensor& positions, const Heads& rotated) const;
@@ -40,10 +44,10 @@ class Rotary {
   [[nodiscard]] Args with_norms(const Heads& projected, const Tensor& positions) const;
 
   Executor& executor_;
-  const RotaryTables& tables_;
+  Tensor table_;
   Weight q_norm_;
   Weight k_norm_;
-  double norm_eps_;
+  NormOptions norm_;
 };
 
 }  // namespace trainer

@@ -2,23 +2,23 @@
 
 namespace trainer {
 
-SelfAttention::SelfAttention(LayerContext& context, LinearFactory& linears,
-                             const RotaryTables& tables, const Attention& attention,
-                             const AttentionSpec& spec)
+SelfAttention::SelfAttention(LayerContext& context, LinearFactory& linears, RotaryTables& tables,
+                             const Attention& attention, const AttentionSpec& spec)
     : context_(context),
       attention_(attention),
+      kind_(spec.kind),
       qkv_projection_(linears.make(spec.qkv, Recompute::kAll)),
       rotary_(context, tables, spec),
       out_projection_(linears.make(spec.out, Recompute::kAll)),
       rotated_(context.recompute, Recompute::kNorms, [this] { return rotate(); }),
       attended_(context.recompute, Recompute::kAttention, [this] { return attend_again(); }),
-      statistics_(context.recompute, Recompute::kAttention, nullptr) {}
+      lse_(context.recompute, Recompute::kAttention, nullptr) {}
 
-Activation& SelfAttention::forward(RmsNorm& x, const Documents& documents, Activation& residual) {
+Activation& SelfAttention::forward(RmsNorm& x, const Documents& documents, Activation* residual) {
   documents_ = documents;
   qkv_ = &qkv_projection_->forward(&x);
   attend(rotated_heads());
-  Activation& y = out_projection_->forward(&attended_, &residual);
+  Activation& y = out_projection_->forward(&attended_, residual);
   attended_.set_aside();
   return y;
 }
@@ -26,7 +26,8 @@ Activation& SelfAttention::forward(RmsNorm& x, const Documents& documents, Activ
 Buffer SelfAttention::backward(const Tensor& dy) {
   const Buffer dqkv = attend_backward(out_projection_->backward(dy));
   const AttentionShape& shape = attention_.shape();
-  rotary_.backward(shape.unpack(qkv_->get()), documents_.positions, shape.unpack(dqkv));
+  if (rotary_.exists())
+    rotary_.backward(shape.unpack(qkv_->get()), documents_.positions, shape.unpack(dqkv));
   qkv_->discard();
   return qkv_projection_->backward(dqkv);
 }
@@ -40,6 +41,7 @@ Buffer SelfAttention::rotate() {
 }
 
 Heads SelfAttention::rotated_heads() {
+  if (!rotary_.exists()) return attention_.shape().unpack(qkv_->get());
   Heads heads = attention_.shape().unpack(rotated_.get());
   heads.v = attention_.shape().unpack(qkv_->get()).v;
   return heads;
@@ -49,9 +51,9 @@ void SelfAttention::attend(const Heads& heads) {
   const AttentionShape& shape = attention_.shape();
   attended_.hold(context_.arena().allocate(
       heads.q.dtype, {shape.batch * shape.seq, shape.heads * shape.head_dim}));
-  statistics_.hold(attention_.forward(context_.executor, heads, documents_.attention_index,
-                                      shape.split_heads(attended_.get())));
-  statistics_.set_aside();
+  lse_.hold(attention_.forward(context_.executor, kind_, heads, documents_.offsets,
+                               shape.split_heads(attended_.get())));
+  lse_.set_aside();
   rotated_.set_aside();
   qkv_->set_aside();
 }
@@ -68,11 +70,11 @@ Buffer SelfAttention::attend_backward(Buffer dattended) {
   const AttentionShape& shape = attention_.shape();
   Buffer dqkv = context_.arena().allocate_like(qkv_->get());
   const Heads heads = rotated_heads();
-  attention_.backward(context_.executor, heads, documents_.attention_index,
-                      shape.split_heads(attended_.get()), statistics_.get(),
-                      shape.split_heads(dattended), shape.unpack(dqkv));
+  attention_.backward(context_.executor, kind_, heads, documents_.offsets,
+                      shape.split_heads(attended_.get()), lse_.get(), shape.split_heads(dattended),
+                      shape.unpack(dqkv));
   rotated_.discard();
-  statistics_.discard();
+  lse_.discard();
   attended_.discard();
   return dqkv;
 }

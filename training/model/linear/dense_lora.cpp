@@ -46,11 +46,6 @@ class DenseLoraLinear final : public LoraLinear {
     executor().run(args);
   }
 
-  [[nodiscard]] Operand swiglu_gradient(Buffer gate_up, const Tensor& dy) const override {
-    swiglu_backward(executor(), gate_up, dy, /*y=*/{});
-    return operand(Role::kGradient, std::move(gate_up), Layouts::kRowwise);
-  }
-
   Weight weight_;
 };
 

@@ -100,8 +100,8 @@ class Fp8Linear final : public TrainedLinear {
     return quantize(args, allocate(Role::kInput, shape, Layouts::kRowwise));
   }
 
-  [[nodiscard]] SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                 const Linear& source) const override {
+  [[nodiscard]] GatedGradients swiglu_gradients(Buffer gate_up, Buffer dy,
+                                                const Linear& source) const override {
     Operand y = allocate(Role::kInput, dy.sizes(), Layouts::kColumnwise);
     Operand dgate_up = dynamic_cast<const Fp8Linear&>(source).allocate(
         Role::kGradient, gate_up.sizes(), Layouts::kBoth);

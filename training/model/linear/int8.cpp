@@ -82,8 +82,8 @@ class Int8BackwardLinear : public TrainedLinear {
     executor().run(args);
   }
 
-  [[nodiscard]] SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                 const Linear& /*source*/) const override {
+  [[nodiscard]] GatedGradients swiglu_gradients(Buffer gate_up, Buffer dy,
+                                                const Linear& /*source*/) const override {
     Operand y = quantizer_.allocate(dy.sizes(), Layouts::kColumnwise);
     return {quantizer_.of_swiglu_gradient(gate_up, dy, Layouts::kBoth, y), std::move(y)};
   }

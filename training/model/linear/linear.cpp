@@ -22,9 +22,11 @@ Buffer Linear::compute(bool repeating) {
 Operand Linear::input_operand(Layouts layouts) {
   if (RmsNorm* const* norm = std::get_if<RmsNorm*>(&producer_))
     return norm_operand(**norm, layouts);
-  if (const SwiGlu* swiglu = std::get_if<SwiGlu>(&producer_)) {
-    Operand x = swiglu_operand(swiglu->gate_up->get());
-    swiglu->gate_up->set_aside();
+  if (reads_gate()) {
+    const auto [kind, gate_up] = gated();
+    Operand x = kind == GateKind::kSwiGlu ? swiglu_operand(gate_up->get())
+                                          : unfused_gated_operand(gate_up->get());
+    gate_up->set_aside();
     return x;
   }
   return operand(Role::kInput, borrowed(std::get<Activation*>(producer_)->get()), layouts);
@@ -35,7 +37,11 @@ Operand Linear::norm_operand(RmsNorm& norm, Layouts layouts) const {
 }
 
 Operand Linear::swiglu_operand(const Tensor& gate_up) const {
-  return operand(Role::kInput, swiglu_forward(executor(), gate_up), Layouts::kRowwise);
+  return unfused_gated_operand(gate_up);
+}
+
+Operand Linear::unfused_gated_operand(const Tensor& gate_up) const {
+  return operand(Role::kInput, gated_forward(executor(), gated().kind, gate_up), Layouts::kRowwise);
 }
 
 }  // namespace trainer

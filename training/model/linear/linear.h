@@ -8,13 +8,13 @@
 
 #include <variant>
 
+#include "model/layers/gated_activation.h"
 #include "model/layers/norm.h"
-#include "model/layers/swiglu.h"
 
 namespace trainer {
 
 // Where a linear layer's input comes from: a matrix, or a layer that has not yet run.
-using Producer = std::variant<Activation*, RmsNorm*, SwiGlu>;
+using Producer = std::variant<Activation*, RmsNorm*, GatedActivation>;
 
 struct OperandLayout {
   Buffer values;
@@ -54,28 +54,34 @@ class Linear : Immovable {
   // These write the parameters' gradients, and return dx.
   virtual Buffer backward(const Tensor& dy) = 0;
   virtual Buffer backward(const Operand& dy) = 0;
-  // For a layer whose producer is SwiGLU. Returns the gradient of SwiGLU's input, as an operand of
-  // `source`, which is the layer that made that input and has no bias.
-  virtual Operand backward_through_swiglu(const Tensor& dy, const Linear& source) = 0;
+  // For a layer whose producer is a gated activation. Returns the gradient of gate_up, as an
+  // operand of `source`, which is the layer that made gate_up and has no bias.
+  virtual Operand backward_through_gate(const Tensor& dy, const Linear& source) = 0;
 
   [[nodiscard]] virtual Operand operand(Role role, Buffer matrix, Layouts layouts) const = 0;
 
  protected:
   [[nodiscard]] LayerContext& context() const { return context_; }
   [[nodiscard]] Executor& executor() const { return context_.executor; }
-  [[nodiscard]] bool reads_swiglu() const { return std::holds_alternative<SwiGlu>(producer_); }
-  Buffer take_gate_up() { return std::get<SwiGlu>(producer_).gate_up->take(); }
+  [[nodiscard]] bool reads_gate() const {
+    return std::holds_alternative<GatedActivation>(producer_);
+  }
+  [[nodiscard]] const GatedActivation& gated() const {
+    return std::get<GatedActivation>(producer_);
+  }
   Operand input_operand(Layouts layouts);
 
   // Returns y. When the backward pass is `repeating` this, memory is short.
   virtual Buffer output(const Tensor& residual, bool repeating) = 0;
 
   // Unless a subclass fuses them, these run the producer and then make an operand of its result.
+  // Of the gated activations, only SwiGLU has fused operators.
   [[nodiscard]] virtual Operand norm_operand(RmsNorm& norm, Layouts layouts) const;
   [[nodiscard]] virtual Operand swiglu_operand(const Tensor& gate_up) const;
 
  private:
   Buffer compute(bool repeating);
+  [[nodiscard]] Operand unfused_gated_operand(const Tensor& gate_up) const;
 
   LayerContext& context_;
   Producer producer_;

@@ -41,9 +41,20 @@ Buffer LoraLinear::backward(const Operand& dy) {
   return dx;
 }
 
-Operand LoraLinear::backward_through_swiglu(const Tensor& dy, const Linear& /*source*/) {
+Operand LoraLinear::backward_through_gate(const Tensor& dy, const Linear& /*source*/) {
   const Buffer dproduct = backward(dy);
-  return swiglu_gradient(take_gate_up(), dproduct);
+  const auto [kind, gate_up] = gated();
+  return kind == GateKind::kSwiGlu ? swiglu_gradient(gate_up->take(), dproduct)
+                                   : unfused_gated_gradient(gate_up->take(), dproduct);
+}
+
+Operand LoraLinear::swiglu_gradient(Buffer gate_up, const Tensor& dy) const {
+  return unfused_gated_gradient(std::move(gate_up), dy);
+}
+
+Operand LoraLinear::unfused_gated_gradient(Buffer gate_up, const Tensor& dy) const {
+  gated_backward(executor(), gated().kind, gate_up, dy, /*y=*/{});
+  return operand(Role::kGradient, std::move(gate_up), Layouts::kRowwise);
 }
 
 }  // namespace trainer

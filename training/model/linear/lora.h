@@ -12,7 +12,7 @@ class LoraLinear : public Linear {
 
   Buffer backward(const Tensor& dy) final;
   Buffer backward(const Operand& dy) final;
-  Operand backward_through_swiglu(const Tensor& dy, const Linear& source) final;
+  Operand backward_through_gate(const Tensor& dy, const Linear& source) final;
 
  protected:
   // An operator's arguments, with the fields that are alike for both kinds of weight.
@@ -41,7 +41,8 @@ class LoraLinear : public Linear {
   // x is not given if there is no adapter.
   virtual void write_gradients(const OperandLayout& dy, const OperandLayout& x,
                                const Tensor& dx) = 0;
-  [[nodiscard]] virtual Operand swiglu_gradient(Buffer gate_up, const Tensor& dy) const = 0;
+  // Unless a subclass fuses them, this runs SwiGLU's backward pass and then makes an operand.
+  [[nodiscard]] virtual Operand swiglu_gradient(Buffer gate_up, const Tensor& dy) const;
 
  private:
   template <class Args>
@@ -58,6 +59,7 @@ class LoraLinear : public Linear {
   }
 
   Buffer output(const Tensor& residual, bool repeating) final;
+  [[nodiscard]] Operand unfused_gated_gradient(Buffer gate_up, const Tensor& dy) const;
 
   LinearSpec spec_;
   DType projected_dtype_;

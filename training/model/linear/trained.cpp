@@ -35,7 +35,7 @@ Buffer TrainedLinear::output(const Tensor& residual, bool repeating) {
                       repeating ? Layouts::kRowwise : layouts_for(weight_columnwise_));
   write_output(x.rowwise, w.rowwise, bias_.value(), residual, y);
 
-  if (!reads_swiglu()) save_columnwise(x_columnwise_, std::move(x));
+  if (!reads_gate()) save_columnwise(x_columnwise_, std::move(x));
   save_columnwise(weight_columnwise_, std::move(w));
   return y;
 }
@@ -51,11 +51,14 @@ Buffer TrainedLinear::backward(const Operand& dy) {
   return input_gradient(dy);
 }
 
-Operand TrainedLinear::backward_through_swiglu(const Tensor& dy, const Linear& source) {
-  Buffer gate_up = take_gate_up();
+Operand TrainedLinear::backward_through_gate(const Tensor& dy, const Linear& source) {
+  Buffer gate_up = gated().gate_up->take();
   bias_gradient(dy);
   const Operand dy_operand = operand(Role::kGradient, borrowed(dy), Layouts::kBoth);
-  auto [dgate_up, x] = swiglu_gradients(std::move(gate_up), input_gradient(dy_operand), source);
+  const auto gradients = gated().kind == GateKind::kSwiGlu
+                             ? &TrainedLinear::swiglu_gradients
+                             : &TrainedLinear::unfused_gated_gradients;
+  auto [dgate_up, x] = (this->*gradients)(std::move(gate_up), input_gradient(dy_operand), source);
   weight_gradient(dy_operand, x);
   return std::move(dgate_up);
 }
@@ -106,9 +109,14 @@ void TrainedLinear::write_output(const OperandLayout& x, const OperandLayout& we
   executor().run(args);
 }
 
-TrainedLinear::SwiGluGradients TrainedLinear::swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                               const Linear& source) const {
-  swiglu_backward(executor(), gate_up, dy, /*y=*/dy);
+TrainedLinear::GatedGradients TrainedLinear::swiglu_gradients(Buffer gate_up, Buffer dy,
+                                                              const Linear& source) const {
+  return unfused_gated_gradients(std::move(gate_up), std::move(dy), source);
+}
+
+TrainedLinear::GatedGradients TrainedLinear::unfused_gated_gradients(Buffer gate_up, Buffer dy,
+                                                                     const Linear& source) const {
+  gated_backward(executor(), gated().kind, gate_up, dy, /*y=*/dy);
   return {source.operand(Role::kGradient, std::move(gate_up), Layouts::kBoth),
           operand(Role::kInput, std::move(dy), Layouts::kColumnwise)};
 }

@@ -15,12 +15,12 @@ class TrainedLinear : public Linear {
 
   Buffer backward(const Tensor& dy) final;
   Buffer backward(const Operand& dy) final;
-  Operand backward_through_swiglu(const Tensor& dy, const Linear& source) final;
+  Operand backward_through_gate(const Tensor& dy, const Linear& source) final;
 
  protected:
   enum class Gemm : uint8_t { kForward, kInputGradient, kWeightGradient };
 
-  struct SwiGluGradients {
+  struct GatedGradients {
     Operand dgate_up;
     Operand y;  // columnwise
   };
@@ -32,8 +32,8 @@ class TrainedLinear : public Linear {
   virtual void write_output(const OperandLayout& x, const OperandLayout& weight, const Tensor& bias,
                             const Tensor& residual, const Tensor& y) const;
   // Unless a subclass fuses them, this runs SwiGLU's backward pass and then makes operands.
-  [[nodiscard]] virtual SwiGluGradients swiglu_gradients(Buffer gate_up, Buffer dy,
-                                                         const Linear& source) const;
+  [[nodiscard]] virtual GatedGradients swiglu_gradients(Buffer gate_up, Buffer dy,
+                                                        const Linear& source) const;
 
   // Unless a subclass has operators for them, these are calls of multiply().
   virtual void write_input_gradient(const Operand& dy, const Tensor& dx);
@@ -43,6 +43,8 @@ class TrainedLinear : public Linear {
  private:
   Buffer output(const Tensor& residual, bool repeating) final;
   Buffer input_gradient(const Operand& dy);
+  [[nodiscard]] GatedGradients unfused_gated_gradients(Buffer gate_up, Buffer dy,
+                                                       const Linear& source) const;
   void bias_gradient(const Tensor& dy);
 
   Weight weight_;
