@@ -1,5 +1,7 @@
 """Runs stepfuse-prepare, and reads its file by docs/token-files.md alone."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -12,6 +14,8 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from stepfuse.prepare import main
@@ -64,6 +68,27 @@ def tool_call(arguments, **keys):
 
 def json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def _names(records):
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
+def csv_text(records, **dialect):
+    """Lists are written as JSON, and absent keys as empty cells."""
+    writer = csv.DictWriter(text := io.StringIO(), _names(records), **dialect)
+    writer.writeheader()
+    for record in records:
+        writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()})
+    return text.getvalue()
+
+
+def parquet_bytes(records, **options):
+    """Takes a table, or records, whose absent keys become nulls at every level."""
+    if isinstance(records, list):
+        records = pa.table({name: [each.get(name) for each in records] for name in _names(records)})
+    pq.write_table(records, data := io.BytesIO(), **options)
+    return data.getvalue()
 
 
 class Preparer:

@@ -70,9 +70,10 @@ def test_the_page_installs_extras_that_exist():
     assert set(extras.split(",")) <= set(declared)
 
 
-def test_the_page_lists_every_flag(capsys):
+def test_the_reference_lists_every_flag(capsys):
+    page = (REPOSITORY / "docs/data.md").read_text(encoding="utf-8")
     with pytest.raises(SystemExit):
         main(["--help"])
     usage = capsys.readouterr().out.split("\noptions:")[1]
     flags = set(re.findall(r"^  (?:-o.*?, )?(--[\w-]+)", usage, re.M))
-    assert flags == set(re.findall(r"^\| (?:`-o`, )?`(--[\w-]+)", PAGE, re.M))
+    assert flags == set(re.findall(r"^\| (?:`-o`, )?`(--[\w-]+)", page, re.M))

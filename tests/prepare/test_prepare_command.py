@@ -9,15 +9,17 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
-from preparing import chat, install_commands, read_token_file
+from preparing import chat, install_commands, json_lines, read_token_file
 from stepfuse import plot
 from stepfuse.prepare import main
 
-ARGUMENTS = ["data.jsonl", "--model=model", "--output=out.tokens"]
+ARGUMENTS = ["data.jsonl", "--model=model", "--output=out.tokens", "--jobs=2"]
 
 
 def test_needs_no_library_or_pytorch_and_shows_progress_on_a_terminal(prepare, tmp_path):
@@ -62,6 +64,22 @@ def test_a_stopped_run_leaves_nothing(prepare, tmp_path, number):
         assert process.communicate()[1] == b""
     assert process.returncode == 128 + number
     assert names_in(tmp_path) == {"bin", "model", "data.jsonl"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_workers_end_with_the_command(prepare, tmp_path, number):
+    with reading(tmp_path) as (process, data):
+        data.write(json_lines([chat("Q", "A")] * 2000))
+        data.flush()
+        while len(workers := psutil.Process(process.pid).children()) < 2:
+            assert process.poll() is None
+            time.sleep(0.01)
+        if number != signal.SIGKILL:  # A terminal or a scheduler signals them all.
+            for worker in workers:
+                worker.send_signal(number)
+        process.send_signal(number)
+        # The workers hold this pipe too, so it closes only once they are gone.
+        assert process.communicate(timeout=60)[1] == b""
 
 
 def test_a_run_under_nohup_outlives_a_hang_up(prepare, tmp_path):
@@ -111,7 +129,15 @@ def test_says_what_to_install(command, arguments, package, monkeypatch):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--max-length=1", "--validation-fraction=1", "--validation-fraction=nan", "--show=-1"],
+    [
+        "--max-length=1",
+        "--validation-fraction=1",
+        "--validation-fraction=nan",
+        "--show=-1",
+        "--jobs=0",
+        "--columns=title=prompt",
+        "--columns=prompt=a,completion=a",
+    ],
 )
 def test_refuses_a_bad_flag_by_name(flag, capsys):
     with pytest.raises(SystemExit) as ended:

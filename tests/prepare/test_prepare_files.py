@@ -9,9 +9,9 @@ import tracemalloc
 
 import pytest
 
-from preparing import chat, json_lines
+from preparing import chat, csv_text, json_lines, parquet_bytes
 from stepfuse import _text_file
-from stepfuse.prepare import _json_stream, main
+from stepfuse.prepare import _batches, main
 
 RECORDS = [chat('é "日本"\n😀', "A\u2028B"), {"text": "[{,}]"}, {"prompt": "P", "completion": "C"}]
 LINES = json_lines(RECORDS)
@@ -89,10 +89,9 @@ def test_a_broken_file_is_named(prepare, data, cause):
     assert cause in prepare.refusal(data)
 
 
-def test_refuses_a_record_beyond_the_limit(prepare, monkeypatch):
-    monkeypatch.setattr(_json_stream, "MAX_RECORD_CHARACTERS", 100_000)
-    message = prepare.refusal([{"text": "a"}, {"text": "z" * 200_000}])
-    assert "data.jsonl:2: a record may have at most 100,000 characters" in message
+def test_refuses_a_record_beyond_the_limit(prepare):
+    message = prepare.refusal([{"text": "a"}, {"text": "z" * 17_000_000}])
+    assert "data.jsonl:2: a record may have at most 16,777,216 characters" in message
 
 
 def test_compression_is_told_by_content_not_by_name(prepare):
@@ -109,8 +108,8 @@ def test_only_gzip_is_taken_for_compression(prepare):
 
 
 def test_a_table_is_not_taken_for_text_unless_asked(prepare):
-    assert "convert it to JSON Lines" in prepare.refusal("a,b\n", name="data.csv")
-    assert "convert it" in prepare.refusal(gzip.compress(b"a,b\n"), name="data.csv.gz")
+    assert "no row is a header" in prepare.refusal("a,b\n", name="data.csv")
+    assert "save it as CSV or Parquet" in prepare.refusal("PK", name="data.xlsx")
     assert prepare.marked("z,b\n", "--format=text", name="data.csv") == ["z«,b\n<end>»"]
 
 
@@ -161,17 +160,20 @@ def test_streamed_text_has_the_tokens_of_the_whole(preparer, kind, sentencepiece
         assert all(document.trained[1:])
 
 
-@pytest.mark.parametrize("form", ["line", "array"])
+@pytest.mark.parametrize("form", ["line", "array", "csv", "parquet"])
 def test_memory_does_not_grow_with_the_data(prepare, form, monkeypatch):
     monkeypatch.setattr(_text_file, "CHUNK_SIZE", 2048)
     monkeypatch.setattr("stepfuse.prepare._split._PART_TOKENS", 1024)
+    monkeypatch.setattr(_batches, "_BATCH_ROWS", 8)
 
     def peak(count):
         records = [{"text": "z" * 100}] * count
-        path = prepare.write("z " * 100 * count if form == "line" else json.dumps(records), "data")
+        writers = {"array": json.dumps, "csv": csv_text, "parquet": parquet_bytes}
+        data = "z " * 100 * count if form == "line" else writers[form](records)
+        path = prepare.write(data, f"data.{form}")
         tracemalloc.start()
         try:
-            main([str(path), f"--model={prepare.model}", f"--output={prepare.output}"])
+            main([str(path), "--jobs=2", f"--model={prepare.model}", f"--output={prepare.output}"])
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -124,8 +124,11 @@ def test_ignored_reasoning_is_left_out(prepare):
         (chat("Q", "A", conversations=[{"from": "gpt", "value": "B"}]), '"conversations"'),
         (chat("Q", "A", chosen="A", rejected="B"), "--ignore-keys chosen,rejected"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, 'this one has "prompt", "chosen"'),
-        (ALPACA | {"history": [["Q", "A"]]}, '"history"'),
-        (PAIR | {"System": "Be brief."}, '"System"'),
+        (ALPACA | {"history": [["Q"]]}, 'each item of "history" must be two strings'),
+        (chat("Q", "A", history=[["Q", "A"]]), "--ignore-keys history"),
+        ({"problem": "Q", "solution": "So, 5.", "answer": "5"}, "--ignore-keys answer"),
+        (PAIR | {"question": "Other", "answer": "B"}, "--ignore-keys question,answer"),
+        (PAIR | {"system": "Be kind.", "System": "Be brief."}, '"System"'),
         (PAIR | {"image_url": "a.png"}, '"image_url"'),
         (PAIR | {"original_version": "teh cat"}, '"original_version"'),
         (PAIR | {"source": "The cat sleeps."}, "--ignore-keys source"),
@@ -203,16 +206,15 @@ def test_a_system_key_repeats_only_the_first_message(prepare):
 @pytest.mark.parametrize(
     ("record", "remedy"),
     [
-        ({"question": "Q", "answer": "A"}, '"question" to "prompt" and "answer" to "completion"'),
-        ({"prompt": "Q", "response": "A"}, 'rename "response" to "completion"'),
-        ({"input": "Q", "output": "A"}, 'rename "input" to "prompt" and "output" to "completion"'),
-        ({"dialog": LATER}, 'rename "dialog" to "messages"'),
+        ({"User": "Q", "target": "A"}, "give --columns prompt=User,completion=target"),
+        ({"query": "Q", "sql": "A"}, "give --columns prompt=query,completion=NAME"),
+        ({"dialog": LATER}, "give --columns messages=dialog"),
         ({"data": [PAIR]}, 'if "data" holds the records, make that list the whole file'),
     ],
 )
 def test_another_form_is_told_what_to_change(prepare, record, remedy):
     refusal = prepare.refusal([record])
-    assert 'a record needs "messages", or "conversations", or "prompt" and "completion"' in refusal
+    assert 'a record needs "messages", "conversations", "text", or a pair such as' in refusal
     assert remedy in refusal
 
 

@@ -29,12 +29,17 @@ def check_is_text(text: str, path: Path, first_line: int = 1) -> None:
         )
 
 
-def read_chunks(path: Path, on_bytes: Callable[[int], object] = lambda _: None) -> Iterator[str]:
-    """No chunk is empty, and each line ends in \\n. `on_bytes` is told of the progress."""
+def read_chunks(
+    path: Path, on_bytes: Callable[[int], object] = lambda _: None, keep_line_ends: bool = False
+) -> Iterator[str]:
+    """No chunk is empty or divides a line end, and each line ends in \\n unless the ends are kept.
+
+    `on_bytes` is told of the progress.
+    """
     from webencodings import iter_decode  # An optional package, so it is imported on use.
 
     line, position = 1, 0
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    line_ends = io.IncrementalNewlineDecoder(None, translate=not keep_line_ends)
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
         blocks = iter(lambda: stream.read(CHUNK_SIZE), b"")

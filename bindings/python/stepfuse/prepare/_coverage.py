@@ -57,6 +57,8 @@ def _with_values(message: Message, is_reply: bool, change: Callable[[str, Any], 
 
 
 def _scalars(message: Message, is_reply: bool) -> list[_Scalar]:
+    if message.is_plain and message.content.strip():
+        return [_Scalar(message.content, "content", message.name_of("content"))]
     scalars: list[_Scalar] = []
 
     def note(key: str, value: Any) -> Any:
@@ -126,6 +128,16 @@ class Coverage:
 
     def _probe(self, chat: Chat, messages: list[Message]) -> None:
         """The result depends on the messages' shape alone, so each shape is rendered once."""
+        if not all(each.is_plain and each.content.strip() for each in messages):
+            self._render_probes(chat, messages)
+            return
+        # Here the roles alone are the shape, which saves making the probes.
+        roles = hash((*(each.role for each in messages), bool(chat.tools), repr(chat.variables)))
+        if roles not in self._checked_shapes:
+            self._render_probes(chat, messages)
+            self._remember(roles)
+
+    def _render_probes(self, chat: Chat, messages: list[Message]) -> None:
         probes: dict[str, tuple[Message, str]] = {}
 
         def with_probes(message: Message, is_reply: bool) -> Message:
@@ -154,5 +166,8 @@ class Coverage:
                 if key == "content" and message.role not in ("user", "assistant"):
                     name = f'the role "{message.role}" in {message.name}'
                 raise RecordError(f"the chat template ignores {name}; {_remedy(key)}")
+        self._remember(shape)
+
+    def _remember(self, shape: int) -> None:
         if len(self._checked_shapes) < _MAX_REMEMBERED_SHAPES:
             self._checked_shapes.add(shape)

@@ -1,7 +1,7 @@
 """Turns records into documents: tokens, each marked as trained or not."""
 
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice, starmap
 
 import numpy as np
 
@@ -10,73 +10,99 @@ from stepfuse.prepare._coverage import Coverage
 from stepfuse.prepare._errors import RecordError, quoted
 from stepfuse.prepare._escaping import Escaper
 from stepfuse.prepare._keys import ignore_hint
+from stepfuse.prepare._options import Options
 from stepfuse.prepare._records import Chat, Record, Text
-from stepfuse.prepare._report import Event, Report
+from stepfuse.prepare._report import Event
 from stepfuse.prepare._template import ChatTemplate
-from stepfuse.prepare._token_file import ID_MASK, TRAINED, Document, Tokens
-from stepfuse.prepare._tokenizer import SpecialTokenError, Tokenizer, TurnEncoder
-from stepfuse.prepare._turns import RenderedChat
+from stepfuse.prepare._token_file import TRAINED, Document, Tokens
+from stepfuse.prepare._tokenizer import SpecialTokenError, Tokenizer, TurnEncoder, starts_with
+from stepfuse.prepare._turns import RenderedChat, Turn
 
 EncodedTurn = tuple[Tokens, Tokens]  # A prompt and its reply.
 
+_TRAINED = np.uint32(TRAINED)
+_EARLY_TURNS = 4
 
-def _with_loss_bit(ids: list[int] | Tokens, trained: bool) -> Tokens:
-    tokens: Tokens = np.array(ids, "<u4") | np.uint32(TRAINED if trained else 0)
+
+def _with_loss_bit(ids: list[int] | Tokens) -> Tokens:
+    tokens: Tokens = np.asarray(ids, "<u4") | _TRAINED
     return tokens
 
 
+def _started(turns: Iterator[Turn]) -> Iterator[Turn]:
+    """Renders the first turns now. An error waits for its turn, which truncation may leave out."""
+    first: list[Turn] = []
+    try:
+        first.extend(islice(turns, _EARLY_TURNS))
+    except RecordError as error:
+        turns = _raising(error)
+    return chain(first, turns)
+
+
+def _raising(error: RecordError) -> Iterator[Turn]:
+    yield from ()
+    raise error
+
+
 class DocumentMaker:
-    def __init__(self, tokenizer: Tokenizer, report: Report, options: Namespace) -> None:
-        self._tokenizer, self._report, self._options = tokenizer, report, options
+    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        self._tokenizer, self._options = tokenizer, options
         self._template = ChatTemplate(tokenizer, dict(options.template_variable))
         self._coverage = Coverage(self._template)
-        self._max_length: int = options.max_length
+        self._max_length = options.max_length
         self._raw_completions = options.raw_completions or not self._template.exists
         self._bos, self._eos = tokenizer.pretrained.bos_token, tokenizer.pretrained.eos_token
 
-    def documents(self, record: Record) -> Iterator[Document]:
-        """The documents are lazy: read each to its end before taking the next."""
-        documents = self._documents(record)
-        is_file = isinstance(record, Text) and record.is_file
-        if is_file or not self._tokenizer.may_force_special_tokens:
-            return documents
-        try:  # All at once, so that no part of a dropped record is written.
-            return iter([list(document) for document in documents])
-        except SpecialTokenError:
-            self._report.count(Event.FORCED_TOKEN)
-            return iter([])
+    def documents(self, record: Record, events: list[Event]) -> Iterator[Document]:
+        """Renders a chat's first turns. The rest is lazy: read each document before the next.
 
-    def _documents(self, record: Record) -> Iterator[Document]:
+        What becomes of the record is added to `events` meanwhile.
+        """
         escaper = Escaper(self._tokenizer, self._options.special_tokens)
+        documents: Iterable[Document] = []
         if record is None:
-            self._report.count(Event.MARKED)
+            events.append(Event.MARKED)
         elif isinstance(record, Text):
-            self._report.count(Event.TEXT)
+            events.append(Event.TEXT)
             name = "the file" if record.is_file else '"text"'
-            yield self._text(escaper.stream(record.chunks, name, self._bos, self._eos))
+            chunks = escaper.stream(record.chunks, name, self._bos, self._eos)
+            documents = [self._text(chunks, events)]
         elif record.raw_separator is not None and self._raw_completions:
-            self._report.count(Event.RAW_COMPLETION)
-            yield from self._merge_turns(self._raw_turns(record, escaper))
+            events.append(Event.RAW_COMPLETION)
+            documents = self._merge_turns(self._raw_turns(record, escaper), events)
         else:
-            self._report.count(Event.CHAT)
-            yield from self._merge_turns(self._chat_turns(record, escaper))
-        if escaper.has_escaped:
-            self._report.count(Event.SPECIAL_TOKEN)
+            events.append(Event.CHAT)
+            documents = self._merge_turns(self._chat_turns(record, escaper, events), events)
+        is_file = isinstance(record, Text) and record.is_file
+        return self._checked(documents, escaper, is_file, events)
 
-    def _text(self, chunks: Iterable[str]) -> Iterator[Tokens]:
+    def _checked(
+        self, documents: Iterable[Document], escaper: Escaper, is_file: bool, events: list[Event]
+    ) -> Iterator[Document]:
+        if self._tokenizer.may_force_special_tokens and not is_file:
+            try:  # All at once, so that no part of a dropped record is written.
+                documents = [list(document) for document in documents]
+            except SpecialTokenError:
+                events.append(Event.FORCED_TOKEN)
+                return
+        yield from documents
+        if escaper.has_escaped:
+            events.append(Event.SPECIAL_TOKEN)
+
+    def _text(self, chunks: Iterable[str], events: list[Event]) -> Document:
         length = 0
         for ids in self._text_ids(chunks):
-            tokens = _with_loss_bit(ids, trained=True)
+            tokens = _with_loss_bit(ids)
             if length <= self._max_length < length + len(tokens):
                 if self._options.truncate_text:
-                    self._report.count(Event.TRUNCATED)
-                    yield tokens[: self._max_length - length]
+                    events.append(Event.TRUNCATED)
+                    yield tokens[: self._max_length - length].tobytes()
                     return
-                self._report.count(Event.LONG_TEXT)
+                events.append(Event.LONG_TEXT)
             length += len(tokens)
-            yield tokens
+            yield tokens.tobytes()
         if length == 0:
-            self._report.count(Event.NOTHING_TO_TRAIN)
+            events.append(Event.NOTHING_TO_TRAIN)
 
     def _text_ids(self, chunks: Iterable[str]) -> Iterator[list[int]]:
         parts = self._tokenizer.encode_stream(chunks)
@@ -107,59 +133,60 @@ class DocumentMaker:
         start = np.array(self._tokenizer.with_start(prompt_ids.tolist()), "<u4")
         yield start, np.concatenate([reply_ids, end])
 
-    def _chat_turns(self, chat: Chat, escaper: Escaper) -> Iterator[EncodedTurn]:
+    def _chat_turns(
+        self, chat: Chat, escaper: Escaper, events: list[Event]
+    ) -> Iterable[EncodedTurn]:
         self._template.check_supports(chat)
-        if replies := self._replies(chat):
-            chat = self._template.with_open_reasoning(chat)
-            rendered = RenderedChat(self._template, escaper.chat(chat), replies)
-            encoder = TurnEncoder(self._tokenizer, self._max_length)
-            for prompt, reply in self._coverage.checked_turns(rendered):
-                yield encoder.encode(prompt, reply)
+        if not (replies := self._replies(chat, events)):
+            return []
+        chat = self._template.with_open_reasoning(chat)
+        rendered = RenderedChat(self._template, escaper.chat(chat), replies)
+        turns = _started(self._coverage.checked_turns(rendered))
+        return starmap(TurnEncoder(self._tokenizer, self._max_length).encode, turns)
 
-    def _replies(self, chat: Chat) -> list[int]:
+    def _replies(self, chat: Chat, events: list[Event]) -> list[int]:
         """The indices of the messages to train on."""
-        replies, events = [], set()
+        replies, noted = [], set()
         for index, message in enumerate(chat.messages):
             if index < chat.prompt_length or message.role != "assistant" or message.train is False:
                 continue
             if index == 0:
-                events.add(Event.GREETING)
+                noted.add(Event.GREETING)
             elif len(message.fields) == 1 and not message.content.strip() and not message.train:
-                events.add(Event.EMPTY_REPLY)  # It would teach the model to say nothing.
+                noted.add(Event.EMPTY_REPLY)  # It would teach the model to say nothing.
             else:
                 replies.append(index)
         if replies and replies[-1] < len(chat.messages) - 1:
-            events.add(Event.UNANSWERED)
-        for event in events:
-            self._report.count(event)
+            noted.add(Event.UNANSWERED)
+        events.extend(noted)
         return replies
 
-    def _merge_turns(self, turns: Iterable[EncodedTurn]) -> Iterator[Document]:
+    def _merge_turns(self, turns: Iterable[EncodedTurn], events: list[Event]) -> Iterator[Document]:
         """Turns share a document for as long as each prompt continues the turn before it.
 
         Where a template rewrites the history, as Qwen3's does, a new document starts. Either way,
         every reply is trained after exactly the tokens that inference would put before it.
         """
-        document = _with_loss_bit([], False)
+        document = np.empty(0, "<u4")
         finished, is_truncated = 0, False
         for prompt, reply in turns:
             room = self._max_length - len(prompt)
             is_truncated |= len(reply) > room
             if room <= 0:
                 break
-            tokens = np.concatenate([prompt, _with_loss_bit(reply[:room], True)])
-            if np.array_equal(prompt[: len(document)], document & ID_MASK):
+            tokens = np.concatenate([prompt, _with_loss_bit(reply[:room])])
+            if starts_with(prompt, document & ~_TRAINED):
                 tokens[: len(document)] = document
             elif len(document) > 1:
                 finished += 1
-                yield [document]
+                yield [document.tobytes()]
             document = tokens
         if len(document) > 1:
             finished += 1
-            yield [document]
+            yield [document.tobytes()]
         if not finished:
-            self._report.count(Event.NO_ROOM if is_truncated else Event.NOTHING_TO_TRAIN)
+            events.append(Event.NO_ROOM if is_truncated else Event.NOTHING_TO_TRAIN)
         elif is_truncated:
-            self._report.count(Event.TRUNCATED)
+            events.append(Event.TRUNCATED)
         if finished > 1:
-            self._report.count(Event.DIVIDED)
+            events.append(Event.DIVIDED)

@@ -21,9 +21,12 @@ class Escaper:
         self.has_escaped = False
 
     def chat(self, chat: Chat) -> Chat:
+        messages = [self._message(message) for message in chat.messages]
+        if not (self.has_escaped or chat.tools or chat.variables):
+            return chat
         return replace(
             chat,
-            messages=[self._message(message) for message in chat.messages],
+            messages=messages,
             tools=self._value(chat.tools, '"tools"'),
             variables=self._value(chat.variables, '"chat_template_kwargs"'),
         )
@@ -61,6 +64,8 @@ class Escaper:
                 pending, is_start = pending[end:], False
 
     def _message(self, message: Message) -> Message:
+        if message.is_plain and self._is_safe(message.content):
+            return message
         fields = {}
         for key, value in message.fields.items():
             name = message.name_of(key)
@@ -73,12 +78,23 @@ class Escaper:
         metadata = mapped(message.metadata, self._without_special_tokens, str)
         return replace(message, fields=fields, metadata=metadata)
 
+    def _is_safe(self, text: str) -> bool:
+        tokenizer = self._tokenizer
+        return (
+            not tokenizer.special_tokens.search(text) and tokenizer.first_unwritable(text) is None
+        )
+
     def _value(self, value: Any, name: str) -> Any:
         def change(scalar: Any) -> Any:
             if isinstance(scalar, Decimal):
                 raise RecordError(
                     f"{name} has the number {str(scalar)[:40]}, which the chat template would "
                     "round; give it as a string"
+                )
+            if not isinstance(scalar, str | int | float | None):
+                raise RecordError(
+                    f"{name} has the {type(scalar).__name__} value {str(scalar)[:40]}, which JSON "
+                    "cannot hold; store it as a string"
                 )
             return self._string(scalar, name) if isinstance(scalar, str) else scalar
 

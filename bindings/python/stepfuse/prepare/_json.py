@@ -15,7 +15,7 @@ _TOO_DEEP = f"JSON may be nested at most {MAX_DEPTH} deep"
 _DOUBLE_DIGITS = 17
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:
@@ -32,7 +32,7 @@ def _number(text: str) -> float | Decimal:
     return float(text) if fits and len(digits) <= _DOUBLE_DIGITS else exact
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_number)
 
 
 def decode_at(text: str, position: int, decoder: json.JSONDecoder = _DECODER) -> tuple[Any, int]:
@@ -45,6 +45,8 @@ def decode_at(text: str, position: int, decoder: json.JSONDecoder = _DECODER) ->
         raise RecordError(_TOO_DEEP) from error
     except (ArithmeticError, ValueError) as error:
         raise RecordError("a number is too large to read; give it as a string") from error
+    if text.count("[", position, end) + text.count("{", position, end) <= MAX_DEPTH:
+        return value, end
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         children = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
@@ -68,7 +70,9 @@ def decode_if_string(value: Any, name: str) -> Any:
     try:
         return decode(value)
     except json.JSONDecodeError as error:
-        raise RecordError(f"{name} is a string of invalid JSON: {error}") from error
+        is_python = value[error.pos : error.pos + 1] == "'"  # As pandas writes a list to CSV.
+        hint = "; it has Python's quotes, so write it with json.dumps" if is_python else ""
+        raise RecordError(f"{name} is a string of invalid JSON: {error}{hint}") from error
     except RecordError as error:
         raise RecordError(f"{name}: {error}") from error
 

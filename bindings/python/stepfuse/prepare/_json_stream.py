@@ -9,16 +9,16 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from stepfuse._command_line import InputError
 from stepfuse.prepare._errors import RecordError, located
 from stepfuse.prepare._json import decode_at
-
-MAX_RECORD_CHARACTERS = 1 << 24
+from stepfuse.prepare._row import MAX_RECORD_CHARACTERS, TOO_LONG, Row
 
 # Concatenating files leaves their byte-order marks between records.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+# The later lines of an indented record start with a space or a closing bracket.
+_NEXT_RECORD = re.compile(r"\n[^\s\]}]")
 # An error this close to the buffer's end may only mean that a number or an escape is incomplete.
 _LONGEST_CUT_TOKEN = 16
 
@@ -28,15 +28,20 @@ class JsonStream:
         self._path, self._chunks = path, chunks
         self._text, self._position, self._line = "", 0, 1
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """Each record's location, for messages, and its value."""
+    def __iter__(self) -> Iterator[Row]:
         while first := self._peek():
             if first == "[":
                 yield from self._array()
-            else:
-                yield self._location(), self._value(self._location())
+                continue
+            location = self._location()
+            try:
+                yield self._row(location)
+            except RecordError as error:
+                yield Row(location, error)
+                self._skip_record()
 
-    def _array(self) -> Iterator[tuple[str, Any]]:
+    def _array(self) -> Iterator[Row]:
+        """Nothing tells where a broken record ends here, so it cannot be skipped."""
         self._advance(self._position + 1)
         count = 0
         while (following := self._peek()) != "]":
@@ -44,26 +49,36 @@ class JsonStream:
                 raise InputError(f"{self._location()}: the file ends before the array's closing ]")
             count += 1
             location = f"{self._location()}: record {count}"  # The array may be all on one line.
-            yield location, self._value(location)
+            with located(location):
+                row = self._row(location)
+            yield row
             if self._peek() == ",":
                 self._advance(self._position + 1)
             elif self._peek() not in ("]", ""):
                 raise InputError(f"{self._location()}: expected , or ] after record {count}")
         self._advance(self._position + 1)
 
-    def _value(self, location: str) -> Any:
-        with located(location):
-            while True:
-                try:
-                    value, end = decode_at(self._text, self._position)
-                except json.JSONDecodeError as error:
-                    is_near_end = error.pos >= len(self._text) - _LONGEST_CUT_TOKEN
-                    may_continue = is_near_end or error.msg.startswith("Unterminated string")
-                    if not (may_continue and self._read_more()):
-                        raise RecordError(f"invalid JSON: {self._describe(error)}") from error
-                else:
-                    self._advance(end)
-                    return value
+    def _row(self, location: str) -> Row:
+        while True:
+            try:
+                value, end = decode_at(self._text, self._position)
+            except json.JSONDecodeError as error:
+                is_near_end = error.pos >= len(self._text) - _LONGEST_CUT_TOKEN
+                may_continue = is_near_end or error.msg.startswith("Unterminated string")
+                if not (may_continue and self._read_more()):
+                    raise RecordError(f"invalid JSON: {self._describe(error)}") from error
+            else:
+                row = Row(location, value, end - self._position)
+                self._advance(end)
+                return row
+
+    def _skip_record(self) -> None:
+        while not (found := _NEXT_RECORD.search(self._text, self._position)):
+            self._advance(len(self._text) - 1)  # It may be the line end before the next record.
+            if not self._read_more():
+                self._advance(len(self._text))
+                return
+        self._advance(found.start())
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -92,10 +107,7 @@ class JsonStream:
         """Doubles the unread text, so that a long record is parsed only a few times."""
         unread = self._text[self._position :]
         if len(unread) >= MAX_RECORD_CHARACTERS:
-            raise RecordError(
-                f"a record may have at most {MAX_RECORD_CHARACTERS:,} characters; "
-                "give longer text as a plain text file"
-            )
+            raise RecordError(TOO_LONG)
         pieces, size = [unread], len(unread)
         for chunk in self._chunks:
             pieces.append(chunk)

@@ -1,11 +1,13 @@
 """Accounts for a record's keys: each is used, is skipped and counted, or is refused."""
 
 import re
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepfuse.prepare._errors import RecordError, quoted
+from stepfuse.prepare._forms import TRAIN_FLAGS
 from stepfuse.prepare._schema import Fields, is_empty
 
 # Keys that say where a record is from, or how it is filed. Any other might be meant for the model.
@@ -15,21 +17,23 @@ _METADATA = re.compile(
     r"|((row|sample|original)_)?(idx|index)|(source_)?url|(token|word)_count"
     r"|(data_?)?source|dataset|subset|origin|author|license|model|meta|metadata"
     r"|file|file_?name|(file_?)?path|date|(created|updated)(_at)?|lang|language"
-    r"|category|domain|tags?|topic|__index_level_0__|parallel_tool_calls",
+    r"|category|domain|tags?|topic|__index_level_0__|unnamed: 0"
+    r"|parallel_tool_calls",
     re.IGNORECASE,
 )
 # A "source" that holds a sentence may be the text to translate or summarise.
 _SENTENCE_END = re.compile(r"\s\w+\s+\w+[.?!](\s|$)|[\n\u3002]")
-_TRAIN_FLAGS = ("weight", "train", "label")
 
 
 def ignore_hint(*keys: str) -> str:
-    return f"to train without, give --ignore-keys {','.join(keys)[:200]}"
+    return f"to train without, give --ignore-keys {shlex.quote(','.join(keys)[:200])}"
 
 
 def take_train_flag(fields: Fields, name: str) -> bool | None:
     """Whether "weight", "train" or "label" says to train on the object, or None if none is set."""
-    flags = {key: fields.pop(key) for key in _TRAIN_FLAGS if not is_empty(fields.get(key))}
+    if fields.keys().isdisjoint(TRAIN_FLAGS):
+        return None
+    flags = {key: fields.pop(key) for key in TRAIN_FLAGS if not is_empty(fields.get(key))}
     for key, value in flags.items():
         # A numeric label could be a class.
         if value not in (0, 1) or (key == "label" and not isinstance(value, bool)):

@@ -14,7 +14,11 @@ THINK, END_THINK = "<think>", "</think>"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 
 
 class _MessageSchema(Schema):
@@ -54,6 +58,12 @@ class Message:
     def content(self) -> str:
         return str(self.fields["content"])
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one text and nothing more. Most are, and take shorter ways."""
+        has_more = len(self.fields) > 1 or self.metadata or self.starts_in_reasoning
+        return not has_more and THINK not in self.fields["content"]
+
     def content_parts(self) -> list[str]:
         """Texts at even indices, and the reasoning's tags at odd ones. Any other tag is text."""
         space, opening, rest = self.content.partition(THINK)
@@ -83,11 +93,28 @@ def parse_messages(value: str | list[Any], key: str, role: str, keys: Keys) -> l
     """The messages under a record's `key`. A string is one message with the given role."""
     if isinstance(value, str):
         return [Message(f'"{key}"', role, {"content": value})]
-    if len(value) > MAX_MESSAGES:
-        raise RecordError(
-            f'"{key}" has {len(value):,} messages, and may have {MAX_MESSAGES:,}; divide the chat'
-        )
+    _check_count(len(value), key)
     return [_message(item, f'message {n} of "{key}"', keys) for n, item in enumerate(value, 1)]
+
+
+def parse_history(pairs: list[Any]) -> list[Message]:
+    """Alpaca's earlier turns, each an instruction and its output."""
+    for pair in pairs:
+        if not (isinstance(pair, list) and list(map(type, pair)) == [str, str]):
+            raise RecordError(f'each item of "history" must be two strings, not {quoted(pair)}')
+    _check_count(2 * len(pairs), "history")
+    return [
+        Message(f'turn {number} of "history"', role, {"content": content})
+        for number, pair in enumerate(pairs, 1)
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _check_count(count: int, key: str) -> None:
+    if count > MAX_MESSAGES:
+        raise RecordError(
+            f'"{key}" has {count:,} messages, and may have {MAX_MESSAGES:,}; divide the chat'
+        )
 
 
 def pair_tool_results(messages: list[Message], keys: Keys) -> None:
@@ -106,11 +133,19 @@ def pair_tool_results(messages: list[Message], keys: Keys) -> None:
 
 
 def _message(value: Any, name: str, keys: Keys) -> Message:
+    match value:  # Most messages are this plain, and need none of the checks below.
+        case {"role": "system" | "user" | "assistant" as role, "content": str(content), **more} if (
+            not more
+        ):
+            return Message(name, role, {"content": content})
     fields = keys.fields(value, name, never_ignored=("role", "content", *_SHAREGPT_KEYS))
     aliases = {}
     if fields.keys() >= _SHAREGPT_KEYS.keys() and not fields.keys() & {"role", "content"}:
         fields = {_SHAREGPT_KEYS.get(key, key): item for key, item in fields.items()}
         aliases = _SHAREGPT_ROLES
+        if str(fields["role"]).strip().lower() == "function_call" and "tool_calls" not in fields:
+            calls = decode_if_string(fields.pop("content"), f'the "value" of {name}')
+            fields["tool_calls"] = calls if isinstance(calls, list) else [calls]
     if "role" in fields and fields.get("tool_calls"):
         fields.setdefault("content", "")
     given = _MessageSchema.take(fields, name)

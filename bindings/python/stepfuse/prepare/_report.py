@@ -1,16 +1,14 @@
-"""What the command prints: what became of the records, and samples."""
+"""What the command prints: what became of the records."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from itertools import groupby
-from pathlib import Path
 
 from stepfuse.prepare._errors import quoted
-from stepfuse.prepare._token_file import ID_MASK, TRAINED, Totals, first_documents
-from stepfuse.prepare._tokenizer import Tokenizer
+from stepfuse.prepare._token_file import Totals
 
-_MAX_SHOWN_TOKENS = 4096
+_MAX_NAMED_CAUSES = 5
 _MAX_NAMED_KEYS = 50
 
 
@@ -25,12 +23,15 @@ class Event(Enum):
     MARKED = "dropped", "record", ' marked as not to be trained, by "label", "train" or "weight"'
     FORCED_TOKEN = "dropped", "record", " with text that the tokenizer makes a special token"
     NOTHING_TO_TRAIN = "dropped", "record", " with no reply or text"
+    UNSUITABLE = "skipped", "unsuitable record", ""
     LONG_TEXT = "kept whole", "text", " beyond --max-length, for the trainer to cut"
     DIVIDED = "divided", "chat", " into several documents, as later prompts change earlier turns"
     EMPTY_REPLY = "not trained", "chat", " with an empty reply"
     GREETING = "not trained", "chat", " with an opening reply, which has no prompt"
     UNANSWERED = "left out", "chat", " with messages after the last trained reply"
     SPECIAL_TOKEN = "as text", "record", " with a special token's text"
+    TITLE = "passed over", "row", " above a header"
+    REPEATED_HEADER = "passed over", "repeated header", ""
 
 
 def row(label: str, text: str) -> str:
@@ -52,17 +53,24 @@ def totals_row(label: str, totals: Totals) -> str:
 class Report:
     def __init__(self) -> None:
         self.counts: Counter[Event] = Counter()
-        self._location = ""
         self._first_locations: dict[Event, str] = {}
         self._keys: Counter[str] = Counter()
+        self._causes: dict[str, str] = {}  # Why records were skipped, and where first.
 
-    def count(self, event: Event) -> None:
-        """Counts an event of the current record."""
+    def count(self, event: Event, location: str) -> None:
         self.counts[event] += 1
-        self._first_locations.setdefault(event, self._location)
+        self._first_locations.setdefault(event, location)
 
-    def start_record(self, location: str, skipped_keys: Iterable[str]) -> None:
-        self._location = location
+    def add_unsuitable(self, location: str, cause: str) -> None:
+        self.count(Event.UNSUITABLE, location)
+        if len(self._causes) < _MAX_NAMED_CAUSES:
+            self._causes.setdefault(cause, location)
+
+    def add_record(
+        self, location: str, events: Iterable[Event], skipped_keys: Iterable[str]
+    ) -> None:
+        for event in events:
+            self.count(event, location)
         names = [quoted(key) for key in sorted(skipped_keys)]
         for name in names:
             if name in self._keys or len(self._keys) < _MAX_NAMED_KEYS:
@@ -77,18 +85,9 @@ class Report:
                 _, noun, remark = event.value
                 first = "" if label == "read" else f"; the first is {self._first_locations[event]}"
                 yield row(label, _counted(self.counts[event], noun) + remark + first)
+                if event is Event.UNSUITABLE:
+                    yield from (row("", f"{at}: {cause}") for cause, at in self._causes.items())
             if not happened and label in ("read", "truncated", "dropped"):
                 yield row(label, "none")
         for name, count in self._keys.items():
             yield row("passed over", f"{name} in {_counted(count, 'record')}")
-
-
-def samples(path: Path, count: int, tokenizer: Tokenizer, in_color: bool) -> Iterator[str]:
-    """Read back from the file, so that they show what the trainer will get."""
-    opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if in_color else ("⟦", "⟧")
-    for number, (tokens, length) in enumerate(first_documents(path, count, _MAX_SHOWN_TOKENS), 1):
-        text = f"--- document {number}: {length:,} tokens, the trained ones in ⟦ ⟧\n"
-        for is_trained, run in groupby(map(int, tokens), key=lambda token: token >= TRAINED):
-            piece = tokenizer.decode([token & ID_MASK for token in run])
-            text += opening + piece + closing if is_trained else piece
-        yield text + (" ...\n" if length > len(tokens) else "\n")

@@ -5,9 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-import numpy as np
-
-from stepfuse.prepare._token_file import Document, Tokens
+from stepfuse.prepare._token_file import Document
 
 DEFAULT_FRACTION = 0.05
 # Validation runs many times, and more than this would only slow it down.
@@ -34,7 +32,7 @@ class Splitter:
     def add_record(self, documents: Iterable[Document], is_file: bool) -> None:
         is_first = True
         for document in documents:
-            length = sum(self._tokens.write(part.tobytes()) for part in document) // 4
+            length = sum(self._tokens.write(part) for part in document) // 4
             if length:
                 tail = self._tail(length) if is_file else 0
                 self._index.write(_ENTRY.pack(length, tail, is_first))
@@ -76,7 +74,7 @@ class Splitter:
             tail = min(int(length * self._fraction), length - 2)
         return tail if tail >= _MIN_TAIL_TOKENS else 0
 
-    def _read(self, start: int, end: int) -> Iterator[Tokens]:
+    def _read(self, start: int, end: int) -> Document:
         self._tokens.seek(4 * start)
         for position in range(start, end, _PART_TOKENS):
-            yield np.frombuffer(self._tokens.read(4 * min(_PART_TOKENS, end - position)), "<u4")
+            yield self._tokens.read(4 * min(_PART_TOKENS, end - position))

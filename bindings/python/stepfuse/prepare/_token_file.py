@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 Tokens = npt.NDArray[np.uint32]
-Document = Iterable[Tokens]  # In parts, since one may be larger than memory.
+Document = Iterable[bytes]  # Tokens in parts, since one may be larger than memory.
 
 MAGIC = b"SFTOKENS"
 TRAINED = 1 << 31
@@ -20,8 +20,9 @@ ID_MASK = TRAINED - 1
 
 _VERSION = 1
 _HEADER = struct.Struct("<8sIIQQQIII12x")
+_TOKEN = struct.Struct("<I")
 _START = struct.Struct("<Q")
-_COPY_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 16
 
 
 class TokenizerIdentity(NamedTuple):
@@ -49,19 +50,16 @@ def write_token_file(
     with path.open("wb") as file, TemporaryFile(dir=path.parent) as starts:
         file.seek(_HEADER.size)
         for documents, total in zip((training, validation), totals, strict=True):
-            for document in documents:
-                starts.write(_START.pack(written))
-                total.documents += 1
-                for tokens in _with_first_untrained(document):
-                    file.write(data := tokens.tobytes())
-                    checksum = zlib.crc32(data, checksum)
-                    written += len(tokens)
-                    total.tokens += len(tokens)
-                    total.trained += int(np.count_nonzero(tokens >= TRAINED))
-                    largest_id = max(largest_id, int((tokens & ID_MASK).max()))
+            for block in _blocks(documents, written, starts, total):
+                file.write(block)
+                checksum = zlib.crc32(block, checksum)
+                tokens = np.frombuffer(block, "<u4")
+                total.trained += int(np.count_nonzero(tokens >= TRAINED))
+                largest_id = int((tokens & ID_MASK).max(initial=largest_id))
+            written += total.tokens
         starts.write(_START.pack(written))
         starts.seek(0)
-        while data := starts.read(_COPY_BYTES):
+        while data := starts.read(_BLOCK_BYTES):
             file.write(data)
             checksum = zlib.crc32(data, checksum)
         file.seek(0)
@@ -69,6 +67,23 @@ def write_token_file(
         fields = (MAGIC, _VERSION, largest_id, *counts, written, *tokenizer, checksum)
         file.write(_HEADER.pack(*fields))
     return totals
+
+
+def _blocks(
+    documents: Iterable[Document], offset: int, starts: IO[bytes], total: Totals
+) -> Iterator[bytearray]:
+    """Joins short documents, for NumPy to take many at once. Counts them and notes their starts."""
+    block = bytearray()
+    for document in documents:
+        starts.write(_START.pack(offset + total.tokens))
+        total.documents += 1
+        for part in _with_first_untrained(document):
+            block += part
+            total.tokens += len(part) // _TOKEN.size
+            if len(block) >= _BLOCK_BYTES:
+                yield block
+                block = bytearray()
+    yield block
 
 
 def is_token_file(path: Path) -> bool:
@@ -87,10 +102,15 @@ def first_documents(path: Path, count: int, max_tokens: int) -> Iterator[tuple[T
             yield np.frombuffer(file.read(4 * min(end - start, max_tokens)), "<u4"), end - start
 
 
-def _with_first_untrained(document: Document) -> Iterator[Tokens]:
+def document_lengths(path: Path) -> npt.NDArray[np.int64]:
+    with path.open("rb") as file:
+        _, _, _, _, _, tokens, *_ = _HEADER.unpack(file.read(_HEADER.size))
+    return np.diff(np.fromfile(path, "<i8", offset=_HEADER.size + 4 * tokens))
+
+
+def _with_first_untrained(document: Document) -> Iterator[bytes]:
     """Nothing predicts a document's first token."""
     parts = iter(document)
-    first = next(parts).copy()
-    first[0] &= ID_MASK
-    yield first
+    first = next(parts)
+    yield _TOKEN.pack(_TOKEN.unpack_from(first)[0] & ID_MASK) + first[_TOKEN.size :]
     yield from parts

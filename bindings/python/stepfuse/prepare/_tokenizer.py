@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,11 @@ _MAX_PENDING_CHARACTERS = 1 << 19
 
 class SpecialTokenError(RecordError):
     """The tokenizer turns some text into a special token, and escaping cannot prevent it."""
+
+
+def starts_with(tokens: Tokens, prefix: Tokens) -> bool:
+    """For a short array, this is several times as quick as NumPy's comparison."""
+    return tokens[: len(prefix)].tobytes() == prefix.tobytes()
 
 
 def _folded(text: str) -> str:
@@ -64,6 +70,8 @@ class Tokenizer:
         self.special_tokens = re.compile("|".join(map(re.escape, texts)) or "(?!)")
         self.longest_special_token = max(map(len, texts), default=0)
         self._writable: set[str] = set()
+        # For the end of a prompt, which is nearly always the same.
+        self.encode_header = lru_cache(maxsize=1)(self.encode_prefix)
         self._has_whole_words = isinstance(backend.model, models.WordLevel)
 
         if not (bare := self.encode("a")):
@@ -206,8 +214,8 @@ class TurnEncoder:
             return prompt_ids, prompt_ids[:0]
         *_, last = None, *self._tokenizer.special_tokens.finditer(prompt, self._offset)
         if last:
-            ids = encode(prompt[last.start() :], self._limit)
-            if self._tokenizer.is_special(ids[0]) and np.array_equal(lead_ids[-len(ids) :], ids):
+            ids = self._tokenizer.encode_header(prompt[last.start() :], self._limit)
+            if self._tokenizer.is_special(ids[0]) and starts_with(lead_ids[-len(ids) :], ids):
                 self._prefix, self._offset = prompt[: last.end()], last.start()
                 self._ids, lead, lead_ids = prompt_ids[: -len(ids)], prompt[last.start() :], ids
         # SentencePiece would put a space before a reply that is encoded alone. So it is encoded
@@ -215,6 +223,6 @@ class TurnEncoder:
         for before in (lead, "\n", "0"):
             ids = lead_ids if before is lead else encode(before, self._limit)
             joined = encode(before + reply, len(ids) + room)
-            if np.array_equal(joined[: len(ids)], ids):
+            if starts_with(joined, ids):
                 return prompt_ids, joined[len(ids) :]
         return prompt_ids, encode(reply, room)
