@@ -177,8 +177,8 @@ def test_an_input_refused_for_its_layout_is_copied_once(plans, launches, copying
 
 
 def test_what_the_tiles_refuse_too_is_an_error_and_no_warning(plans, recwarn):
-    x = np.ones((1, 2, 1, 264), "float16")
-    with pytest.raises(stepfuse.UnsupportedError, match=r"^stepfuse_sdpa_forward: q .*256"):
+    x = np.ones((1, 2, 1, 520), "float16")
+    with pytest.raises(stepfuse.UnsupportedError, match=r"^stepfuse_sdpa_forward: q .*512"):
         stepfuse.sdpa_forward(x, x, x)
     with pytest.raises(stepfuse.InvalidArgumentError, match=r"^stepfuse_sdpa_forward: window"):
         attend(3, window=2)

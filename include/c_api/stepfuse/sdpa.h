@@ -3,7 +3,7 @@
  *   s = scale * q k^T      lse = logsumexp(s)      y = softmax(s) v
  *
  * for each head, over the keys that a query sees. Query head h reads key and value head
- * h / (heads / kv_heads). head_dim is at most 256. A head's last dimension has stride 1 and its
+ * h / (heads / kv_heads). head_dim is at most 512. A head's last dimension has stride 1 and its
  * other strides are free, so q, k and v can be views of one packed buffer. lse is dense.
  *
  * Query i sees every key of its sequence; with `causal`, none after key i; with `window`, none

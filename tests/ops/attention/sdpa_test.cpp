@@ -74,7 +74,7 @@ TEST_P(Sdpa, TakesEachMaskAcrossTiles) {
 
 TEST_P(Sdpa, TakesEachSizeOfHead) {
   uint64_t seed = 0;
-  for (const int64_t head_dim : {1, 7, 72, 128, 129, 256}) {
+  for (const int64_t head_dim : {1, 7, 72, 128, 129, 256, 264, 512}) {
     for (const Dtype dtype : kFloatDtypes) {
       OpTester test = MakeTester({.seed = ++seed});
       CheckBothDirections(
@@ -139,7 +139,7 @@ TEST_P(Sdpa, RefusesBadArguments) {
   EXPECT_INVALID(test, kForward, args, k, heads({1, 6, 3, 64}));
   EXPECT_INVALID(test, kForward, args, k, heads({1, 6, 0, 64}));
   EXPECT_INVALID(test, kForward, args, v, heads({1, 6, 2, 32}));
-  EXPECT_UNSUPPORTED(test, kForward, args, q, heads({1, 6, 4, 264}));
+  EXPECT_UNSUPPORTED(test, kForward, args, q, heads({1, 6, 4, 520}));
   EXPECT_UNSUPPORTED(test, kForward, args, v, Transposed(heads({1, 6, 64, 2})));
   EXPECT_INVALID(test, kForward, args, offsets, Slice(args.offsets, 0, 0, 1));
   EXPECT_INVALID(test, kForward, args, lse, kAbsent);

@@ -25,7 +25,7 @@ constexpr std::array<SizeField, 7> kSizeFields{{
     {"num_hidden_layers", &ModelConfig::layers, kMostLayers},
     {"num_attention_heads", &ModelConfig::heads, kMostHeads},
     {"num_key_value_heads", &ModelConfig::kv_heads, kMostHeads},
-    {"head_dim", &ModelConfig::head_dim, 256},  // attention's limit
+    {"head_dim", &ModelConfig::head_dim, 512},
 }};
 
 const Family* family_of(const Section& file) {

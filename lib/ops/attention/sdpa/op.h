@@ -13,7 +13,7 @@
 namespace stepfuse {
 namespace sdpa {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 
 enum Operand { kQ, kK, kV, kY, kLse, kDy, kDq, kDk, kDv };
 inline constexpr std::array kOperands{kQ, kK, kV, kY, kLse, kDy, kDq, kDk, kDv};

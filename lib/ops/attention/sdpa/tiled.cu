@@ -19,6 +19,8 @@ namespace stepfuse::sdpa {
 namespace {
 
 constexpr int kMaxWarps = 4;
+// The columns whose sums a warp can hold in registers. Wider heads take several blocks.
+constexpr int kMostSummed = 256;
 
 template <Operand kResult>
 struct Roles {
@@ -69,6 +71,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   const int head = blockIdx.x % heads;
   const int batch = blockIdx.x / heads % op.batch;
   const int tile = (Role::kByKey ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / heads / op.batch;
+  const int first_column = blockIdx.y * kMaxDim;
   const int rows = blockDim.x / kWarp * kWarpRows;
   const Span own{tile * rows, min((tile + 1) * rows, op.length_of(kResult))};
   const int warp_row = threadIdx.x / kWarp * kWarpRows;
@@ -127,14 +130,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
       weights[block][i] = seen[i / 2].holds(other) ? weight : kResult == kY ? -kInfinity : 0;
     });
     if constexpr (kResult == kY) weigh_online<kMaxDim>(weights, totals, sums);
-    met_late.add_weighted(weights, sums);
+    met_late.add_weighted(weights, first_column, sums);
   }
 
   const auto factors = cuda::generate<2>([&](int half) {
     if constexpr (kResult == kY) {
       LogSumExp& total = totals[half];
       total.sum = cuda::reduce_lanes(total.sum, 4, cuda::Add{});
-      if (own_token(2 * half) < own.end && lane() % 4 == 0) {
+      if (own_token(2 * half) < own.end && first_column + lane() % 4 == 0) {
         *op[kLse].of(batch, head).pointer<float>(own_token(2 * half)) = total.value();
       }
       return total.sum == 0 ? 0 : 1 / total.sum;
@@ -144,7 +147,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   });
   const Rows result = op[kResult].of(batch, head);
   for_each_sum<kMaxDim>([&](int block, int i) {
-    const int column = column_of_sum(block, i);
+    const int column = first_column + column_of_sum(block, i);
     if (own_token(i) >= own.end || column >= op.head_dim) return;
     result.pointer<T>(own_token(i))[column] = narrow<T>(factors[i / 2] * sums[block][i]);
   });
@@ -165,10 +168,10 @@ void launch_for(const CudaCall& call, const Attention& op, const float* deltas) 
   const int tiles = ceil_div(op.length_of(kResult), warps * kWarpRows);
   constexpr auto kKernel = tiled_kernel<T, kMaxDim, kResult>;
   cuda::lift_limits<kKernel>(call.device, 0);
-  cuda::launch(
-      call, kKernel,
-      {dim3(op.batch * op.heads_of(kResult) * tiles), dim3(warps * kWarp), shared_bytes(warps)}, op,
-      deltas);
+  cuda::launch(call, kKernel,
+               {dim3(op.batch * op.heads_of(kResult) * tiles, ceil_div(op.head_dim, kMaxDim)),
+                dim3(warps * kWarp), shared_bytes(warps)},
+               op, deltas);
 }
 
 template <class T, int kMaxDim>
@@ -189,11 +192,18 @@ struct WriteDelta {
 }  // namespace
 
 void run_tiled(CudaCall call, const Attention& op) {
+  const int rows =
+      op.is_backward ? Roles<kDq>::shared_rows(kWarpRows) : Roles<kY>::shared_rows(kWarpRows);
+  const int bytes = rows * (round_up(op.head_dim, 16) * size_of(op.dtype()) + sizeof(Packet));
+  if (bytes > call.device.limits().max_shared_bytes) {
+    unsupported(Fault::kShape, "q", " has heads of ", op.head_dim, " elements, whose tiles need ",
+                bytes, " bytes of shared memory, more than this GPU has");
+  }
   float* const deltas = op.take_deltas(call.workspace);
   if (op[kDq] || op[kDk]) cuda::for_each_index(call, op.query_count(), WriteDelta{op, deltas});
   dispatch_float(op.dtype(), [&]<class T>(T) {
-    if (op.head_dim <= kMaxHeadDim / 2) return launch_each<T, kMaxHeadDim / 2>(call, op, deltas);
-    launch_each<T, kMaxHeadDim>(call, op, deltas);
+    if (op.head_dim <= kMostSummed / 2) return launch_each<T, kMostSummed / 2>(call, op, deltas);
+    launch_each<T, kMostSummed>(call, op, deltas);
   });
 }
 

@@ -37,7 +37,7 @@ __device__ __forceinline__ void for_each_sum(const Body& body) {
   unrolled<kColumns / 8>([&](int block) { unrolled<4>([&](int i) { body(block, i); }); });
 }
 
-// Heads of up to kMaxDim elements, padded with zeros.
+// Heads, padded with zeros. A warp sums kMaxDim of their columns at most.
 template <class T, int kMaxDim>
 class Tile {
  public:
@@ -56,16 +56,16 @@ class Tile {
 #pragma unroll 1
     for (int packet = threadIdx.x; packet < rows * kPackets; packet += blockDim.x) {
       const int row = packet / kPackets;
-      const int first = packet % kPackets * kLanes<T>;
-      if (first >= depth()) continue;
-      const int count = row < tokens.size() ? max(min(head_dim_ - first, kLanes<T>), 0) : 0;
-      const T* source = from.pointer<T>(0);
-      if (count > 0) source = from.pointer<T>(tokens.first + row) + first;
-      T* const to = at(row, first);
-      if (is_aligned) {
-        cuda::copy_async(reinterpret_cast<Packet*>(to), source, count * sizeof(T));
-      } else {
-        for (int i = 0; i < kLanes<T>; ++i) to[i] = i < count ? source[i] : T{};
+      for (int first = packet % kPackets * kLanes<T>; first < depth(); first += kMaxDim) {
+        const int count = row < tokens.size() ? max(min(head_dim_ - first, kLanes<T>), 0) : 0;
+        const T* source = from.pointer<T>(0);
+        if (count > 0) source = from.pointer<T>(tokens.first + row) + first;
+        T* const to = at(row, first);
+        if (is_aligned) {
+          cuda::copy_async(reinterpret_cast<Packet*>(to), source, count * sizeof(T));
+        } else {
+          for (int i = 0; i < kLanes<T>; ++i) to[i] = i < count ? source[i] : T{};
+        }
       }
     }
     cuda::end_copy_batch();
@@ -95,8 +95,9 @@ class Tile {
     return sums;
   }
 
-  // Adds the weights times this tile's kMet rows to the sums.
-  __device__ void add_weighted(const Sums<kMet>& weights, Sums<kMaxDim>& sums) const {
+  // Adds the weights times this tile's kMet rows, from one column on, to the sums.
+  __device__ void add_weighted(const Sums<kMet>& weights, int first, Sums<kMaxDim>& sums) const {
+    const int columns = depth() - first;
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll 1
       for (int holder = 0; holder < 4; ++holder) {
@@ -105,9 +106,9 @@ class Tile {
             return __shfl_sync(cuda::kWholeWarp, weights[term / 2][2 * half + term % 2], holder, 4);
           };
           const std::array halves{weight(0), weight(1)};
-          const float* const row = at(term / 2 * 8 + 2 * holder + term % 2, 0);
+          const float* const row = at(term / 2 * 8 + 2 * holder + term % 2, first);
           for_each_sum<kMaxDim>([&](int block, int i) {
-            if (8 * block < depth()) sums[block][i] += halves[i / 2] * row[column_of_sum(block, i)];
+            if (8 * block < columns) sums[block][i] += halves[i / 2] * row[column_of_sum(block, i)];
           });
         });
       }
@@ -118,10 +119,10 @@ class Tile {
             cuda::pack<T>(cuda::generate<8>([&](int i) { return weights[2 * k + i / 4][i % 4]; }));
       });
       unrolled<kMaxDim / 16>([&](int pair) {
-        if (16 * pair >= depth()) return;
+        if (16 * pair >= columns) return;
         unrolled<kMet / 16>([&](int k) {
           multiply_add(&sums[2 * pair], rounded[k],
-                       fragments<true>(16 * k + lane() % 16, 16 * pair + lane() / 16 * 8));
+                       fragments<true>(16 * k + lane() % 16, first + 16 * pair + lane() / 16 * 8));
         });
       });
     }

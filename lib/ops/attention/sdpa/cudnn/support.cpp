@@ -28,13 +28,14 @@ std::string version_text(size_t version) {
 }
 
 void check_case(const Attention& op) {
+  constexpr int kWidestHead = 256;
   constexpr int kMaxGridSize = 65535;
   if (op.dtype() == DType::kF32) {
     unsupported(Fault::kDtype, "q", " is F32, but cuDNN's attention takes only BF16 and F16");
   }
-  if (op.head_dim % kMultiple != 0) {
+  if (op.head_dim % kMultiple != 0 || op.head_dim > kWidestHead) {
     unsupported(Fault::kShape, "q", " has heads of ", op.head_dim,
-                " elements, but cuDNN needs a multiple of ", kMultiple);
+                " elements, but cuDNN needs a multiple of ", kMultiple, " up to ", kWidestHead);
   }
   if (std::max(op.batch, op.heads) > kMaxGridSize) {
     unsupported(Fault::kShape, "q", " has ", op.batch, " sequences of ", op.heads,
