@@ -158,6 +158,19 @@ def test_a_refused_case_runs_tiled_with_one_warning(plans, launches):
     assert_equal(results[0], attend(3, tiled=True))
 
 
+def test_each_cause_of_refusal_has_its_warning(plans, recwarn):
+    for length, cause in (3, "no kernel"), (4, "a failed check"):
+        plans.refusal = lambda args, cause=cause: refusal(cause)
+        attend(length)
+    assert len(recwarn) == 2
+
+
+def test_one_plan_serves_each_longest_within_a_tile(plans):
+    for longest in 3, 4, 128:
+        attend(3, offsets=np.array([0, 3]), longest=longest)
+    assert plans.log.count("make 3") == 1
+
+
 @pytest.mark.parametrize("copying_helps", [True, False])
 def test_an_input_refused_for_its_layout_is_copied_once(plans, launches, copying_helps):
     def dense_k_only(args):

@@ -67,8 +67,11 @@ def _views_of_packed_qkv(device, batch=2):
 def test_views_of_packed_qkv_are_not_copied(case, device):
     inputs = _views_of_packed_qkv(device, batch=1) + case.inputs(Maker(device))[3:]
     y, *_ = check(case, inputs, torch.bfloat16)
-    dy = torch.ones_like(y)
-    assert pytorch_work(lambda: gradients([case.ours(*inputs)], inputs, [dy])) == []
+    assert pytorch_work(lambda: case.ours(*inputs)) == []
+    # With documents, cuDNN needs each input to have the strides of its gradient, which is dense.
+    if case is PLAIN or device == "cpu":
+        dy = torch.ones_like(y)
+        assert pytorch_work(lambda: gradients([case.ours(*inputs)], inputs, [dy])) == []
 
 
 @pytest.mark.parametrize("by_token", [True, False])
@@ -171,7 +174,11 @@ def test_groups_need_enable_gqa_as_in_pytorch():
         ("sdpa_forward.*: offsets", {"offsets": torch.tensor([0, 4, 3, 6])}),
         ("sdpa_forward.*: offsets", {"offsets": torch.tensor([0, 5])}),
         ("sdpa_forward.*: offsets", {"offsets": torch.tensor([0.0, 6.0])}),
-        ("sdpa_forward: offsets .* at most 5", {"offsets": torch.tensor([0, 6]), "longest": 5}),
+        ("offsets is a list", {"offsets": [0, 6]}),
+        (r"window is \(4, 0\)", {"window": (4, 0), "is_causal": True}),
+        ("longest needs offsets", {"longest": 5}),
+        ("sdpa_forward: offsets starts at 2", {"offsets": torch.tensor([2, 4])}),
+        ("sdpa_forward: offsets .* longest is 5", {"offsets": torch.tensor([0, 6]), "longest": 5}),
     ],
 )
 def test_refusals(message, options, dtype):

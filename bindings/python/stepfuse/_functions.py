@@ -3640,10 +3640,11 @@ def sdpa_forward(
 
     Plans. A GPU runs cuDNN's kernels, which are compiled for one case, so a call there needs a plan.
     Fill in the arguments, make a plan of them, and put it in `plan`. It then serves every call that
-    differs only in its data pointers, which must be multiples of 16. Where cuDNN is absent or cannot
-    serve the case, as in F32, making the plan fails and says why. The caller may then set `tiled`,
-    for the library's own kernels, which are slower, take any case and need no plan. The CPU always
-    works in tiles, and takes a plan or none. Tiles need memory in proportion to the length.
+    differs only in its data pointers, which must be multiples of 16, or in a `longest` that rounds
+    up to the same multiple of 128. Where cuDNN is absent or cannot serve the case, as in F32, making
+    the plan fails and says why. The caller may then set `tiled`, for the library's own kernels,
+    which are slower and need no plan. The CPU always works in tiles, and takes a plan or none. Tiles
+    need memory in proportion to the length.
 
     A size query for a GPU, with neither a plan nor `tiled`, gives a bound for cuDNN on Hopper.
 
@@ -3654,8 +3655,8 @@ def sdpa_forward(
         offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
         scale: default 0, which means 1 / sqrt(head_dim)
         window: default 0, which means none; needs causal, and kv_seq to be seq
-        longest: default 0, which means seq; the most tokens in a document. cuDNN is faster if it is
-            tight
+        longest: default 0, which means seq; needs offsets: the most tokens in a document. A tight
+            one saves cuDNN time and memory
         out: out, like q
         lse: out [batch, heads, seq] F32
     """
@@ -3689,7 +3690,8 @@ def sdpa_backward(
 ) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
     """Runs `stepfuse_sdpa_backward`, and returns `dq, dk, dv`.
 
-    The gradients of attention. One pass may be tiled and the other not.
+    The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
+    and the other not.
 
     Args:
         dy: like q
@@ -3701,8 +3703,8 @@ def sdpa_backward(
         offsets: optional [bounds] index: batch must be 1, and kv_seq be seq
         scale: default 0, which means 1 / sqrt(head_dim)
         window: default 0, which means none; needs causal, and kv_seq to be seq
-        longest: default 0, which means seq; the most tokens in a document. cuDNN is faster if it is
-            tight
+        longest: default 0, which means seq; needs offsets: the most tokens in a document. A tight
+            one saves cuDNN time and memory
         deterministic: Makes cuDNN repeat bit for bit, as tiles always do. Its workspace then grows
             with the square of the length, and it takes no offsets
         dq: optional out, like q

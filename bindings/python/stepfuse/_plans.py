@@ -6,6 +6,7 @@ be in use, by another thread or by work on a stream, so it is destroyed only aft
 
 import copy
 import ctypes
+import re
 import struct
 import warnings
 import weakref
@@ -22,7 +23,8 @@ from stepfuse._operator import Operator, field_error
 from stepfuse.errors import Error, InvalidArgumentError, UnsupportedError
 
 _CACHED_PLANS = 512
-_WORD = struct.Struct("=Q")
+_TILE = 128  # a plan serves each `longest` that rounds up to the same multiple
+_WORD = struct.Struct("=q")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,13 @@ class _Struct:
     def is_fp32(self, args: bytes) -> bool:
         return bool(struct.unpack_from("=i", args, self._dtype_offset)[0] == abi.STEPFUSE_DTYPE_F32)
 
-    def without_addresses(self, args: bytes) -> bytes:
-        return self._skipping_addresses.pack(*self._skipping_addresses.unpack(args))
+    def case_of(self, args: bytes) -> bytes:
+        """The same for all calls that one plan can serve."""
+        case = self._skipping_addresses.pack(*self._skipping_addresses.unpack(args))
+        (longest,) = _WORD.unpack_from(args, self._type.longest.offset)
+        if longest <= 0:
+            return case
+        return self.replace(case, "longest", min(longest + -longest % _TILE, 1 << 62))
 
     def replace(self, args: bytes, name: str, value: int) -> bytes:
         start = getattr(self._type, name).offset
@@ -73,7 +80,7 @@ class _Plan:
 
 _retired: defaultdict[Context, deque[Any]] = defaultdict(deque)
 _in_graphs: set[_Plan] = set()
-_reported: set[tuple[int, str]] = set()
+_reported: set[str] = set()
 
 
 def run_planned(
@@ -98,7 +105,7 @@ def run_planned(
                 launch(layout.replace(args, "tiled", 1))
             else:
                 # This reference keeps the plan from other threads' evictions until it is launched.
-                plan = _plan_for(operator.name, device, layout.without_addresses(args))
+                plan = _plan_for(operator.name, device, layout.case_of(args))
                 launch(layout.replace(args, "plan", plan.address))
             break
         except UnsupportedError as error:  # a refused call has done nothing
@@ -161,7 +168,7 @@ def _destroy_retired(device: Device) -> None:
 
 def _warn_once(refusal: Error) -> None:
     """Once for each cause, not for each message, which may give the sizes."""
-    if (cause := (refusal.kind, refusal.field)) not in _reported:
+    if (cause := re.sub(r"^\w+|\d+", "", str(refusal))) not in _reported:
         _reported.add(cause)
         message = (
             f"attention runs on stepfuse's tiled kernels, which are slower than cuDNN's: {refusal}"

@@ -18,10 +18,11 @@
  *
  * Plans. A GPU runs cuDNN's kernels, which are compiled for one case, so a call there needs a plan.
  * Fill in the arguments, make a plan of them, and put it in `plan`. It then serves every call that
- * differs only in its data pointers, which must be multiples of 16. Where cuDNN is absent or cannot
- * serve the case, as in F32, making the plan fails and says why. The caller may then set `tiled`,
- * for the library's own kernels, which are slower, take any case and need no plan. The CPU always
- * works in tiles, and takes a plan or none. Tiles need memory in proportion to the length.
+ * differs only in its data pointers, which must be multiples of 16, or in a `longest` that rounds
+ * up to the same multiple of 128. Where cuDNN is absent or cannot serve the case, as in F32, making
+ * the plan fails and says why. The caller may then set `tiled`, for the library's own kernels,
+ * which are slower and need no plan. The CPU always works in tiles, and takes a plan or none. Tiles
+ * need memory in proportion to the length.
  *
  * A size query for a GPU, with neither a plan nor `tiled`, gives a bound for cuDNN on Hopper. */
 #ifndef STEPFUSE_SDPA_H
@@ -49,7 +50,8 @@ typedef struct stepfuse_sdpa_forward_args {
   double scale;            /* default 0, which means 1 / sqrt(head_dim) */
   stepfuse_flag causal;
   int64_t window; /* default 0, which means none; needs causal, and kv_seq to be seq */
-  /* default 0, which means seq; the most tokens in a document. cuDNN is faster if it is tight */
+  /* default 0, which means seq; needs offsets: the most tokens in a document. A tight one saves
+   * cuDNN time and memory */
   int64_t longest;
   stepfuse_flag tiled;
   const stepfuse_sdpa_plan* plan;
@@ -62,7 +64,8 @@ stepfuse_status stepfuse_sdpa_forward_workspace(stepfuse_backend backend,
 stepfuse_status stepfuse_sdpa_forward(const stepfuse_launch* launch,
                                       const stepfuse_sdpa_forward_args* args);
 
-/* The gradients of attention. One pass may be tiled and the other not. */
+/* The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
+ * and the other not. */
 typedef struct stepfuse_sdpa_backward_args {
   uint64_t struct_size;
   stepfuse_tensor dy;      /* like q */
@@ -97,8 +100,9 @@ stepfuse_status stepfuse_sdpa_backward(const stepfuse_launch* launch,
  * operator, they may compile, allocate and synchronise. The first one opens cuDNN. A case that it
  * cannot serve, or its absence, is STEPFUSE_UNSUPPORTED.
  *
- * Only Hopper's kernels are known to be right. On any other GPU, and with portable_kernels, a plan
- * is first tried against the tiled kernels on a tiny batch, and refused if they disagree. */
+ * Only Hopper's kernels in cuDNN 9.14 to 9.19 are known to be right. With any others, and with
+ * portable_kernels, a plan is first tried against the tiled kernels on a tiny batch, and refused if
+ * they disagree. */
 stepfuse_status stepfuse_sdpa_forward_plan(const stepfuse_context* context,
                                            const stepfuse_sdpa_forward_args* args,
                                            stepfuse_sdpa_plan** plan);

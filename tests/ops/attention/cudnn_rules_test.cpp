@@ -18,6 +18,7 @@ Attention Unpacked(int seq = 4096) {
   for (const Operand operand : {kQ, kK, kV, kY}) {
     op.operands[operand] = {nullptr, DType::kBF16, seq * 128, 128, 16};
   }
+  op.scale = 1;
   op.operands[kLse] = {nullptr, DType::kF32, 4 * seq, 1, seq};
   return op;
 }
@@ -71,6 +72,17 @@ TEST(CudnnSupport, NamesAnOperandWhoseStridesItCannotTake) {
     op.operands[kV].head_stride = stride;
     EXPECT_THAT(Refusal(op), testing::StartsWith("v has"));
   }
+}
+
+TEST(CudnnSupport, RefusesAWorkspaceSizedForEveryDocumentAtItsLongest) {
+  EXPECT_EQ(RefusalOf([] { check_workspace(Packed(), size_t{1} << 30); }), "none");
+  EXPECT_THAT(RefusalOf([] { check_workspace(Packed(), size_t{32} << 30); }), HasSubstr("32 GiB"));
+}
+
+TEST(CudnnTrial, IsLeftOutOnlyForTheKernelsThatAreTested) {
+  EXPECT_FALSE(needs_trial(9, 91400) || needs_trial(9, 91900));
+  EXPECT_TRUE(needs_trial(9, 91300) && needs_trial(9, 92100));
+  for (const int capability : {8, 10, 11, 12, 13}) EXPECT_TRUE(needs_trial(capability, 91900));
 }
 
 TEST(CudnnTrial, IsTinyButEndsAsItsCaseDoes) {

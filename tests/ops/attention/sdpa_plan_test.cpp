@@ -1,6 +1,8 @@
 // Attention through plans, which on a GPU are cuDNN's. With portable kernels each has a trial too.
 #include <gmock/gmock.h>
 
+#include <future>
+
 #include "ops/attention/sdpa_reference.h"
 #include "support/suite.h"
 
@@ -96,10 +98,55 @@ TEST_P(SdpaPlan, TakesUnusualHeads) {
 
 TEST_P(SdpaPlan, TakesOperandsWithStridesOfTheirOwn) {
   CheckBothDirections({.seed = 1, .placement = Placement::kPadded}, {.batch = 2, .seq = 150});
+}
+
+// With documents, cuDNN would write a gradient as if it had its input's strides.
+TEST_P(SdpaPlan, TakesDocumentsOnlyWhereGradientsHaveTheirInputsStrides) {
   for (const uint64_t seed : {2, 3}) {
-    CheckBothDirections({.seed = seed, .placement = Placement::kPadded},
-                        {.seq = 300, .documents = {140, 1, 159}});
+    OpTester test = MakeTester({.seed = seed, .placement = Placement::kPadded});
+    const Case given{.seq = 300, .documents = {140, 1, 159}};
+    const ForwardArgs forward = Forward(test, given);
+    CheckPlanned(test, kForward, forward);
+    BackwardArgs args = Backward(test, given, forward);
+    EXPECT_EQ(Plan(args), OnGpu() ? STEPFUSE_UNSUPPORTED : STEPFUSE_OK);
+
+    const auto with_strides_of = [&](Tensor input) {
+      input.data = test.Output(kBF16, {SpanBytes(input) / 2}).data;
+      return input;
+    };
+    args.dq = with_strides_of(args.q);
+    args.dk = with_strides_of(args.k);
+    args.dv = seed == 2 ? with_strides_of(args.v) : kAbsent;
+    CheckPlanned(test, kBackward, args);
   }
+}
+
+TEST_P(SdpaPlan, ServesTwoThreadsOnTheirOwnStreams) {
+  OpTester model = MakeTester();
+  ForwardArgs planned = Forward(model, {.seq = 256});
+  ASSERT_EQ(Plan(planned), STEPFUSE_OK);
+  const auto work = [&](uint64_t seed) {
+    Device own = device().Sibling();
+    OpTester test(own, {.seed = seed, .execution = Execution::kRepeated, .repeats = 20});
+    ForwardArgs args = Forward(test, {.seq = 256});
+    args.scale = planned.scale;
+    args.tiled = 0;
+    args.plan = planned.plan;
+    test.Check(kForward(args));
+  };
+  std::future<void> other = std::async(std::launch::async, work, 1);
+  work(2);
+  other.get();
+}
+
+TEST_P(SdpaPlan, ServesEachLongestWithinATile) {
+  OpTester test = MakeTester();
+  ForwardArgs args = Forward(test, {.seq = 200, .window = 100, .documents = {60, 70, 70}});
+  args.longest = 128;
+  ASSERT_EQ(Plan(args), STEPFUSE_OK);
+  args.longest = 70;
+  test.Check(kForward(args));
+  EXPECT_INVALID(test, kForward, args, longest, 129);
 }
 
 TEST_P(SdpaPlan, MakesOnlyTheGradientsAskedFor) {

@@ -145,6 +145,7 @@ TEST_P(Sdpa, RefusesBadArguments) {
   EXPECT_INVALID(test, kForward, args, lse, kAbsent);
   EXPECT_INVALID(test, kForward, args, scale, kNan);
   EXPECT_INVALID(test, kForward, args, longest, -1);
+  EXPECT_INVALID(test, kForward, Forward(test, {.seq = 6}), longest, 6);
   EXPECT_INVALID(test, kForward, args, window, -1);
   EXPECT_INVALID(test, kForward, Forward(test, {.seq = 6, .causal = false}), window, 2);
   EXPECT_INVALID(test, kForward, Forward(test, {.seq = 6, .kv_seq = 7}), window, 2);

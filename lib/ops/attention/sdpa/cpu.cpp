@@ -182,10 +182,18 @@ void key_gradients(const Attention& op, int batch, int kv_head, Span keys, const
 void check_offsets(const Attention& op) {
   for (int document = 0; document < op.documents; ++document) {
     if (op.is_sound(document)) continue;
-    invalid(Fault::kValue, "offsets", " has document ", document, " from ",
-            op.offsets.get_integer(document), " to ", op.offsets.get_integer(document + 1),
-            ", expected offsets that rise from 0 to ", op.seq, " by at most ", op.longest,
-            " at a time");
+    const int64_t first = op.offsets.get_integer(document);
+    const int64_t end = op.offsets.get_integer(document + 1);
+    if (document == 0 && first != 0) {
+      invalid(Fault::kValue, "offsets", " starts at ", first, ", expected 0");
+    }
+    if (end < first) invalid(Fault::kValue, "offsets", " falls from ", first, " to ", end);
+    if (end <= op.seq && end - first > op.longest) {
+      invalid(Fault::kValue, "offsets", " has a document of ", end - first,
+              " tokens, but longest is ", op.longest);
+    }
+    invalid(Fault::kValue, "offsets", " reaches ", end, ", expected it to end at q's ", op.seq,
+            " tokens");
   }
 }
 

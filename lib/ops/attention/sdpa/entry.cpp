@@ -40,7 +40,9 @@ void check_sizes(const Tensor& heads) {
 }
 
 void parse_documents(const Tensor& offsets, int64_t longest, Attention& op) {
-  integer("longest", longest, 0);
+  if (integer("longest", longest, 0) > 0 && !offsets) {
+    invalid(Fault::kCombination, "longest", " needs offsets, which was not given");
+  }
   op.longest = op.seq;
   if (!offsets) return;
   if (op.batch != 1 || op.kv_seq != op.seq) {
@@ -59,10 +61,12 @@ void parse_documents(const Tensor& offsets, int64_t longest, Attention& op) {
 
 void parse_window(int64_t window, Attention& op) {
   if (integer("window", window, 0) == 0) return;
-  if (!op.causal || op.kv_seq != op.seq) {
-    invalid(Fault::kCombination, "window", " needs causal, and as many keys as queries");
+  if (!op.causal) invalid(Fault::kCombination, "window", " needs causal attention");
+  if (op.kv_seq != op.seq) {
+    invalid(Fault::kCombination, "window", " needs as many keys as queries, but there are ",
+            op.kv_seq, " and ", op.seq);
   }
-  if (window < op.longest) op.window = static_cast<int>(window);
+  if (window < std::min(op.seq, member_length(op, kQ))) op.window = static_cast<int>(window);
 }
 
 // What both passes have. Returns q and k.

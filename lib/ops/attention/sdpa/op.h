@@ -56,7 +56,7 @@ struct Attention {
 
   float scale = 0;
   bool causal = false;
-  int window = 0;  // 0 unless it is shorter than a document can be
+  int window = 0;  // 0 if no document can be longer
   Values offsets{};
   int documents = 0;
   int longest = 0;
@@ -72,6 +72,8 @@ struct Attention {
   static constexpr bool is_by_key(Operand operand) {
     return operand == kK || operand == kV || operand == kDk || operand == kDv;
   }
+  // Of a gradient.
+  static constexpr Operand input_of(Operand operand) { return static_cast<Operand>(operand - kDq); }
   constexpr int length_of(Operand operand) const { return is_by_key(operand) ? kv_seq : seq; }
   constexpr int heads_of(Operand operand) const { return is_by_key(operand) ? kv_heads : heads; }
   constexpr int width_of(Operand operand) const { return operand == kLse ? 1 : head_dim; }

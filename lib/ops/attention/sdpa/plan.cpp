@@ -59,7 +59,7 @@ void check_plan_fits(const Attention& op) {
   check(planned.documents == op.documents, "another number of offsets");
   check(planned.scale == op.scale, "another scale");
   check(planned.causal == op.causal, "another value of causal");
-  check(planned.longest == op.longest, "another value of longest");
+  check(member_length(planned, kQ) == member_length(op, kQ), "another value of longest");
   check(planned.window == op.window, "another window");
   check(planned.deterministic == op.deterministic, "another value of deterministic");
   check(planned.tiled == op.tiled, "another value of tiled");
@@ -89,4 +89,13 @@ const char* stepfuse_sdpa_plan_description(const stepfuse_sdpa_plan* plan) {
   return plan != nullptr ? plan->description.c_str() : "no plan";
 }
 
-void stepfuse_sdpa_plan_destroy(stepfuse_sdpa_plan* plan) { delete plan; }
+void stepfuse_sdpa_plan_destroy(stepfuse_sdpa_plan* plan) {
+  std::unique_ptr<stepfuse_sdpa_plan> owned(plan);
+#if STEPFUSE_WITH_CUDA
+  if (plan == nullptr || !plan->kernel) return;
+  stepfuse::guarded(__func__, [&] {
+    const stepfuse::cuda::CurrentDevice current(*plan->gpu);
+    owned.reset();
+  });
+#endif
+}

@@ -111,7 +111,7 @@ def scaled_dot_product_attention(
         offsets: int32 or int64, on the query's device, for a batch of one. Document d is the tokens
             from `offsets[d]` up to `offsets[d + 1]`, and sees no other. They run from 0 to seq.
             Wrong ones are an error on the CPU. On a GPU, which is not waited for, they give NaN.
-        longest: a bound on the tokens in a document. A tight one is faster.
+        longest: a bound on the tokens in a document. A tight one saves time and memory.
     """
     query, key, value = autocast(query), autocast(key), autocast(value)
     if obstacle := _obstacle(query, key, value, attn_mask, dropout_p, enable_gqa):
@@ -124,8 +124,12 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    if window is not None and window < 1:  # to the library, 0 means no window
-        raise InvalidArgumentError(f"window is {window}, expected at least 1, or None")
+    for name, size in (("window", window), ("longest", longest)):
+        # To the library, 0 means none.
+        if size is not None and (isinstance(size, bool | Sequence) or size < 1):
+            raise InvalidArgumentError(f"{name} is {size}, expected at least 1, or None")
+    if not isinstance(offsets, Tensor | None):
+        raise InvalidArgumentError(f"offsets is a {type(offsets).__name__}, expected a tensor")
     if scale == 0:  # and this, its default scale
         query, scale = query * 0, 1.0
 

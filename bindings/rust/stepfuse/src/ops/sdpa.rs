@@ -23,10 +23,11 @@
 //!
 //! Plans. A GPU runs cuDNN's kernels, which are compiled for one case, so a call there needs a plan.
 //! Fill in the arguments, make a plan of them, and put it in `plan`. It then serves every call that
-//! differs only in its data pointers, which must be multiples of 16. Where cuDNN is absent or cannot
-//! serve the case, as in F32, making the plan fails and says why. The caller may then set `tiled`,
-//! for the library's own kernels, which are slower, take any case and need no plan. The CPU always
-//! works in tiles, and takes a plan or none. Tiles need memory in proportion to the length.
+//! differs only in its data pointers, which must be multiples of 16, or in a `longest` that rounds
+//! up to the same multiple of 128. Where cuDNN is absent or cannot serve the case, as in F32, making
+//! the plan fails and says why. The caller may then set `tiled`, for the library's own kernels,
+//! which are slower and need no plan. The CPU always works in tiles, and takes a plan or none. Tiles
+//! need memory in proportion to the length.
 //!
 //! A size query for a GPU, with neither a plan nor `tiled`, gives a bound for cuDNN on Hopper.
 //! ```
@@ -58,8 +59,8 @@ operator! {
     flag causal();
     /// `window`: default 0, which means none; needs causal, and kv_seq to be seq.
     number window(i64);
-    /// `longest`: default 0, which means seq; the most tokens in a document. cuDNN is faster if it
-    /// is tight.
+    /// `longest`: default 0, which means seq; needs offsets: the most tokens in a document. A tight
+    /// one saves cuDNN time and memory.
     number longest(i64);
     /// `tiled`.
     flag tiled();
@@ -71,7 +72,8 @@ operator! {
     /// A call to `stepfuse_sdpa_backward`.
     ///
     /// ```text
-    /// The gradients of attention. One pass may be tiled and the other not.
+    /// The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
+    /// and the other not.
     /// ```
     struct SdpaBackward(stepfuse_sdpa_backward_args);
     fn sdpa_backward(stepfuse_sdpa_backward_init, stepfuse_sdpa_backward_workspace, stepfuse_sdpa_backward);
@@ -102,8 +104,8 @@ operator! {
     flag causal();
     /// `window`: default 0, which means none; needs causal, and kv_seq to be seq.
     number window(i64);
-    /// `longest`: default 0, which means seq; the most tokens in a document. cuDNN is faster if it
-    /// is tight.
+    /// `longest`: default 0, which means seq; needs offsets: the most tokens in a document. A tight
+    /// one saves cuDNN time and memory.
     number longest(i64);
     /// `deterministic`: Makes cuDNN repeat bit for bit, as tiles always do. Its workspace then
     /// grows with the square of the length, and it takes no offsets.

@@ -166,7 +166,8 @@ CudnnKernel compile(const Attention& op) {
   CudnnKernel kernel{
       .description = "cuDNN " + version_text(version) + (op.deterministic ? ", deterministic" : ""),
       .has_statistics_by_token = !has_ampere_kernels(capability),
-      .takes_lengths = op.offsets || (has_partial_tile && version <= kLastToNeedLengths)};
+      .takes_lengths = op.offsets || (has_partial_tile && version <= kLastToNeedLengths),
+      .needs_trial = needs_trial(capability, version)};
   Workspace counter;
   const CudnnScratch scratch(op, kernel.has_statistics_by_token, counter);
   const auto graph = std::make_shared<Graph>();
@@ -174,11 +175,11 @@ CudnnKernel compile(const Attention& op) {
   op.is_backward ? description.backward() : description.forward();
 
   const std::shared_ptr<Handle> handle = handle_for(gpu);
-  const std::scoped_lock building(handle->mutex);
-  check(cudnnSetStream(handle->handle, nullptr));  // the last call's may be gone
-  check(graph->build(handle->handle, {fe::HeurMode_t::A}));
+  // With a handle of its own, so that compiling holds up no other thread's call.
+  check(graph->build(Handle().handle, {fe::HeurMode_t::A}));
   int64_t bytes = 0;
   check(graph->get_workspace_size(bytes));
+  check_workspace(scratch.op, bytes);
 
   const bool clears = op.offsets && op.is_backward && version < kFirstToClearWorkspace;
   kernel.workspace_bytes = bytes;

@@ -13,6 +13,7 @@ struct CudnnKernel {
   std::string description;
   bool has_statistics_by_token = false;
   bool takes_lengths = false;
+  bool needs_trial = true;
   size_t workspace_bytes = 0;  // beside the CudnnScratch
   std::function<void(const CudnnScratch&, void* workspace, CUstream_st*)> execute{};
 

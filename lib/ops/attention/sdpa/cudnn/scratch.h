@@ -33,6 +33,14 @@ struct CudnnScratch {
   CudnnScratch(const Attention& call, bool by_token, Workspace& workspace);
 };
 
+// The backward pass's sums, where they are sized by the packed tokens. Each has rows as far apart
+// as its gradient's.
+constexpr size_t packed_sums_bytes(const Attention& op) {
+  return sizeof(float) * total_tokens(op) *
+         (op[kDq].token_stride + op.heads +
+          op.group() * (op[kDk].token_stride + op[kDv].token_stride));
+}
+
 // What cuDNN asks for on Hopper is at most this. `op` is a CudnnScratch's.
 size_t cudnn_workspace_bound(const Attention& op);
 

@@ -1,6 +1,7 @@
 #include "ops/attention/sdpa/cudnn/support.h"
 
 #include "core/error.h"
+#include "ops/attention/sdpa/cudnn/scratch.h"
 
 namespace stepfuse::sdpa {
 namespace {
@@ -14,9 +15,17 @@ void check_strides(const Attention& op, Operand operand) {
     unsupported(Fault::kLayout, kNames[operand], " has a stride of ", stride,
                 ", but cuDNN needs multiples of ", kMultiple, ", and heads that do not overlap");
   }
-  if (op.offsets && !rows.is_token_major()) {
+  if (!op.offsets) return;
+  if (!rows.is_token_major()) {
     unsupported(Fault::kLayout, kNames[operand],
                 " has its heads further apart than its tokens, which cuDNN refuses with offsets");
+  }
+  if (operand < kDq) return;
+  // It would find the gradient's documents where the input's are, and say nothing.
+  const Operand input = Attention::input_of(operand);
+  if (op[input].token_stride != rows.token_stride || op[input].head_stride != rows.head_stride) {
+    unsupported(Fault::kLayout, kNames[input], " has other strides than ", kNames[operand],
+                ", which cuDNN refuses with offsets");
   }
 }
 
@@ -54,6 +63,20 @@ void check_case(const Attention& op) {
   for (const Operand operand : kOperands) {
     if (op[operand] && operand != kLse) check_strides(op, operand);
   }
+}
+
+void check_workspace(const Attention& op, size_t bytes) {
+  constexpr size_t kMostAddedBytes = size_t{4} << 30;
+  if (!op.offsets || bytes <= packed_sums_bytes(op) + kMostAddedBytes) return;
+  unsupported(Fault::kValue, "longest", " is ", op.longest, ", for which cuDNN needs ", bytes >> 30,
+              " GiB with ", op.documents, " documents");
+}
+
+bool needs_trial(int capability, size_t version) {
+  constexpr int kHopper = 9;
+  constexpr size_t kFirstTested = 91400;
+  constexpr size_t kFirstUntested = 92000;
+  return capability != kHopper || version < kFirstTested || version >= kFirstUntested;
 }
 
 void check_stack(const Attention& op, int capability, size_t version) {

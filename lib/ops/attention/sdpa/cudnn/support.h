@@ -18,5 +18,11 @@ constexpr bool has_ampere_kernels(int capability) { return capability == 8 || ca
 // major compute capability.
 void check_case(const Attention& op);
 void check_stack(const Attention& op, int capability, size_t version);
+// The same, where cuDNN has sized its workspace for every document at its longest, and that is
+// far more than the tokens need. `op` is a CudnnScratch's.
+void check_workspace(const Attention& op, size_t bytes);
+
+// Unless these kernels are the ones that the tests have run.
+bool needs_trial(int capability, size_t version);
 
 }  // namespace stepfuse::sdpa

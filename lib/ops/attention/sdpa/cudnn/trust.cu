@@ -8,17 +8,6 @@
 namespace stepfuse::sdpa {
 namespace {
 
-// A framework makes its plans on first use, which may be while it captures a graph.
-class BesideCapture {
- public:
-  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCapture(const BesideCapture&) = delete;
-  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 // Multiples of 1/64 from -2 to 2, which bf16 holds exactly.
 struct Randomize {
   Attention op;
@@ -133,10 +122,16 @@ std::unique_ptr<CudnnKernel> trusted_kernel(const cuda::Device& device,
                                             cuda::GemmLibrary& gemm_library, const Attention& op) {
   check_case(op);
   const cuda::CurrentDevice current(device.number());
-  const BesideCapture relaxed;
   auto kernel = std::make_unique<CudnnKernel>(compile_kernel(op));
-  if (device.limits().has_warpgroup_products) return kernel;
-  Trial(device, gemm_library, op).run();
+  if (!kernel->needs_trial && device.limits().has_warpgroup_products) return kernel;
+  try {
+    Trial(device, gemm_library, op).run();
+  } catch (const Error& error) {
+    // The tiled kernels can still serve, unless a fault has left the GPU unusable.
+    cudaGetLastError();
+    if (cudaGetLastError() != cudaSuccess) throw;
+    fail(STEPFUSE_UNSUPPORTED, error.what());
+  }
   kernel->description += ", checked against the tiled kernels";
   return kernel;
 }
