@@ -72,7 +72,7 @@ class Experiment:
         export = output / ("adapter" if self.lora_rank else "model")
         if not export.exists():
             flags = {"--dtype": options.dtype, "--lr": options.lr, "--seed": seed}
-            flags |= {"--output": output, "--keep-checkpoints": 0}
+            flags |= {"--output": output, "--keep-checkpoints": 0, "--export-dtype": options.dtype}
             if self.lora_rank:
                 flags["--lora-rank"] = self.lora_rank
             run_trainer(options, self.start, precision, self.training, flags, options.steps)

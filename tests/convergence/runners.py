@@ -37,6 +37,7 @@ def train_with_trainer(workload: Workload, **flags: object) -> Trajectory:
         data=workload.training_text,
         no_shuffle=True,
         device=workload.device,
+        export_dtype=flags["dtype"],
         **vars(workload.recipe),
         **flags,
     )

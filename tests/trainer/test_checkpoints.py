@@ -7,11 +7,13 @@ import resource
 import shutil
 import signal
 import subprocess
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import pytest
 
 from comparisons import assert_identical, assert_same_bits
+from documents import input_tokens
 from jobs import ENDLESS, pause, wait_until
 from reference.models import relative_error
 from reference_model import load_export, weights_of
@@ -30,9 +32,11 @@ from trainer_cli import (
     placed,
     read_metrics,
     refusal,
+    sequences_per_epoch,
     succeed,
     summary_row,
     train,
+    train_in_two_parts,
 )
 
 
@@ -97,6 +101,22 @@ def test_format_version_1_is_still_read(tmp_path):
     expected = json.loads((VERSION_1 / "losses.json").read_text())
     assert [step["step"] for step in run.metrics] == [3, 4, 5]
     assert run.losses == pytest.approx(expected[2:], rel=1e-5)
+    assert {(step["total_tokens"], step["elapsed_s"]) for step in run.metrics} == {(None, None)}
+
+
+def test_totals_go_on_through_a_resume(packed):
+    flags = packed.flags | {"device": "cpu", "batch_size": 1, "validate_every": 0}
+    run = train_in_two_parts(4, **flags)
+    totals = [step["total_tokens"] for step in run.metrics]
+    assert totals == list(accumulate(run.step_tokens))
+    epoch = sequences_per_epoch(run.log)
+    assert totals[epoch - 1] == input_tokens(packed.documents)
+    assert [step["epoch"] for step in run.metrics] == pytest.approx(
+        [step / epoch for step in range(1, 7)]
+    )
+    assert {step["total_steps"] for step in run.metrics} == {6}
+    for before, step in pairwise(run.metrics):
+        assert step["elapsed_s"] >= before["elapsed_s"] + step["step_ms"] / 1000
 
 
 def flip_a_bit(path):

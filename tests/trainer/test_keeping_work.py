@@ -106,11 +106,19 @@ def test_a_stop_takes_only_the_step_in_hand(job):
 def test_a_stop_does_not_wait_for_a_long_validation(job, tmp_path, text):
     held_out = tmp_path / "held-out"
     held_out.write_bytes(text.read_bytes() * 256)
-    flags = {"data": text, "validation_data": held_out, "validate_every": 2}
-    process = job.start_training(output=job.output, **flags)
+    flags = {"data": text, "validation_data": held_out, "validate_every": 3}
+    # A resume does not validate before its first step.
+    succeed(output=job.output, data=text, steps=ENDLESS, stop_after=1, **SMALL)
+    process = job.start_training(output=job.output, resume=True, **flags)
     process.terminate()
     assert "validation loss" not in job.outcome(process, 0)
-    assert latest_step(job.output) <= 2
+    assert latest_step(job.output) <= 3
+
+    process = job.start(**flags, no_save=True)
+    wait_until(lambda: "\nmemory " in job.logs[process].read_text(), "the summary")
+    process.terminate()
+    assert "validation loss" not in (log := job.outcome(process, 0))
+    assert "stopped at step 0" in log
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -152,15 +152,14 @@ def test_the_merged_model_is_pefts_merge_of_the_original(
     run = solve(problem, merge=True, **flags)
     exact = weights_of(in_peft(problem, run).merge_and_unload().requires_grad_())
     merged = weights_of(load_export(run))
-    dtype = torch.bfloat16 if flags.get("dtype") == "bf16" else torch.float32
     for key, original in weights_of(problem.model).items():
-        assert merged[key].dtype == dtype
+        assert merged[key].dtype == original.dtype
         if torch.equal(exact[key], original):
-            assert torch.equal(merged[key], original.to(dtype)), key
+            assert torch.equal(merged[key], original), key
         else:
             assert relative_error(original, exact[key]) > 1e-3
-            half_an_ulp = torch.finfo(dtype).eps / 2
-            torch.testing.assert_close(merged[key].float(), exact[key], rtol=half_an_ulp, atol=3e-8)
+            half_an_ulp = torch.finfo(original.dtype).eps / 2
+            torch.testing.assert_close(merged[key], exact[key], rtol=half_an_ulp, atol=3e-8)
     assert run.metrics[0]["peak_bytes"] == planned_bytes(**problem.flags | flags)
 
 

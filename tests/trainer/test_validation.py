@@ -46,6 +46,16 @@ def test_the_loss_after_the_update_matches_transformers(
     assert f"{run.validation_losses[STEPS]:.4f}" in run.log
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_loss_before_the_first_step_matches_transformers(solve, packed, device, ranks):
+    flags = divided(4, device, ranks) | {"keep_gathered": "off"}
+    run = solve(packed, **flags, validate_every=4, poison_memory=True)
+    first, *later = run.metrics
+    assert first["initial_val_loss"] == pytest.approx(loss_of(packed, packed.validation), rel=1e-5)
+    assert f"step 0/{STEPS}  validation loss {first['initial_val_loss']:.4f}" in run.log
+    assert not any("initial_val_loss" in step for step in later)
+
+
 def test_a_rank_may_have_nothing_to_validate(tmp_path, untied):
     documents = random_documents([9, 4])
     held_out = write_documents(tmp_path / "held-out.bin", documents)

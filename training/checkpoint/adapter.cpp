@@ -12,13 +12,13 @@ std::string peft_name(const std::string& parameter) { return "base_model.model."
 
 }  // namespace
 
-std::string adapter_config_text(const LoraSpec& lora, const Path& base) {
+std::string adapter_config_text(const LoraSpec& lora, const std::string& base) {
   // PEFT declares alpha as an int, and some readers insist on one.
   const bool whole = lora.alpha == std::floor(lora.alpha);
   const Json config{
       {"peft_type", "LORA"},
       {"task_type", "CAUSAL_LM"},
-      {"base_model_name_or_path", base.empty() ? Json() : Json(canonical(base).string())},
+      {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
       {"r", lora.rank},
       {"lora_alpha", whole ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
       {"target_modules", lora.targets},

@@ -12,8 +12,8 @@ namespace trainer {
 inline constexpr const char* kAdapterConfigFileName = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFileName = "adapter_model.safetensors";
 
-// `base` is the folder of the frozen model, or empty if that has none.
-std::string adapter_config_text(const LoraSpec& lora, const Path& base);
+// `base` is the frozen model's folder or hub name, or empty if it has none.
+std::string adapter_config_text(const LoraSpec& lora, const std::string& base);
 
 // PEFT names an adapter by its place in the wrapped model.
 Export with_peft_names(Export adapters);

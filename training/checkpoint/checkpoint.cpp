@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -182,6 +183,16 @@ Checkpoint CheckpointFolder::open_latest(
   throw SharedError("--resume: no checkpoint is whole: {}", faults);
 }
 
+Checkpoint CheckpointFolder::open_kept(int64_t step) const {
+  on_first_rank(team_, [&] {
+    const std::vector<int64_t> kept = steps();
+    if (std::ranges::count(kept, step) > 0) return;
+    fail("{} has no checkpoint of step {}; it has {}", folder_.string(), step,
+         kept.empty() ? "none" : formatted("{}", fmt::join(kept.rbegin(), kept.rend(), ", ")));
+  });
+  return open(step);
+}
+
 void CheckpointFolder::set_aside_after(int64_t step) const {
   on_first_rank(team_, [&] {
     for (const int64_t later : steps()) {
@@ -216,21 +227,21 @@ void CheckpointFolder::save(Manifest manifest, const ModelLayout& layout,
   };
   write_folder(
       team_, partial, write, [&] { delete_checkpoint(partial); }, publish);
-  keep_latest(others_kept + 1);
+  keep_latest(others_kept + 1, manifest.best ? std::optional(manifest.best->step) : std::nullopt);
 }
 
 // Renamed before they are deleted, so that a half-deleted one is never taken for a damaged one.
-void CheckpointFolder::retire_all_but(size_t count) const {
+void CheckpointFolder::retire_all_but(size_t count, std::optional<int64_t> spared) const {
   const std::vector<int64_t> saved = steps();
   for (size_t index = count; index < saved.size(); ++index) {
-    set_aside(path_of(saved[index]), kPartialSuffix);
+    if (saved[index] != spared) set_aside(path_of(saved[index]), kPartialSuffix);
   }
 }
 
-void CheckpointFolder::keep_latest(size_t count) const {
+void CheckpointFolder::keep_latest(size_t count, std::optional<int64_t> spared) const {
   team_.begin("deleting old checkpoints");
   on_first_rank(team_, [&] {
-    retire_all_but(count);
+    retire_all_but(count, spared);
     for (const Path& path : entries_matching(folder_, {"step-[0-9]???????*.partial"})) {
       if (is_directory(path) && (is_empty(path) || !identifying_files(path).empty())) {
         delete_checkpoint(path);

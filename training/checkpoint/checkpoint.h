@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -41,22 +42,25 @@ class CheckpointFolder {
   [[nodiscard]] Checkpoint open_latest(
       const std::function<void(const std::string&)>& on_damage) const;
 
+  // That of `step`, which must be among those that are kept.
+  [[nodiscard]] Checkpoint open_kept(int64_t step) const;
+
   // Renames the checkpoints after `step`, so that damaged ones are not counted among those kept.
   void set_aside_after(int64_t step) const;
 
-  // Writes a checkpoint, which appears atomically. Only then does it delete all
-  // but `others_kept` of the rest. The manifest's list of shards is filled in here.
+  // Writes a checkpoint, which appears atomically. Only then does it delete all but `others_kept`
+  // of the rest, and the manifest's best. The manifest's list of shards is filled in here.
   void save(Manifest manifest, const ModelLayout& layout, const std::vector<StateShard>& state,
             Transfer& transfer, size_t others_kept) const;
 
-  // Deletes all but the latest `count`, and the remains of interrupted saves.
-  void keep_latest(size_t count) const;
+  // Deletes the remains of interrupted saves, and all but the latest `count` and the `spared` step.
+  void keep_latest(size_t count, std::optional<int64_t> spared = {}) const;
 
  private:
   [[nodiscard]] Checkpoint open(int64_t step) const;
   void read_files(Checkpoint& checkpoint, int64_t step, size_t first_shard, size_t stride) const;
   void check_on_every_rank(const std::function<void()>& work) const;
-  void retire_all_but(size_t count) const;
+  void retire_all_but(size_t count, std::optional<int64_t> spared = {}) const;
 
   Path folder_;
   Team& team_;

@@ -64,20 +64,6 @@ std::vector<TensorEntry> trained_tensors(const ModelLayout& layout, DType dtype)
   return entries;
 }
 
-Export trained_export(const ModelExtras& files, const ModelLayout& layout, DType dtype,
-                      const std::vector<StateShard>& state) {
-  const auto own_pieces = [&layout, state](const Export::Sink& sink) {
-    int64_t unit_start = 0;
-    for (const StateShard& shard : state) {
-      const Unit& unit = layout.units()[shard.unit];
-      if (!unit.trained) continue;
-      sink(unit_start + shard.first, shard.weights);
-      unit_start += unit.size;
-    }
-  };
-  return {files, trained_tensors(layout, dtype), own_pieces};
-}
-
 // The checksums of the files that were written with the folder's weights, if we wrote those.
 std::optional<Metadata> ExportFolder::read_record() const {
   try {

@@ -13,7 +13,6 @@
 #include "formats/model_extras.h"
 #include "formats/safetensors.h"
 #include "parameters/layout.h"
-#include "parameters/state_shard.h"
 
 namespace trainer {
 
@@ -30,10 +29,6 @@ struct Export {
 
 // The layout's trained parameters, in its order.
 std::vector<TensorEntry> trained_tensors(const ModelLayout& layout, DType dtype);
-
-// Those parameters, from the shards of all ranks.
-Export trained_export(const ModelExtras& files, const ModelLayout& layout, DType dtype,
-                      const std::vector<StateShard>& state);
 
 // The files by which a kind of folder is known.
 struct ExportNames {

@@ -75,6 +75,12 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
             {"flags", manifest.flags}};
   if (const auto& lora = manifest.lora)
     json["lora"] = {{"rank", lora->rank}, {"alpha", lora->alpha}, {"targets", lora->targets}};
+  if (const auto& totals = manifest.totals)
+    json["totals"] = {{"tokens", totals->tokens}, {"seconds", totals->seconds}};
+  if (const auto& best = manifest.best) {
+    json["best"] = {
+        {"step", best->step}, {"val_loss", best->loss}, {"measured_on", best->measured_on}};
+  }
   for (const ShardRecord& shard : manifest.shards) {
     json["shards"].push_back(
         {{"file", shard.file}, {"bytes", shard.bytes}, {"crc32", shard.crc32}});
@@ -111,6 +117,12 @@ Manifest read_manifest(const Path& folder) {
   manifest.identities = read_settings(json, file, "identities");
   manifest.flags = read_settings(json, file, "flags");
   if (file.has("lora")) manifest.lora = read_lora(member(json, "lora"), file.section("lora"));
+  if (const Section totals = file.section("totals"); !totals.empty())
+    manifest.totals = {totals.integer("tokens", 0, kMaxCount), totals.number("seconds")};
+  if (const Section best = file.section("best"); !best.empty()) {
+    manifest.best = {best.integer("step", 1, manifest.step), best.number("val_loss"),
+                     best.text("measured_on")};
+  }
   for (const Json& shard : member(json, "shards")) {
     manifest.shards.push_back(read_shard(Section(shard, origin + ": a shard's ")));
   }

@@ -26,6 +26,19 @@ struct ShardRecord {
   std::string crc32;
 };
 
+// The lowest validation loss of a run so far.
+struct BestStep {
+  int64_t step = 0;
+  double loss = 0;
+  std::string measured_on;  // only losses on the same data can be compared
+};
+
+// What a run has spent, over all its resumes.
+struct RunTotals {
+  int64_t tokens = 0;
+  double seconds = 0;
+};
+
 struct Manifest {
   int64_t step = 0;           // the last that was taken
   int64_t updates_made = 0;   // the steps that were not skipped
@@ -38,6 +51,8 @@ struct Manifest {
   Settings flags;  // the recorded flags, by name without the dashes
   std::vector<ShardRecord> shards;
   std::optional<LoraSpec> lora{};  // with it, the shards hold only the adapters and their state
+  std::optional<RunTotals> totals{};
+  std::optional<BestStep> best{};  // with --keep-best
 };
 
 // A checkpoint that is not damaged, but that a later release wrote.

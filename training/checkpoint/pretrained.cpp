@@ -67,6 +67,13 @@ void PretrainedModel::check_against_config(const Path& folder) const {
   }
 }
 
+DType PretrainedModel::dtype() const {
+  std::map<DType, int64_t> elements;
+  for (const auto& [name, tensor] : tensors_) elements[tensor.dtype] += element_count(tensor.shape);
+  return std::ranges::max_element(elements, {}, [](const auto& each) { return each.second; })
+      ->first;
+}
+
 Checksum PretrainedModel::checksum(const std::function<void()>& on_progress) const {
   Checksum checksum;
   for (const auto& tensor : tensors_) {

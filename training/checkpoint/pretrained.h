@@ -21,6 +21,9 @@ class PretrainedModel final : public InitialWeights {
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const std::string& config_json() const { return config_json_; }
 
+  // That of most of its weights.
+  [[nodiscard]] DType dtype() const;
+
   // Of all the weights, however they are spread over files. It reads them through.
   [[nodiscard]] Checksum checksum(const std::function<void()>& on_progress) const;
 

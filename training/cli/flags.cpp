@@ -95,6 +95,13 @@ FlagValue dtype(std::optional<DType>& field) {
   return auto_or(field, {{"fp32", kF32}, {"bf16", kBF16}});
 }
 
+FlagValue step_or_best(std::string& field) {
+  const auto set = [&field](const std::string& text) {
+    field = text == kBestStep ? text : std::to_string(parse_number<int64_t>(text, 0, kMaxSteps));
+  };
+  return {formatted("STEP|{}", kBestStep), set, [&field] { return field; }};
+}
+
 // A switch, which takes no value.
 FlagValue toggle(bool& field) {
   FlagValue value = one_of(field, {{"false", false}, {"true", true}});
@@ -205,6 +212,8 @@ Flags flag_table(Options& options) {
       formatted("The layers to adapt, among {}", fmt::join(kLoraTargets, ", ")));
   add("--merge", toggle(options.merge), "", kRecorded,
       "Beside DIR/adapter, write DIR/model: the original weights with the adapters added");
+  add("--base-name", nonempty(options.base_name, "NAME"), "", kLocal,
+      "The hub name by which the adapter refers to --model (default: its path)");
 
   heading = "Validation";
   add("--validation-data", nonempty(options.validation_data, "FILE"), "", kLocal,
@@ -287,8 +296,17 @@ Flags flag_table(Options& options) {
       "Minutes between checkpoints; 0 for no limit, the default with --save-every");
   add("--keep-checkpoints", number(options.keep_checkpoints, 0, kMaxSteps), "2", kRecorded,
       "How many checkpoints to keep; with 0, only a run that stops early saves one");
+  add("--keep-best", toggle(options.keep_best), "", kRecorded,
+      "Also keep a checkpoint of the step with the lowest validation loss");
   add("--stop-after", number(options.stop_after, 1, kMaxSteps), "", kAgreed,
       "Save and stop after this step of the schedule");
+  Flag& exported = add("--export", step_or_best(options.exported), "", kAgreed,
+                       "Train nothing, and export a kept checkpoint to DIR/exports");
+  exported.needs = "--output";
+  exported.excludes = {"--overwrite"};
+  add("--export-dtype",
+      auto_or(options.export_dtype, {{"fp32", kF32}, {"bf16", kBF16}, {"fp16", kF16}}), "",
+      kRecorded, "Dtype of DIR/model; auto: that of --model, or for a preset --dtype");
   add("--metrics", nonempty(options.metrics, "FILE"), "", kLocal,
       "Write a line of JSON for each step");
   add("--profile", toggle(options.profile), "", kLocal, "Print the last step's time by operator");

@@ -90,6 +90,7 @@ std::string output_text(const Job& job) {
   const char* const result = !options.lora_rank ? "the model"
                              : options.merge    ? "the adapter, the merged model"
                                                 : "the adapter";
+  if (options.keep_best) times += "at each best validation loss, ";
   return formatted("{}: {}, and a checkpoint {}on a stop", job.output->path().string(), result,
                    options.keep_checkpoints > 0 ? times + "at the end and " : "");
 }
@@ -132,6 +133,10 @@ void print_driver_count(const Job& job) {
 
 void print_inputs(const Job& job) {
   print_row("model", model_text(job));
+  if (job.resumed && !job.options.exported.empty()) {
+    print_row("export", job.resumed->folder.string());
+    return print_row("device", job.target.description);
+  }
   print_row("data", job.data.training->description());
   if (job.data.validation) {
     print_row("validation",

@@ -23,7 +23,8 @@ enum class Randomness : uint8_t {
   kData,
   kOptimizerRounding,
   kGradientRounding,
-  kAdapters
+  kAdapters,
+  kExportRounding
 };
 
 // Gives each use of the run's seed a sequence of its own.

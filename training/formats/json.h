@@ -55,6 +55,11 @@ class Section {
     return value.get<int64_t>();
   }
 
+  [[nodiscard]] double number(const char* key) const {
+    if (!member(json_, key).is_number()) reject(key, "a number");
+    return member(json_, key).get<double>();
+  }
+
   [[nodiscard]] double positive_number(const char* key, double fallback) const {
     return has(key) ? positive_number(key) : fallback;
   }

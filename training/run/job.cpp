@@ -44,12 +44,36 @@ void read_inputs(Job& job, Team& team) {
   }
 }
 
-void open_checkpoint(Job& job, Team& team) {
-  // Lock first, or a run that is still exiting could save a later checkpoint than the one opened.
-  if (!job.options.dry_run) job.output->lock_if_present();
-  job.resumed = job.output->checkpoints().open_latest([&](const std::string& fault) {
+Checkpoint open_latest(const Job& job, const Team& team) {
+  return job.output->checkpoints().open_latest([&](const std::string& fault) {
     if (team.placement().rank == 0) print_row("damaged", fault);
   });
+}
+
+// The run's own folder is only read, so the run may still be going.
+void open_for_export(Job& job, Team& team) {
+  const Options& options = job.options;
+  const auto best_step = [&] {
+    if (const std::optional<BestStep> best = open_latest(job, team).manifest.best)
+      return best->step;
+    throw SharedError("--export best: {} has no best checkpoint, which --keep-best saves",
+                      options.output);
+  };
+  const int64_t step = options.exported == kBestStep ? best_step() : std::stoll(options.exported);
+  job.resumed = job.output->checkpoints().open_kept(step);
+  job.output = std::make_unique<OutputFolder>(
+      job.output->path() / "exports" / job.resumed->folder.filename(), ExistingRun::kResume,
+      job.resumed->manifest.lora.has_value(), team, Seconds(options.team.timeout_seconds));
+}
+
+void open_checkpoint(Job& job, Team& team) {
+  if (job.options.exported.empty()) {
+    // Lock first, or a run that is still exiting could save a later checkpoint than the one opened.
+    if (!job.options.dry_run) job.output->lock_if_present();
+    job.resumed = open_latest(job, team);
+  } else {
+    open_for_export(job, team);
+  }
   on_every_rank(team, [&] {
     // --model may name the run's own export, which has newer weights but the same other files.
     // With LoRA that holds the adapters already, and restoring the options refuses it.
@@ -61,6 +85,19 @@ void open_checkpoint(Job& job, Team& team) {
     // A preset's weights follow the seed, which may only now be known.
     if (job.options.model_is_preset) job.model.weights = ModelSource::open(job.options).weights;
   });
+}
+
+void check_best_can_be_kept(const Job& job) {
+  if (!job.data.validation) {
+    throw UsageError("--keep-best needs validation, and this run has none");
+  }
+  if (!job.resumed) return;
+  const std::optional<BestStep>& best = job.resumed->manifest.best;
+  if (!best || best->measured_on == job.data.validation_identity()) return;
+  fail(
+      "--resume: the best step so far was validated on {}, and this run would take {}; give the "
+      "same again, or --keep-best=false",
+      best->measured_on, job.data.validation_identity());
 }
 
 void open_data(Job& job, int ranks) {
@@ -77,10 +114,18 @@ void open_data(Job& job, int ranks) {
   }
   job.data.open_datasets(options, job.model.config.vocab);
 
+  if (!options.exported.empty()) return options.set_steps(job.start().step);
+  if (options.keep_best) check_best_can_be_kept(job);
   if (options.epochs || !(options.data.empty() || options.gave("--steps"))) {
     options.set_steps(job.data.choose_steps(options, job.start(), ranks));
   }
   if (job.resumed) check_steps_remain(options, *job.resumed);
+}
+
+// Empty for a preset, which cannot be loaded.
+std::string base_name(const Options& options) {
+  if (!options.base_name.empty() || options.model_is_preset) return options.base_name;
+  return canonical(Path(options.model));
 }
 
 // Built before training, so that a bad file cannot fail the export of a trained model.
@@ -91,11 +136,10 @@ void build_export_files(Job& job) {
                   parse_json_object(original, kConfigFileName), job.options.model);
   if (const auto& lora = job.settings.lora) {
     job.adapter_files = job.export_files;
-    job.adapter_files[kAdapterConfigFileName] =
-        adapter_config_text(*lora, job.options.model_is_preset ? "" : job.options.model);
+    job.adapter_files[kAdapterConfigFileName] = adapter_config_text(*lora, base_name(job.options));
   }
   const std::string& config = job.export_files[kConfigFileName] =
-      config_text(job.model.config, job.settings.dtype, original);
+      config_text(job.model.config, job.export_dtype, original);
   parse_config(config, "the exported config.json");
 }
 
@@ -154,6 +198,8 @@ void prepare(Job& job, Team& team) {
   // Again, since a rank may have taken an omitted flag from the checkpoint or the data.
   check_ranks_agree(job, team);
   job.settings = step_settings(job, team.placement());
+  job.export_dtype = job.options.export_dtype.value_or(
+      job.model.pretrained != nullptr ? job.model.pretrained->dtype() : job.settings.dtype);
   if (job.output) on_every_rank(team, [&] { build_export_files(job); });
   open_device(job, team);
 }
@@ -167,8 +213,10 @@ void plan_memory(Job& job, Team& team) {
   job.budget_bytes = limits.budget_bytes;
   on_every_rank(team, [&] {
     job.fitted = fit_step(job.settings, limits, *job.attention, *job.model.weights);
+    job.exporter.emplace(job.settings.backend, job.settings.lora ? kF32 : job.export_dtype,
+                         job.settings.seed, job.fitted.plan);
     if (!job.options.merge) return;
-    job.merger.emplace(job.settings, *job.model.weights);
+    job.merger.emplace(job.settings, *job.model.weights, job.export_dtype);
     job.merger->plan(job.fitted.plan, limits.budget_bytes);
   });
   check_plans_agree(job, team);

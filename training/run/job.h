@@ -6,6 +6,7 @@
 
 #include "checkpoint/output_folder.h"
 #include "distributed/collectives.h"
+#include "run/exporter.h"
 #include "run/job_data.h"
 #include "run/merger.h"
 #include "run/options.h"
@@ -25,9 +26,10 @@ struct Job {
   // Checksums of the inputs. A single rank that saves nothing leaves them empty.
   Settings identities;
   std::string data_fingerprint;
-  ModelExtras export_files;   // all of DIR/model but the weights
-  ModelExtras adapter_files;  // and of DIR/adapter
-  std::unique_ptr<OutputFolder> output;
+  ModelExtras export_files;              // all of DIR/model but the weights
+  ModelExtras adapter_files;             // and of DIR/adapter
+  DType export_dtype = kF32;             // of DIR/model
+  std::unique_ptr<OutputFolder> output;  // with --export, a folder in DIR/exports
   std::optional<Checkpoint> resumed;
   Target target;
   std::unique_ptr<Collectives> collectives;  // null with one rank
@@ -35,6 +37,7 @@ struct Job {
   std::unique_ptr<Attention> attention;
   size_t budget_bytes = 0;  // the least of all ranks
   FittedStep fitted;
+  std::optional<Exporter> exporter;
   std::optional<Merger> merger;  // with --merge
 
   [[nodiscard]] RunPosition start() const {

@@ -96,6 +96,10 @@ std::optional<DocumentBounds> JobData::document_bounds(int64_t seq_len) const {
   return DocumentBounds{std::max(a.per_sequence, b.per_sequence), std::max(a.longest, b.longest)};
 }
 
+std::string JobData::validation_identity() const {
+  return formatted("{} sequences of {}", validation_sequences, validation_part.corpus->identity());
+}
+
 int64_t JobData::validation_interval(const Options& options) const {
   if (!validation) return 0;
   return options.validate_every.value_or(std::max<int64_t>(options.schedule.steps / 10, 1));

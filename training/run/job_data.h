@@ -49,6 +49,8 @@ struct JobData {
   // enough steps for a few passes and for the optimizer to take effect.
   [[nodiscard]] int64_t choose_steps(const Options& options, const RunPosition& start,
                                      int ranks) const;
+  // Tells apart validation losses that cannot be compared.
+  [[nodiscard]] std::string validation_identity() const;
   // 0 for never.
   [[nodiscard]] int64_t validation_interval(const Options& options) const;
 };

@@ -74,7 +74,7 @@ TrainingLoop::InFlight& TrainingLoop::slot_of(int64_t step) {
 }
 
 RunPosition TrainingLoop::run(const RunPosition& start,
-                              const std::function<void(const StepReport&)>& on_step,
+                              const std::function<bool(const StepReport&)>& on_step,
                               const std::function<void(const RunPosition&)>& save) {
   const Options& options = job_.options;
   const int64_t last_step = options.last_step();
@@ -98,6 +98,10 @@ RunPosition TrainingLoop::run(const RunPosition& start,
   read(step + 1);
   read(step + 2);
   watch_.start(weight_norm());
+  std::optional<double> initial_loss;
+  if (step == 0 && last_step > 0 && validate_every > 0) initial_loss = validation_loss();
+  const std::optional<int64_t> epoch_sequences = job_.data.training->sequences();
+  std::optional<int64_t> wanted_save;
   // All ranks see it turn true at the same point.
   bool stopping = on_any_rank(team_, stop_requested());
   const auto report_through = [&](int64_t last) {
@@ -106,7 +110,11 @@ RunPosition TrainingLoop::run(const RunPosition& start,
       StepReport report = await(reported);
       stopping |= !options.projected_ranks && watch_.diverged();
       if (validates(reported) && !stopping) report.validation_loss = validation_loss();
-      on_step(report);
+      report.initial_validation_loss = std::exchange(initial_loss, std::nullopt);
+      report.epoch = epoch_sequences ? static_cast<double>(after(reported).sequences) /
+                                           static_cast<double>(*epoch_sequences)
+                                     : std::numeric_limits<double>::quiet_NaN();
+      if (on_step(report)) wanted_save = reported;
     }
   };
 
@@ -125,7 +133,7 @@ RunPosition TrainingLoop::run(const RunPosition& start,
     const bool saves = all_requests_.save > 0 || (save_every > 0 && step % save_every == 0);
     const bool pauses = saves || validates(step) || settings_.backend == STEPFUSE_BACKEND_CPU;
     if (pauses) report_through(step);
-    if (saves && !stopping && step < last_step) {
+    if ((saves || wanted_save == step) && !stopping && step < last_step) {
       save(after(step));
       clock.restart();
       stopping |= watch_.diverged();

@@ -21,7 +21,9 @@ struct StepReport {
   bool skipped = false;  // the gradient was not finite, so the weights were left as they were
   int64_t tokens = 0;    // on all ranks, without padding
   int64_t targets = 0;   // of those, how many the loss is the mean over
-  std::optional<double> validation_loss{};  // after the update
+  double epoch = 0;      // passes over the data so far; NaN for random tokens
+  std::optional<double> validation_loss{};          // after the update
+  std::optional<double> initial_validation_loss{};  // before it, for step 1 alone
 };
 
 // Runs the schedule's steps. The host queues each step while the device runs the previous step's
@@ -33,8 +35,9 @@ class TrainingLoop : Immovable {
 
   // Returns with the device idle, after the job's last step, a request to stop, or divergence. All
   // ranks end after the same step. Calls `save`, with the device idle, when a checkpoint is due and
-  // the run is not about to end.
-  RunPosition run(const RunPosition& start, const std::function<void(const StepReport&)>& on_step,
+  // the run is not about to end. After a step that validates, `on_step` may return true to make one
+  // due.
+  RunPosition run(const RunPosition& start, const std::function<bool(const StepReport&)>& on_step,
                   const std::function<void(const RunPosition&)>& save);
 
   // Of the last step, with --profile.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "device/basic.h"
 #include "planner/recording_arena.h"
+#include "run/exporter.h"
 
 namespace trainer {
 namespace {
@@ -21,9 +21,10 @@ Buffer upload_rows(Executor& executor, const StoredAdapter* adapter, const Param
 
 }  // namespace
 
-Merger::Merger(const StepSettings& settings, const InitialWeights& original)
+Merger::Merger(const StepSettings& settings, const InitialWeights& original, DType dtype)
     : backend_(settings.backend),
-      dtype_(settings.dtype),
+      dtype_(dtype),
+      seed_(settings.seed),
       scaling_(settings.lora.value_or(LoraSpec()).scaling()),
       original_(original),
       layout_(ModelSpec(settings.model).layout()) {
@@ -104,7 +105,7 @@ void Merger::run(Executor& executor, const StoredAdapter* adapter, const Export:
       executor.run_within(executor.workspace_bytes(args, /*share=*/0), args);
     }
     const Buffer rounded = executor.arena().allocate(dtype_, {count});
-    copy(executor, sum, rounded);
+    round_for_export(executor, sum, rounded, seed_, unit.first_index + first);
     sink(unit.first_index + first, rounded);
   }
 }

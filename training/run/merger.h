@@ -13,7 +13,7 @@ namespace trainer {
 
 class Merger {
  public:
-  Merger(const StepSettings& settings, const InitialWeights& original);
+  Merger(const StepSettings& settings, const InitialWeights& original, DType dtype);
 
   // Adds its passes to a step's plan, with pieces that fit where the activations were.
   void plan(MemoryPlan& plan, size_t budget_bytes);
@@ -34,7 +34,8 @@ class Merger {
            const Unit& unit, const Parameter& parameter) const;
 
   stepfuse_backend backend_;
-  DType dtype_;
+  DType dtype_;  // of the merged model
+  uint64_t seed_;
   double scaling_;
   const InitialWeights& original_;
   ModelLayout layout_;                      // of the model without adapters

@@ -63,22 +63,21 @@ void check_metrics_replaceable(const Path& path) {
   bytes_through_step(path, MappedFile(path).bytes(), 0);
 }
 
-MetricsFile::MetricsFile(Path path, int64_t steps_done, size_t peak_bytes,
-                         std::optional<int> projected_ranks)
-    : path_(std::move(path)), peak_bytes_(peak_bytes), projected_ranks_(projected_ranks) {
+MetricsFile::MetricsFile(const Job& job) : job_(job), path_(job.options.metrics) {
   if (is_standard_output(path_)) return;
   if (!is_regular_file(path_)) file_.emplace(path_);
   if (!is_regular_file(path_)) return;  // a pipe or a device
 
   lock_.emplace(path_);
   const MappedFile earlier(path_);
-  const size_t kept = bytes_through_step(path_, earlier.bytes(), steps_done);
+  const size_t kept = bytes_through_step(path_, earlier.bytes(), job.start().step);
   if (kept > 0 && earlier.bytes()[kept - 1] != '\n') line_start_ += '\n';
   file_.emplace(path_, kept);
   cut_at_ = kept;
 }
 
-void MetricsFile::add(const StepReport& report, size_t device_bytes) {
+void MetricsFile::add(const StepReport& report, const std::optional<RunTotals>& totals,
+                      size_t device_bytes) {
   // NaN and infinity are written as null.
   nlohmann::ordered_json json{
       {"step", report.step},
@@ -87,11 +86,17 @@ void MetricsFile::add(const StepReport& report, size_t device_bytes) {
       {"lr", rounded(report.learning_rate)},
       {"step_ms", rounded(report.milliseconds)},
       {"tokens_per_s", rounded(static_cast<double>(report.tokens) * 1000 / report.milliseconds)},
-      {"peak_bytes", peak_bytes_},
+      {"peak_bytes", job_.fitted.plan.total_bytes()},
       {"device_bytes", device_bytes},
-      {"skipped", report.skipped}};
+      {"skipped", report.skipped},
+      {"total_steps", job_.options.schedule.steps},
+      {"epoch", rounded(report.epoch)},
+      {"total_tokens", totals ? Json(totals->tokens) : Json()},
+      {"elapsed_s", totals ? Json(rounded(totals->seconds)) : Json()}};
+  if (report.initial_validation_loss)
+    json["initial_val_loss"] = rounded(*report.initial_validation_loss);
   if (report.validation_loss) json["val_loss"] = rounded(*report.validation_loss);
-  if (projected_ranks_) json["projected_ranks"] = *projected_ranks_;
+  if (const auto& ranks = job_.options.projected_ranks) json["projected_ranks"] = *ranks;
   const std::string line = json.dump();
   if (!file_) return print_line(line);
   if (cut_at_) file_->resize(*std::exchange(cut_at_, std::nullopt));

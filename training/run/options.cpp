@@ -59,6 +59,9 @@ void check_output_flags(const Options& options) {
   if (options.merge && !options.saves()) {
     throw UsageError("--merge requires --output, since this run saves nothing");
   }
+  if (options.keep_best && (!options.saves() || options.keep_checkpoints == 0)) {
+    throw UsageError("--keep-best needs checkpoints, and this run keeps none");
+  }
   std::vector<const char*> own_folders{"model", "checkpoints"};
   if (options.lora_rank) own_folders.push_back("adapter");
   for (const char* name : own_folders) {
@@ -153,6 +156,13 @@ void Options::set_steps(int64_t steps) {
 void Options::complete() {
   if (model.empty()) throw UsageError("--model is required");
   model_is_preset = names_a_preset(*this);
+  if (!exported.empty()) {
+    // An export is a resume that takes no step, so the run's own command may be given again.
+    resume = true;
+    metrics.clear();
+    stop_after.reset();
+    epochs.reset();
+  }
   const bool tiny = model_is_preset && model == "tiny";
   if (!gave("--seq-len")) batch.seq_len = tiny ? 128 : 2048;
   if (!gave("--batch-size")) batch.batch_size = tiny ? 8 : 1;

@@ -18,6 +18,7 @@ namespace trainer {
 inline constexpr int64_t kMaxMicroBatchTokens = 1 << 24;
 inline constexpr int64_t kMaxStepTokens = 1 << 26;
 inline constexpr double kMaxSteps = 1e9;
+inline constexpr const char* kBestStep = "best";
 
 // As --lora-targets takes them, in the order of a block's layers.
 std::string lora_targets_text(const std::set<std::string>& targets);
@@ -35,6 +36,7 @@ struct Options {
   double lora_alpha = 0;
   std::set<std::string> lora_targets;
   bool merge = false;
+  std::string base_name;
 
   std::string validation_data;
   std::optional<int64_t> validate_every;
@@ -64,7 +66,10 @@ struct Options {
   int64_t save_every = 0;
   double save_minutes = 0;
   int64_t keep_checkpoints = 0;
+  bool keep_best = false;
   std::optional<int64_t> stop_after;
+  std::string exported;  // a step, kBestStep, or empty for a run that trains
+  std::optional<DType> export_dtype;
   std::string metrics;
   bool dry_run = false;
   bool poison_memory = false;

@@ -7,6 +7,7 @@
 namespace trainer {
 
 void ProgressPrinter::add(const StepReport& report) {
+  if (report.initial_validation_loss) print_validation(0, *report.initial_validation_loss);
   ++taken_steps_;
   taken_tokens_ += report.tokens;
   if (report.skipped) {
@@ -35,11 +36,13 @@ void ProgressPrinter::add(const StepReport& report) {
       report.learning_rate, step_ms,
       static_cast<double>(window_.tokens) * 1000 / window_.milliseconds, label_,
       duration_text(static_cast<double>(steps_ - report.step) * step_ms / 1000)));
-  if (report.validation_loss) {
-    print_line(formatted("step {:>{}}/{}  validation loss {:.4f}", report.step,
-                         std::to_string(steps_).size(), steps_, *report.validation_loss));
-  }
+  if (report.validation_loss) print_validation(report.step, *report.validation_loss);
   window_ = Window();
+}
+
+void ProgressPrinter::print_validation(int64_t step, double loss) const {
+  print_line(formatted("step {:>{}}/{}  validation loss {:.4f}", step,
+                       std::to_string(steps_).size(), steps_, loss));
 }
 
 void ProgressPrinter::finish() const {

@@ -29,6 +29,8 @@ class ProgressPrinter {
     Clock::time_point opened = Clock::now();
   };
 
+  void print_validation(int64_t step, double loss) const;
+
   int64_t steps_;
   const char* label_;
   int64_t taken_steps_ = 0;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <exception>
 
 #include "checkpoint/adapter.h"
@@ -48,18 +49,22 @@ WritePlan write_plan(const Job& job) {
                  .ranks = job.settings.ranks,
                  .kept = std::max<int64_t>(options.keep_checkpoints, 1)};
 
+  if (options.keep_best) ++plan.kept;
+
   const int64_t first = job.start().step;
   const int64_t last = options.last_step();
   const bool finishes = last == options.schedule.steps;
   if (finishes && options.lora_rank)
     plan.adapter_bytes = export_bytes(job.adapter_files, layout, kF32);
   if (finishes && (!options.lora_rank || options.merge))
-    plan.model_bytes = export_bytes(job.export_files, ModelSpec(job.model.config).layout(), dtype);
+    plan.model_bytes =
+        export_bytes(job.export_files, ModelSpec(job.model.config).layout(), job.export_dtype);
   if (last == first || (options.keep_checkpoints == 0 && finishes)) return plan;
   plan.saves = 1;
   if (options.keep_checkpoints == 0) return plan;
   if (options.save_every > 0)
     plan.saves += (last - 1) / options.save_every - first / options.save_every;
+  if (options.keep_best) plan.saves += (last - first) / job.data.validation_interval(options);
   if (options.save_minutes > 0)
     plan.saves = std::max(plan.saves, std::min<int64_t>(last - first, kLikelyTimedSaves));
   return plan;
@@ -84,13 +89,13 @@ class Training : Immovable {
               interconnect_ ? &*interconnect_ : nullptr),
         loop_(job, team, *stream_, executor_, step_),
         start_(job.start()),
-        saved_step_(job.resumed ? std::optional(start_.step) : std::nullopt) {}
+        saved_step_(job.resumed ? std::optional(start_.step) : std::nullopt),
+        earlier_totals_(job.resumed ? job.resumed->manifest.totals : RunTotals()),
+        best_(job.resumed && options_.keep_best ? job.resumed->manifest.best : std::nullopt) {}
 
   void load() {
     on_first_rank(team_, [&] {
-      if (options_.metrics.empty()) return;
-      metrics_.emplace(options_.metrics, start_.step, job_.fitted.plan.total_bytes(),
-                       options_.projected_ranks);
+      if (!options_.metrics.empty()) metrics_.emplace(job_);
     });
     // A checkpoint holds no frozen weights.
     if (!job_.resumed || job_.settings.lora) {
@@ -110,13 +115,20 @@ class Training : Immovable {
   }
 
   RunPosition take_steps() {
+    if (!options_.exported.empty()) return start_;
+    started_ = now();
     ProgressPrinter progress(options_.schedule.steps, options_.projected_ranks.has_value());
     const auto on_step = [&](const StepReport& report) {
       trained_targets_ += report.targets;
+      read_tokens_ += report.tokens;
       if (prints()) progress.add(report);
-      if (metrics_ && !stop_on_fault([&] { metrics_->add(report, device_.used_bytes()); })) {
+      if (metrics_ &&
+          !stop_on_fault([&] { metrics_->add(report, totals(), device_.used_bytes()); })) {
         metrics_.reset();
       }
+      if (!is_best(report)) return false;
+      unsaved_best_ = {report.step, *report.validation_loss, job_.data.validation_identity()};
+      return true;
     };
     const auto on_save = [&](const RunPosition& at) { save(at, loop_.check_weights()); };
     const RunPosition end = loop_.run(start_, on_step, on_save);
@@ -163,6 +175,18 @@ class Training : Immovable {
     if (prints()) print_line(line);
   }
 
+  // Unknown after a resume from a checkpoint that has none.
+  [[nodiscard]] std::optional<RunTotals> totals() const {
+    if (!earlier_totals_) return std::nullopt;
+    return RunTotals{earlier_totals_->tokens + read_tokens_,
+                     earlier_totals_->seconds + Seconds(now() - started_).count()};
+  }
+
+  [[nodiscard]] bool is_best(const StepReport& report) const {
+    const std::optional<double>& loss = report.validation_loss;
+    return options_.keep_best && loss && std::isfinite(*loss) && (!best_ || *loss < best_->loss);
+  }
+
   void check_something_was_trained() {
     if (updates_made() == 0) {
       throw SharedError(
@@ -179,6 +203,7 @@ class Training : Immovable {
       return say(formatted("step {} is not saved: its weights have diverged", position.step));
     }
     Transfer transfer(device_, *stream_, team_, formatted("saving step {}", position.step));
+    if (unsaved_best_ && unsaved_best_->step == position.step) best_ = unsaved_best_;
     const Manifest manifest{.step = position.step,
                             .updates_made = updates_made(),
                             .next_sequence = position.sequences,
@@ -189,7 +214,9 @@ class Training : Immovable {
                             .state_dtype = job_.fitted.choices.state_dtype,
                             .flags = recorded_flags(job_),
                             .shards = {},
-                            .lora = job_.settings.lora};
+                            .lora = job_.settings.lora,
+                            .totals = totals(),
+                            .best = best_};
     job_.output->save(manifest, step_.layout(), step_.state(), transfer,
                       std::max<int64_t>(options_.keep_checkpoints, 1));
     saved_step_ = position.step;
@@ -198,14 +225,14 @@ class Training : Immovable {
 
   void export_result() {
     OutputFolder& output = *job_.output;
-    const auto trained = [&](const ModelExtras& files, DType dtype) {
-      return trained_export(files, step_.layout(), dtype, step_.state());
+    const auto trained = [&](const ModelExtras& files) {
+      return job_.exporter->trained_export(files, executor_, step_.layout(), step_.state());
     };
     if (!job_.settings.lora) {
-      write(output.model(), trained(job_.export_files, job_.settings.dtype));
+      write(output.model(), trained(job_.export_files));
       retire(output.adapter());
     } else {
-      write(output.adapter(), with_peft_names(trained(job_.adapter_files, kF32)));
+      write(output.adapter(), with_peft_names(trained(job_.adapter_files)));
       export_merged_model();
     }
     if (options_.keep_checkpoints == 0) output.checkpoints().keep_latest(0);
@@ -297,6 +324,11 @@ class Training : Immovable {
   TrainingLoop loop_;
   RunPosition start_;
   std::optional<int64_t> saved_step_;  // of this run's latest checkpoint
+  std::optional<RunTotals> earlier_totals_;
+  std::optional<BestStep> best_;          // among the steps that were saved
+  std::optional<BestStep> unsaved_best_;  // a step whose weights have diverged stays unsaved
+  Moment started_ = now();
+  int64_t read_tokens_ = 0;
   int64_t trained_targets_ = 0;
   std::optional<MetricsFile> metrics_;
 };

@@ -101,7 +101,9 @@ std::string config_text(const ModelConfig& config, DType dtype, std::string_view
   json["tie_word_embeddings"] = config.tied_embeddings;
   json["rms_norm_eps"] = config.norm.eps;
   write_rope(config, json);
-  json["dtype"] = json["torch_dtype"] = dtype == kF32 ? "float32" : "bfloat16";
+  json["dtype"] = json["torch_dtype"] = dtype == kF32   ? "float32"
+                                        : dtype == kF16 ? "float16"
+                                                        : "bfloat16";
   return json.dump(2) + "\n";
 }
 
