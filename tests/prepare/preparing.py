@@ -152,7 +152,7 @@ class Preparer:
 def install_commands(folder):
     """An environment whose PATH has this tree's commands, and `hf`, as pip would write them."""
     project = (REPOSITORY / "pyproject.toml").read_text()
-    commands = dict(re.findall(r'^(stepfuse-p\w+) = "(.*)"$', project, re.M))
+    commands = dict(re.findall(r'^(stepfuse-(?!train)\w+) = "(.*)"$', project, re.M))
     commands["hf"] = metadata.entry_points(group="console_scripts")["hf"].value
     folder.mkdir()
     for name, target in commands.items():

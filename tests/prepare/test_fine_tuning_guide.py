@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from preparing import REPOSITORY, read_token_file
@@ -12,16 +13,15 @@ from real_model import SMALL_MODEL, available_model, run_blocks
 from stepfuse.prepare import main
 
 PAGE = (REPOSITORY / "docs/fine-tuning.md").read_text(encoding="utf-8")
-BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.S | re.M)
-INSTALL, *STEPS = [(language, code) for language, code in BLOCKS if language != "text"]
-REPORT, ANSWER = [code for language, code in BLOCKS if language == "text"]
+(_, SHELL), GENERATE = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.S | re.M)
+INSTALL, COMMAND = SHELL.splitlines()
 
 
 @torch.no_grad()
-def reference_loss(folder, chats):
+def reference_loss(folder, chats, model=None):
     """The mean over reply tokens, with each reply run alone and nothing of ours involved."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = model or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     losses = []
     for messages in chats:
         for index in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
@@ -35,37 +35,35 @@ def reference_loss(folder, chats):
 
 
 def test_the_page_leads_to_a_trained_answer(tmp_path):
-    model = available_model(["Qwen/Qwen3-0.6B", SMALL_MODEL])
-    printed = run_blocks(
-        [(kind, code.replace(SMALL_MODEL, model)) for kind, code in STEPS], tmp_path
-    )
-    assert printed[-1].endswith(ANSWER)
-    if model == SMALL_MODEL:
-        assert REPORT in printed
-    assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
+    available_model([SMALL_MODEL])
+    (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+    log, answer = run_blocks([("sh", COMMAND), GENERATE], tmp_path)
+    assert GENERATE[1].endswith(f"  # {answer}")
 
-    def lines(name):
-        return [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+    def lines(path):
+        return [json.loads(line) for line in path.read_text().splitlines()]
 
-    _, [held_out, *_] = read_token_file(tmp_path / "chats.tokens")
-    held_out_text = AutoTokenizer.from_pretrained(tmp_path / "base").decode(held_out.ids)
-    chats = [record["messages"] for record in lines("chats.jsonl")]
-    [validation] = [chat for chat in chats if chat[1]["content"] in held_out_text]
-    chats.remove(validation)
+    [run] = (tmp_path / "runs").iterdir()
+    _, [held_out] = read_token_file(run / "data.tokens")
+    text = AutoTokenizer.from_pretrained(run / "model").decode(held_out.ids)
+    chats = [record["messages"] for record in lines(REPOSITORY / "examples/chats.jsonl")]
+    chats = [chat for chat in chats if chat[0]["content"] in text]
+    first, *_, last = lines(run / "metrics.jsonl")
+    before, after = first["initial_val_loss"], last["val_loss"]
+    assert f"loss {before:.4f} before, {after:.4f} after" in log
+    assert before == pytest.approx(reference_loss(SMALL_MODEL, chats), abs=1e-3)
+    tuned = AutoPeftModelForCausalLM.from_pretrained(run / "adapter", dtype=torch.float32)
+    assert tuned.peft_config["default"].base_model_name_or_path == SMALL_MODEL
+    assert after == pytest.approx(reference_loss(SMALL_MODEL, chats, tuned), abs=1e-3)
 
-    first, *_, last = metrics = lines("run/metrics.jsonl")
-    assert len(metrics) == 10, "a step must be a whole epoch, for its loss to be that of all chats"
-    expected_first = reference_loss(tmp_path / "base", chats)
-    expected_validation = reference_loss(tmp_path / "run/model", [validation])
-    print(f"{model}: {first=} {expected_first=} {last=} {expected_validation=}")
-    assert first["loss"] == pytest.approx(expected_first, abs=1e-3)
-    assert last["val_loss"] == pytest.approx(expected_validation, abs=1e-3)
-    assert last["loss"] < first["loss"] / 10
+
+def test_the_readme_has_the_same_command():
+    assert f"```sh\n{COMMAND}\n```" in (REPOSITORY / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_page_installs_extras_that_exist():
     """The installation itself is tested in tests/packaging."""
-    [extras] = re.findall(r'^pip install "\.\[(.*)\]"$', INSTALL[1], re.M)
+    [extras] = re.findall(r'^pip install "\.\[(.*)\]"$', INSTALL, re.M)
     declared = re.findall(r"^(\w+) = \[", (REPOSITORY / "pyproject.toml").read_text(), re.M)
     assert set(extras.split(",")) <= set(declared)
 

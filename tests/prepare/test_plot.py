@@ -7,7 +7,14 @@ from stepfuse.plot import draw, main, read_run
 
 STEPS = json_lines(
     [
-        {"step": 1, "loss": 3.0, "grad_norm": 1.0, "lr": 0.1, "tokens_per_s": 10},
+        {
+            "step": 1,
+            "initial_val_loss": 4,
+            "loss": 3.0,
+            "grad_norm": 1.0,
+            "lr": 0.1,
+            "tokens_per_s": 10,
+        },
         {"step": 2, "loss": None, "grad_norm": None, "val_loss": 2.5},
         {"step": 3, "loss": 1.0, "skipped": False},
     ]
@@ -19,7 +26,7 @@ def test_draws_each_runs_losses_with_gaps_for_nulls(tmp_path):
     (tmp_path / "b").write_text('\ufeff{"step": 7, "loss": 2}\r\n\r\n', encoding="utf-8")
     figure = draw({name: read_run(tmp_path / name) for name in "ab"})
     lines = {line.get_label(): line.get_xydata() for line in figure.axes[0].lines}
-    expected = {"a: loss": [[1, 3], [2, np.nan], [3, 1]], "a: val_loss": [[2, 2.5]]}
+    expected = {"a: loss": [[1, 3], [2, np.nan], [3, 1]], "a: val_loss": [[0, 4], [2, 2.5]]}
     np.testing.assert_equal(lines, expected | {"b: loss": [[7, 2]]})
 
 

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+PACKAGED_TRAINER = Path(__file__).parent / "bin" / "stepfuse-train"
+
 
 def _nvidia_folders() -> list[str]:
     """Where NVIDIA's PyPI packages, PyTorch's among them, keep their libraries."""
@@ -13,25 +15,40 @@ def _nvidia_folders() -> list[str]:
     return [str(folder) for root in roots for folder in sorted(root.glob("nvidia/*/lib"))]
 
 
-def train() -> NoReturn:
-    """Replaces this process with the trainer, so that signals and the exit status are its own."""
-    trainer = Path(__file__).parent / "bin" / "stepfuse-train"
+def trainer_environment() -> dict[str, str]:
     # Through the environment, since cuDNN and NVRTC open further libraries by name.
     folders = [os.environ.get("LD_LIBRARY_PATH", ""), *_nvidia_folders()]
-    if search_path := os.pathsep.join(filter(None, folders)):
-        os.environ["LD_LIBRARY_PATH"] = search_path
+    search_path = os.pathsep.join(filter(None, folders))
+    return os.environ | ({"LD_LIBRARY_PATH": search_path} if search_path else {})
+
+
+def train() -> NoReturn:
+    """Replaces this process with the trainer, so that signals and the exit status are its own."""
     try:
-        os.execv(trainer, [str(trainer), *sys.argv[1:]])
+        os.execve(PACKAGED_TRAINER, [str(PACKAGED_TRAINER), *sys.argv[1:]], trainer_environment())
     except OSError as error:
-        sys.exit(f"stepfuse-train: cannot start {trainer}: {error.strerror}")
+        sys.exit(f"stepfuse-train: cannot start {PACKAGED_TRAINER}: {error.strerror}")
 
 
-def prepare() -> None:
+def _hide_torch() -> None:
     # transformers imports PyTorch wherever it is installed, at a cost of seconds and of more memory
     # than all the rest. A tokenizer needs none of it, and this is Python's way to hide a module.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def prepare() -> None:
+    _hide_torch()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from stepfuse.prepare import main
+
+    main()
+
+
+def finetune() -> None:
+    _hide_torch()
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from stepfuse.finetune import main
 
     main()

@@ -1,16 +1,20 @@
-"""stepfuse-plot: draws the metrics files of stepfuse-train."""
+"""stepfuse-plot: draws the metrics files of stepfuse-train, or hands them to TensorBoard."""
 
 import argparse
 import json
 import math
+import time
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stepfuse._command_line import InputError, replacing, reporting_errors, require_packages
+from stepfuse._metrics import MAX_LINE_CHARACTERS, MetricsReader
+from stepfuse._tensorboard import EventFile
 from stepfuse._text_file import read_chunks
 
 if TYPE_CHECKING:
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 # For each key, its steps and its values.
 Run = dict[str, tuple["array[float]", "array[float]"]]
 
+_COMMAND = "stepfuse-plot"
 _PANELS = {
     "loss": "Loss",
     "grad_norm": "Gradient norm",
@@ -27,7 +32,7 @@ _PANELS = {
 }
 _KEYS = (*_PANELS, "val_loss")
 _MAX_MARKED_POINTS = 50
-MAX_LINE_CHARACTERS = 1 << 16
+_FOLLOW_SECONDS = 1
 # The trainer's metrics are fp32. Values near the fp64 limit would overflow inside matplotlib.
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -41,6 +46,8 @@ def _add_step(run: Run, metrics: Any) -> None:
     step = metrics.get("step") if isinstance(metrics, dict) else None
     if not isinstance(step, int | float) or not abs(step) <= _LARGEST:
         raise ValueError('expected an object with a "step", as stepfuse-train --metrics writes')
+    if "initial_val_loss" in metrics:
+        _add_step(run, {"step": 0, "val_loss": metrics["initial_val_loss"]})
     for key in _KEYS:
         if key in metrics:
             value = metrics[key]
@@ -136,23 +143,48 @@ def _save(figure: "Figure", path: Path, kind: str) -> None:
         figure.savefig(path, format=kind, metadata={_CREATOR_KEYS[kind]: _CREATOR})
 
 
+def write_plot(metrics: Sequence[Path], output: Path) -> None:
+    with replacing(output, metrics, f"a plot of {_COMMAND}", _is_plot) as partial:
+        figure = draw({str(path): read_run(path) for path in metrics})
+        _save(figure, partial, output.suffix[1:].lower())
+
+
+def _write_events(metrics: Path, folder: Path, follow: bool) -> None:
+    if not follow:
+        read_run(metrics)  # It explains a file that is missing or holds no metrics.
+    reader = MetricsReader(metrics)
+    with closing(EventFile(folder)) as events:
+        events.write(reader.new_steps())
+        while follow:
+            time.sleep(_FOLLOW_SECONDS)
+            events.write(reader.new_steps())
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="stepfuse-plot", description=__doc__)
-    parser.add_argument("metrics", nargs="+", type=Path, help="one file for each run")
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf"
-    )
+    parser = argparse.ArgumentParser(prog=_COMMAND, description=__doc__)
+    add = parser.add_argument
+    add("metrics", nargs="+", type=Path, help="one file for each run")
+    add("-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf")
+    add("--tensorboard", type=Path, metavar="DIR", help="write one run as a TensorBoard event file")
+    add("--follow", action="store_true", help="go on adding steps to the event file, until Ctrl-C")
     options = parser.parse_args(arguments)
-    kind = options.output.suffix[1:].lower()
-    if kind not in _CREATOR_KEYS:
+    if not options.output and not options.tensorboard:
+        parser.error("--output or --tensorboard is required")
+    if options.output and options.output.suffix[1:].lower() not in _CREATOR_KEYS:
         parser.error(f"--output {options.output} must end in .png, .svg or .pdf")
-    with reporting_errors(parser.prog):
-        require_packages("matplotlib", "webencodings", extra="plot")
-        ours = f"a plot of {parser.prog}"
-        with replacing(options.output, options.metrics, ours, _is_plot) as partial:
-            figure = draw({str(path): read_run(path) for path in options.metrics})
-            _save(figure, partial, kind)
-        print(f"wrote {options.output}")
+    if options.tensorboard and len(options.metrics) > 1:
+        parser.error("--tensorboard takes one metrics file; give each run a folder of its own")
+    if options.follow and (options.output or not options.tensorboard):
+        parser.error("--follow goes with --tensorboard alone")
+    with reporting_errors(_COMMAND):
+        if options.output:
+            require_packages("matplotlib", "webencodings", extra="plot")
+            write_plot(options.metrics, options.output)
+            print(f"wrote {options.output}")
+        if options.tensorboard:
+            require_packages("tensorboardX", "webencodings", extra="plot")
+            _write_events(options.metrics[0], options.tensorboard, options.follow)
+            print(f"wrote {options.tensorboard}")
 
 
 if __name__ == "__main__":

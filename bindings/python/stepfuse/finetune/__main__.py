@@ -1,0 +1,3 @@
+from stepfuse._commands import finetune
+
+finetune()

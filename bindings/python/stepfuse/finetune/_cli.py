@@ -1,0 +1,128 @@
+"""The command line of stepfuse-finetune, and the run that it stands for."""
+
+import argparse
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from stepfuse._command_line import InputError
+from stepfuse.finetune._data import Request
+from stepfuse.finetune._flags import Flags, is_on, split_flags
+from stepfuse.finetune._model import Model
+from stepfuse.finetune._run import finetune
+from stepfuse.finetune._run_folder import Recipe, RunFolder, checksum
+from stepfuse.finetune._trainer import trainer_help
+from stepfuse.prepare import Options, add_data_flags
+from stepfuse.prepare._inputs import input_files
+
+# The trainer has these too.
+_OWN_FLAGS = ("--help", "--model", "--output", "--seed", "--validation-data")
+_REFUSED_FLAGS = ("--data", "--metrics", "--no-save", "--project-ranks", "--version")
+# These say where a run takes place and what it writes, and not what it learns.
+_OUTSIDE_THE_RECIPE = (
+    *("--device", "--memory-budget", "--recompute", "--deterministic", "--check-attention"),
+    *("--rendezvous", "--share-gpu", "--timeout", "--keep-gathered", "--profile", "--dry-run"),
+    *("--save-every", "--save-minutes", "--keep-checkpoints", "--keep-best", "--stop-after"),
+    *("--merge", "--base-name", "--export", "--export-dtype", "--resume", "--overwrite"),
+    *("--inputs", "--model", "--output", "--jobs"),
+)
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=command,
+        description="Tunes a Hugging Face model on a file of chats or text. Run again, it resumes.",
+        epilog="Other flags go to the trainer, in place of what this command would choose: "
+        "--epochs, --lr, --seq-len, --lora-rank and the rest of `stepfuse-train --help`.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "inputs", nargs="+", type=Path, metavar="FILE", help="JSON, Parquet, CSV, TSV or plain text"
+    )
+    add("--model", required=True, metavar="NAME|DIR", help="a Hugging Face hub name or folder")
+    add("-o", "--output", type=Path, metavar="DIR", help="default: runs/FILE-MODEL")
+    add("--full", action="store_true", help="train every weight, in place of LoRA adapters")
+    add("--validation-data", type=Path, metavar="FILE", help="validate on this, and hold out none")
+    add("--max-length", type=int, metavar="N", help="truncate chats (default: only outliers)")
+    add("--seed", type=int, default=0, metavar="N", help="of the held-out records and the trainer")
+    add_data_flags(parser.add_argument_group("reading the data"))
+    return parser
+
+
+def run_command(command: str, arguments: Sequence[str]) -> None:
+    parser = _parser(command)
+    given, rest = split_flags(arguments, trainer_help(), _OWN_FLAGS)
+    own = parser.parse_intermixed_args(rest)
+    try:
+        _check(own, given)
+        data = Options.from_flags(own, output=Path(), max_length=own.max_length or 2)
+    except ValueError as error:
+        parser.error(str(error))
+
+    # Before the download, so that a mistake is found at once.
+    checksums = {"the data": _checksum_of(own.inputs, own.format)}
+    if own.validation_data:
+        checksums["--validation-data"] = _checksum_of([own.validation_data], own.format)
+    model = Model.open(own.model)
+    checksums["the model"] = checksum(model.files())
+    changed = {
+        "--" + name.replace("_", "-"): str(value)
+        for name, value in vars(own).items()
+        if value != parser.get_default(name)
+    }
+    recipe = {
+        k: v for k, v in (changed | given).items() if k not in _OUTSIDE_THE_RECIPE
+    } | checksums
+    request = Request(
+        model=model,
+        data=replace(data, model=str(model.folder)),
+        validation_data=own.validation_data,
+        max_length=own.max_length,
+        full=own.full,
+        flags=given | {"--seed": str(own.seed)},
+    )
+
+    with ExitStack() as stack:
+        if is_on(given, "--dry-run"):
+            run = RunFolder(Path(stack.enter_context(TemporaryDirectory())))
+        else:
+            run = RunFolder(own.output) if own.output else _default_folder(request, recipe)
+        if any(model.folder.resolve() == (run.path / name).resolve() for name in ("", "model")):
+            raise InputError(f"--model {own.model} is in this run's way; choose another --output")
+        stack.callback(run.release)
+        run.claim(recipe, is_on(given, "--overwrite"))
+        finetune(request, run)
+
+
+def _check(own: argparse.Namespace, given: Flags) -> None:
+    for name in given:
+        if name in _REFUSED_FLAGS:
+            raise ValueError(f"{name} is for stepfuse-train alone")
+        if own.full and name.startswith("--lora-"):
+            raise ValueError(f"--full excludes {name}")
+    if is_on(given, "--overwrite") and (is_on(given, "--resume") or "--export" in given):
+        raise ValueError("--overwrite excludes --resume and --export")
+    if own.validation_data and own.validation_fraction:
+        raise ValueError("--validation-data excludes --validation-fraction")
+    if own.max_length == 0:
+        raise ValueError("--max-length must be at least 2")
+
+
+def _checksum_of(inputs: Sequence[Path], file_format: str) -> str:
+    paths = input_files(inputs, file_format)
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"{path} cannot be read twice; save it as a file")
+    return checksum(paths)
+
+
+def _default_folder(request: Request, recipe: Recipe) -> RunFolder:
+    stem = request.data.inputs[0].absolute().name.lstrip(".").partition(".")[0]
+    usual = RunFolder(Path("runs", f"{stem[:100]}-{request.model.name[:100]}"))
+    run = RunFolder.for_recipe(usual.path, recipe, is_on(request.flags, "--overwrite"))
+    if run.path != usual.path and usual.record and not run.has_results:
+        print(f"{usual.path} differs in {usual.differences(recipe)}, so this run is {run.path}\n")
+    return run

@@ -1,0 +1,61 @@
+"""What the command prints of a finished run."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from stepfuse._metrics import MetricsReader
+from stepfuse.finetune._run_folder import RunFolder
+from stepfuse.plot import write_plot
+from stepfuse.prepare._report import row
+
+# Less than this is within the noise between neighbouring steps.
+_NOTABLE_RISE = 1.05
+
+
+def print_ending(run: RunFolder, result: Path, keeps_best: bool) -> None:
+    print()
+    if run.metrics.exists() and run.metrics.stat().st_size > 0:
+        for line in _held_out_rows(run, keeps_best):
+            print(line)
+        write_plot([run.metrics], run.plot)
+        print(row("plot", f"{run.plot}; for TensorBoard, --logdir {run.tensorboard}"))
+    print(row("result", f"{result}, which this loads:\n"))
+    print(*_loading_lines(result), sep="\n")
+
+
+def _held_out_rows(run: RunFolder, keeps_best: bool) -> Iterator[str]:
+    losses: dict[int, float] = {}
+    for step in MetricsReader(run.metrics).new_steps():
+        for key, at in (("initial_val_loss", 0), ("val_loss", step["step"])):
+            if key in step:
+                losses[at] = math.nan if step[key] is None else step[key]
+    if not losses:
+        yield row("held out", "nothing; --validation-fraction sets a share of the data aside")
+        return
+    last = losses[max(losses)]
+    before = f"{losses.pop(0):.4f} before, " if 0 in losses else ""
+    yield row("held out", f"loss {before}{last:.4f} after")
+    best = min(losses, key=lambda step: losses[step], default=0)
+    if best and last > _NOTABLE_RISE * losses[best]:
+        remedy = "add --export best for that step" if keeps_best else "try fewer --epochs"
+        yield row("", f"it was lowest at step {best}, {losses[best]:.4f}; {remedy}")
+
+
+def _loading_lines(result: Path) -> list[str]:
+    path = json.dumps(str(result), ensure_ascii=False)
+    if result.name == "model":
+        imports = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
+        loader = "AutoModelForCausalLM"
+    else:
+        imports = [
+            "from peft import AutoPeftModelForCausalLM",
+            "from transformers import AutoTokenizer",
+        ]
+        loader = "AutoPeftModelForCausalLM"
+    return [
+        *imports,
+        f"tokenizer = AutoTokenizer.from_pretrained({path})",
+        f"model = {loader}.from_pretrained({path})",
+    ]

@@ -1,0 +1,80 @@
+"""Starts, resumes or reports a run, by what its folder holds."""
+
+import sys
+from collections import deque
+
+from stepfuse._command_line import InputError
+from stepfuse._metrics import MetricsReader
+from stepfuse.finetune._data import Request, prepare_run
+from stepfuse.finetune._ending import print_ending
+from stepfuse.finetune._flags import Flags, is_on, number
+from stepfuse.finetune._run_folder import RunFolder
+from stepfuse.finetune._trainer import run_trainer
+from stepfuse.prepare._report import row
+
+# An adapter's checkpoints are small, so a killed run need lose little.
+_LORA_SAVE_MINUTES = "2"
+
+
+def finetune(request: Request, run: RunFolder) -> None:
+    """The folder must be claimed."""
+    given = request.flags
+    exports = "--export" in given
+    if (exports or is_on(given, "--resume")) and not run.has_checkpoint:
+        raise InputError(f"{run.path} has no checkpoint of a run with this data, model and flags")
+    merges = not request.full and is_on({"--merge": "true"} | given, "--merge")
+    result = run.path / ("model" if request.full or merges else "adapter")
+    written = {"result": result.name, "dtype": given.get("--export-dtype", "auto")}
+    if run.record.get("written") == written and result.exists() and not exports:
+        print(f"This run has finished, in {run.path}. To train it again, add --overwrite.")
+        print_ending(run, result, is_on(_trainer_flags(request, run), "--keep-best"))
+        return
+
+    held_out = [run.validation_tokens] if request.validation_data else []
+    if not (run.has_checkpoint and all(path.exists() for path in [run.tokens, *held_out])):
+        prepare_run(request, run, in_color=sys.stdout.isatty())
+    choices = " ".join(f"{name} {value}" for name, value in run.record["choices"].items())
+    print(row("chose", choices or "nothing"), end="\n\n")
+    flags = _trainer_flags(request, run)
+    if exports or is_on(given, "--dry-run"):
+        run_trainer(flags, run)
+        return
+
+    run.update(written=None)
+    stop_signal = run_trainer(flags, run)
+    if not _has_ended(run, flags):
+        print("To go on, run the command again, with no --overwrite or --stop-after.")
+        sys.exit(128 + stop_signal if stop_signal else 0)
+    if stop_signal:  # It may have come before the export was whole.
+        sys.exit(128 + stop_signal)
+    run.update(written=written)
+    print_ending(run, result, is_on(flags, "--keep-best"))
+
+
+def _trainer_flags(request: Request, run: RunFolder) -> Flags:
+    given, record = request.flags, run.record
+    flags: Flags = {
+        "--model": str(request.model.folder),
+        "--data": str(run.tokens),
+        "--output": str(run.path),
+        "--metrics": str(run.metrics),
+        **record["choices"],
+    }
+    if request.validation_data:
+        flags["--validation-data"] = str(run.validation_tokens)
+    if run.has_checkpoint:
+        flags["--resume"] = "true"
+    if not request.full:
+        validates = record["validates"] and number(given, "--validate-every") != 0
+        keeps_best = validates and number(given, "--keep-checkpoints") != 0
+        flags |= {"--merge": "true", "--keep-best": str(keeps_best).lower()}
+        if "--save-every" not in given:
+            flags["--save-minutes"] = _LORA_SAVE_MINUTES
+        if request.model.hub_name:
+            flags["--base-name"] = request.model.hub_name
+    return flags | {k: v for k, v in given.items() if k not in ("--resume", "--overwrite")}
+
+
+def _has_ended(run: RunFolder, flags: Flags) -> bool:
+    last = deque(MetricsReader(run.metrics).new_steps(), maxlen=1)
+    return last[0]["step"] == last[0]["total_steps"] if last else number(flags, "--steps") == 0
