@@ -70,7 +70,7 @@ def test_a_terminal_gets_a_bar_in_place_of_the_lines(workplace, base):
     process = start(base, "--device cpu --steps 5", stdout=theirs, stderr=theirs)
     os.close(theirs)
     shown = b""
-    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+    with suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
         while chunk := terminal.read(4096):
             shown += chunk
     assert process.wait() == 0, shown
@@ -99,7 +99,7 @@ def test_an_interrupted_run_goes_on_to_the_same_result(finetune, base, send, num
 
     last = len(read_metrics(RUN)) + 2
     for more in ("", "--output straight"):
-        with pytest.raises(SystemExit, match="^0$"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             finetune(f"{flags} --stop-after {last} {more}")
     resumed, straight = read_metrics(RUN), read_metrics(Path("straight"))
     for key in ("step", "loss", "total_tokens"):
@@ -108,7 +108,7 @@ def test_an_interrupted_run_goes_on_to_the_same_result(finetune, base, send, num
 
 
 def test_a_stopped_run_is_finished_and_a_finished_one_reported(finetune):
-    with pytest.raises(SystemExit, match="^0$"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         finetune("--steps 4 --stop-after 2")
     log = finetune("--steps 4")
     assert "after step 2" in log
@@ -163,7 +163,7 @@ def test_a_folder_is_taken_again_after_a_failure_but_not_from_a_user(finetune):
     (RUN / "model").mkdir(parents=True)
     with pytest.raises(SystemExit, match="did not write"):
         finetune(f"--output {RUN} --overwrite")
-    with pytest.raises(SystemExit, match="^2$"):
+    with pytest.raises(SystemExit, match=r"^2$"):
         finetune("--lr fast")
     assert f"wrote {RUN}-2/model" in finetune("--steps 1")
 
@@ -176,6 +176,11 @@ def test_given_flags_replace_the_choices(finetune):
     assert manifest["lora"] == {"rank": 2, "alpha": 32, "targets": ["q_proj"]}
     expected = {"lr": "0.25", "seq-len": "96", "seed": "5", "steps": "3"}
     assert expected.items() <= manifest["flags"].items()
+
+
+def test_several_ranks_share_a_step(finetune):
+    assert "x ranks 2" in finetune("--ranks 2 --steps 2")
+    assert (RUN / "model/model.safetensors").exists()
 
 
 def test_an_outlier_is_truncated_unless_room_is_asked_for(finetune):

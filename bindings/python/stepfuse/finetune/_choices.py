@@ -1,4 +1,4 @@
-"""The trainer's flags that follow from the data and the model. docs/fine-tuning.md has the rules."""
+"""The trainer's flags that follow from the data and the model, as docs/fine-tuning.md lists."""
 
 import math
 from dataclasses import dataclass

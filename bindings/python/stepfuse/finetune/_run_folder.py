@@ -48,7 +48,7 @@ class RunFolder:
 
     @classmethod
     def for_recipe(cls, usual: Path, recipe: Recipe, overwrite: bool) -> "RunFolder":
-        """The folder that has this run, or else the first that is free of `usual`, `usual`-2, ..."""
+        """The folder that has this run, or else the first free one of `usual`, `usual`-2, ..."""
         others = sorted(usual.parent.glob(f"{glob.escape(usual.name)}-[0-9]*"))
         for run in map(cls, [usual, *others]):
             if run.record.get("recipe") == recipe:
