@@ -26,7 +26,7 @@ from stepfuse.torch._runtime.custom_op import custom_op
 from stepfuse.torch._runtime.derivatives import FromEarlyGradients, PassingOn
 from stepfuse.torch._runtime.launch import launch
 from stepfuse.torch._runtime.outputs import empty_as, empty_shaped
-from stepfuse.torch._runtime.private import is_readable
+from stepfuse.torch._runtime.replay import may_read
 '''
 # Autograd supplies the upstream gradient, and does its own accumulating.
 _AUTOGRADS = ("dloss", "accumulate")
@@ -101,7 +101,7 @@ class _Pair:
             )
         types = ["Any" if name in self._on_request else "Tensor" for name in names]
         result = f"tuple[{', '.join(types)}]" if len(types) > 1 else types[0]
-        decorator = f"@custom_op(returns={' '.join(names)!r})"
+        decorator = f"@custom_op(returns={' '.join(names)!r}, replays=True)"
         head = f"{decorator}\ndef {self._stem}_forward({', '.join(parameters)}) -> {result}:"
         return code.block(head, [*body, f"return {', '.join(names)}"])
 
@@ -119,7 +119,9 @@ class _Pair:
             shape = f'{code.shape(forward, tokens, "{}.shape", str)} if reduction == "none" else ()'
         fixed = code.FIXED_DTYPES.get("I64" if field.dtype == "index" else str(field.dtype))
         dtype = [f"dtype=torch.{fixed}"] if fixed else ["dtype=dtype"] * code.takes_dtype(field)
-        new = code.call(f"{main}.new_{'zeros' if field.updated else 'empty'}", shape, *dtype)
+        new = code.call(f"{main}.new_empty", shape, *dtype)
+        if field.updated:
+            new = code.call("outputs.zeros", main, shape, *dtype)
         if shape == f"{main}.shape" and not dtype:
             new = f"empty_as({main})"
         if field.unreduced_like:
@@ -133,7 +135,7 @@ class _Pair:
             most = "max_kept_tokens" if "max_kept_tokens" in fields else "None"
             check = f"check_targets({name!r}, {indices}, {count}, ignore_index, {most})"
         uncounted = "invalid_count is None and " * ("invalid_count" in fields)
-        return f"if {uncounted}is_readable({indices}):\n    {check}"
+        return f"if {uncounted}may_read({indices}):\n    {check}"
 
     def _backward_source(self, backward: Operator) -> str:
         forward, rule = self._forward, self._rule
@@ -184,7 +186,7 @@ class _Pair:
             arguments.append("derivative=PassingOn")
         elif any(map(self._forward.differentiated, self._results)):
             arguments.append("derivative=FromEarlyGradients")
-        return code.call("@backward_of", *arguments)
+        return code.call("@backward_of", *arguments, "replays=True")
 
     def _launch(self, op: Operator, keys: dict[str, str], inputs: list[Field], *more: str) -> str:
         """The main input goes first, since the first one decides the device."""

@@ -22,7 +22,7 @@ from hf_models import (
 )
 from reference.models import assert_as_accurate, relative_error
 from stepfuse._operator import Operator
-from stepfuse.hf import _int8_base, _lora
+from stepfuse.hf import _adapted_layers, _int8_base, _lora
 
 INT8_BOUND = 0.12  # for any one gradient. A wrong operand or a missing term gives 50% or more
 
@@ -151,6 +151,26 @@ def test_later_steps_of_other_lengths_match_too(device, linear):
         assert_trains_alike(
             ours, theirs, make_batch(device, length), INT8_BOUND if linear else 2e-5
         )
+
+
+@pytest.mark.parametrize("linear", [None, "int8"])
+def test_held_and_recomputed_thin_results_give_the_same(linear, monkeypatch):
+    ours, _ = pair(linear=linear)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    held = {name: t.clone() for name, t in results(ours, make_batch()).items()}
+    monkeypatch.setattr(_adapted_layers, "_HELD_BYTES", 0)
+    ours.zero_grad()
+    assert_match(results(ours, make_batch()), held, 0)
+
+
+def test_a_retained_graph_gives_its_gradients_again():
+    ours, _ = pair(linear="int8")
+    loss, trained = (
+        ours(**make_batch()).logits.sum(),
+        [p for p in ours.parameters() if p.requires_grad],
+    )
+    first = torch.autograd.grad(loss, trained, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, trained), first, rtol=0, atol=0)
 
 
 def test_an_adapter_that_changes_before_backward_is_refused():

@@ -1,11 +1,19 @@
 """Replayed launches give what the function itself would."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+import stepfuse.torch as sf
+from reference.inputs import Maker
 from stepfuse import InvalidArgumentError
+from stepfuse._operator import Operator
 from stepfuse.torch._runtime.launch import launch
 from stepfuse.torch._runtime.replay import replayed
+from torch_accuracy import assert_same, run
+from torch_cases import all_cases
+from torch_recording import DispatchedCalls
 
 
 @pytest.fixture
@@ -32,8 +40,8 @@ def combine(runs):
     return checked
 
 
-def test_the_function_runs_once_for_each_layout_and_option(combine, runs, device):
-    for _ in range(3):
+def test_the_function_runs_twice_for_each_layout_and_option(combine, runs, device):
+    for _ in range(4):
         for factor, rows, has_y in [
             (1.0, 4, True),
             (3.0, 4, True),
@@ -42,20 +50,77 @@ def test_the_function_runs_once_for_each_layout_and_option(combine, runs, device
         ]:
             x, y = torch.randn(2, rows, 8, device=device)
             combine(factor, x, y if has_y else None)
-    assert len(runs) == 4
+    assert len(runs) == 2 * 4
 
 
 def test_one_tensor_given_twice_is_not_taken_for_the_rule(combine):
     x, y = torch.randn(2, 4, 8)
-    combine(1.0, x, x)
-    combine(1.0, x, y)
-    combine(1.0, y, y)
+    for pair in [(x, x), (x, x), (x, y), (y, x), (y, y)]:
+        combine(1.0, *pair)
 
 
-def test_unaligned_tensors_are_not_replayed(combine, runs):
-    for _ in range(2):
-        combine(1.0, torch.randn(33)[1:].view(4, 8), None)
+def test_a_replay_takes_tensors_of_any_alignment(combine, runs, device):
+    for start in (0, 1, 4, 3):
+        combine(1.0, torch.randn(start + 4096, device=device)[start:].view(4, -1), None)
     assert len(runs) == 2
+
+
+def test_each_replay_returns_tensors_of_its_own(runs, device):
+    @replayed
+    def function(_, x, factor):
+        runs.append(None)
+        out = x.new_empty(x.shape, dtype=torch.bfloat16)
+        launch("scale_add", {"out": out}, x=x, alpha=factor)
+        return None, out
+
+    inputs = [(torch.randn(4, 8, device=device), torch.rand((), device=device)) for _ in range(4)]
+    results = [function(None, *tensors) for tensors in inputs]
+    for (x, factor), result in zip(inputs, results, strict=True):
+        torch.testing.assert_close(result, (None, (x * factor).bfloat16()))
+    assert len(runs) == 2
+
+
+@all_cases
+def test_an_operator_replayed_on_other_tensors_gives_what_it_would(case, device):
+    first, second = (case.inputs(Maker(device, torch.bfloat16, seed=seed)) for seed in (0, 2))
+    with DispatchedCalls():  # which are never replayed
+        expected = run(case.ours, second)
+    for _ in range(2):
+        run(case.ours, first)
+    assert_same(run(case.ours, second), expected)
+
+
+def test_a_repeated_call_is_not_described_again():
+    def step():
+        return run(lambda x, weight: sf.rms_norm(x, 8, weight), inputs)
+
+    inputs = [torch.randn(4, 8, requires_grad=True), torch.randn(8, requires_grad=True)]
+    expected, _ = step(), step()
+    with mock.patch.object(Operator, "pack", side_effect=AssertionError):
+        assert_same(step(), expected)
+
+
+def test_a_number_that_is_a_tensor_is_read_at_each_call():
+    x, eps = torch.randn(4, 8), torch.tensor(1.0)
+    for _ in range(3):
+        eps *= 2
+        assert torch.equal(sf.rms_norm(x, 8, eps=eps), sf.rms_norm(x, 8, eps=eps.item()))
+
+
+def test_values_are_checked_at_each_call():
+    logits = torch.randn(2, 8)
+    for _ in range(2):
+        sf.cross_entropy(logits, torch.tensor([0, 7]))
+    with pytest.raises(InvalidArgumentError, match="target"):
+        sf.cross_entropy(logits, torch.tensor([0, 8]))
+
+
+def test_a_count_starts_from_zero_at_each_call(device):
+    logits, target = torch.randn(2, 8, device=device), torch.tensor([0, 8], device=device)
+    count = torch.zeros((), dtype=torch.int32, device=device)
+    for _ in range(5):
+        sf.cross_entropy(logits, target, invalid_count=count)
+    assert count == 5
 
 
 def test_a_function_that_leaves_work_to_pytorch_is_run_every_time():
@@ -63,7 +128,7 @@ def test_a_function_that_leaves_work_to_pytorch_is_run_every_time():
     def function(_, x, out):
         launch("scale_add", {"out": out}, x=x + 1)
 
-    for x in torch.randn(2, 4, 8):
+    for x in torch.randn(3, 4, 8):
         function(None, x, out := torch.empty(4, 8))
         assert torch.equal(out, x + 1)
 
@@ -73,7 +138,8 @@ def test_a_replay_is_checked_as_any_call_is():
     def function(_, x, out):
         launch("scale_add", {"out": out}, x=x)
 
-    function(None, torch.randn(4, 8), torch.empty(4, 8))
+    for _ in range(2):
+        function(None, torch.randn(4, 8), torch.empty(4, 8))
     memory = torch.randn(5, 8)
     with pytest.raises(InvalidArgumentError, match="overlap"):
         function(None, memory[:4], memory[1:])

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stepfuse import abi
 from stepfuse._operator import Operator
 
 # PyTorch operators that launch a kernel, of the kinds that a binding might add by mistake.
@@ -14,20 +15,23 @@ _WORK = ("copy_", "fill_", "zero_", "mul", "mul_", "add", "add_", "sum", "cat")
 
 @contextmanager
 def library_calls():
-    """Yields a list of (operator name, the fields given, workspace bytes), for each that ran."""
-    calls, given = [], []
-    pack, run = Operator.pack, Operator.run
-
-    def packing(self, fields):
-        given[:] = [name for name, value in fields.items() if value is not None]
-        return pack(self, fields)
+    """Yields a list of (operator name, the fields set, workspace bytes), for each that ran."""
+    calls, run = [], Operator.run
 
     def running(self, context, args, stream=0, workspace=0, size=0):
         run(self, context, args, stream, workspace, size)
-        calls.append((self.name, set(given), size))
+        calls.append((self.name, _fields_set(self, args), size))
 
-    with mock.patch.object(Operator, "pack", packing), mock.patch.object(Operator, "run", running):
+    with mock.patch.object(Operator, "run", running):
         yield calls
+
+
+def _fields_set(operator, args):
+    """Those that differ from their defaults."""
+    struct, defaults = getattr(abi, f"stepfuse_{operator.name}_args"), operator.pack({})
+    fields = {name: getattr(struct, name) for name, _ in struct._fields_}
+    spans = {name: slice(f.offset, f.offset + f.size) for name, f in fields.items()}
+    return {name for name, span in spans.items() if args[span] != defaults[span]}
 
 
 def pytorch_work(function):

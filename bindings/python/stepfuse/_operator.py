@@ -101,8 +101,9 @@ class Operator:
                 raise field_error(InvalidArgumentError, self.name, field, problem) from None
         return b"".join(parts)
 
-    def offset_of(self, field: str) -> int:
-        return sum(map(len, self._defaults[: self._fields[field][0]]))
+    def address_offset(self, field: str) -> int:
+        """Where a tensor's address is in the struct. A tensor ends its field, a scalar's too."""
+        return sum(map(len, self._defaults[: self._fields[field][0] + 1])) - len(_NO_TENSOR)
 
     def workspace(self, context: Context, args: bytes) -> tuple[int, int]:
         """The least and the preferred bytes of scratch."""

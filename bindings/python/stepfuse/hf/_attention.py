@@ -73,6 +73,10 @@ def _normalized(heads: Any) -> Any:
     return heads.norm(heads.heads) if isinstance(heads, _Unnormalized) else heads
 
 
+def _is_our_norm(child: Any) -> bool:
+    return isinstance(child, nn.Module) and runs_only(child, norm_forward)
+
+
 class _Calls:
     """Takes the calls that one run of attention's forward method makes."""
 
@@ -89,10 +93,12 @@ class _Calls:
             if self.projections and name in self.projections:
                 return self.projections.pop(name)
             return call_layers(self.attention, [child], x)[0]
-        if name in routed.before_rotation:
-            is_ours = isinstance(child, nn.Module) and runs_only(child, norm_forward)
-            if as_in_forward(self.attention, name, is_ours) and x.dim() == 4:
-                return _Unnormalized(child, x)
+        if (
+            name in routed.before_rotation
+            and as_in_forward(self.attention, name, _is_our_norm, child)
+            and x.dim() == 4
+        ):
+            return _Unnormalized(child, x)
         return child(x)
 
     def _project_together(self, x: Tensor) -> dict[str, Tensor]:

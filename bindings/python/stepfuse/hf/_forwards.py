@@ -39,7 +39,7 @@ def replacement(fused: Forward, own_options: tuple[str, ...] = ()) -> Forward:
 
     def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self = module_of(owner)
-        if as_in_forward(self, "ours", _is_ours(self)):
+        if as_in_forward(self, "ours", _is_ours, self):
             result = fused(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result

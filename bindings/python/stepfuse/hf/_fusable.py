@@ -32,7 +32,10 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def are_fusable(*values: Tensor) -> bool:
-    return all(is_dense(tensor) and tensor.dtype in DTYPES for tensor in values)
+    for tensor in values:  # noqa: SIM110, since a generator would cost more than the checks
+        if not (is_dense(tensor) and tensor.dtype in DTYPES):
+            return False
+    return True
 
 
 def fits_factor(x: Tensor, factor: Tensor, promotes: bool) -> bool:

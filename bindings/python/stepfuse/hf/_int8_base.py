@@ -30,7 +30,7 @@ def _identity(weight: Tensor) -> tuple[object, ...]:
 
 def _sample(weight: Tensor) -> list[Tensor]:
     """A value of every input and of every output."""
-    return [weight[0], weight[:, 0]]
+    return [weight.select(0, 0), weight.select(1, 0)]
 
 
 def _has_room(weight: Tensor) -> bool:

@@ -74,7 +74,11 @@ def linear_forward(self: Any, input: Tensor) -> Tensor:
 
 def _can_share(owner: nn.Module, x: Tensor, layers: Sequence[Any]) -> bool:
     """Whether calling the layers would do nothing but run them, all in the same INT8 mode."""
-    shares = all(
+    return as_in_forward(owner, "int8", _run_alike, x, layers)
+
+
+def _run_alike(x: Tensor, layers: Sequence[Any]) -> bool:
+    return all(
         type(layer) is nn.Linear
         and is_training(layer)
         and runs_only(layer, linear_forward)
@@ -82,7 +86,6 @@ def _can_share(owner: nn.Module, x: Tensor, layers: Sequence[Any]) -> bool:
         and fits_weight(x, layer.weight, layer.bias)
         for layer in layers
     )
-    return as_in_forward(owner, "int8", shares)
 
 
 def int8_qkv(attention: Any, x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor] | None:

@@ -124,6 +124,14 @@ def _may_be_bypassed(parts: _Parts, parent: Any) -> bool:
     )
 
 
+def _are_plain(found: Sequence[_Parts], parent: Any, x: Tensor) -> bool:
+    return (
+        are_fusable(x)
+        and is_pytorch_untouched()
+        and all(_may_be_bypassed(parts, parent) for parts in found)
+    )
+
+
 def _precision(base: Any) -> object:
     patch = base.__dict__.get("_stepfuse")
     return patch.plan if patch and patch.forward is linear_forward else None
@@ -179,12 +187,8 @@ def adapted(
     int8, adapters = precisions == {"int8"}, sum(parts.a is not None for parts in found)
     if not (int8 or (adapters and precisions == {None})) or not is_training(layers[0]):
         return None
-    are_plain = (
-        are_fusable(x)
-        and is_pytorch_untouched()
-        and all(_may_be_bypassed(parts, parent) for parts in found)
-    )
-    if not as_in_forward(layers[0], f"{len(layers)} {parent is layers[0]}", are_plain):
+    question = f"{len(layers)} {parent is layers[0]}"
+    if not as_in_forward(layers[0], question, _are_plain, found, parent, x):
         return None
     dtype = autocast_dtype(x)
     if not all(_fits(parts, x, dtype is not None) for parts in found):
@@ -193,7 +197,7 @@ def adapted(
     count(patch.calls, "lora", adapters)
     if int8:
         count(patch.calls, "linear", len(layers))
-    x = x if dtype is None else x.to(dtype)
+    x = x if dtype in (None, x.dtype) else x.to(dtype)
     return run_layers(x, [_layer(parts, x, int8) for parts in found], int8, is_last)
 
 

@@ -117,7 +117,7 @@ def _has_plain_activation(mlp: Any) -> bool:
 @replacement_of_one_input
 def mlp_forward(self: Any, x: Tensor) -> Any:
     plan, calls = self._stepfuse.plan, self._stepfuse.calls
-    if not (are_fusable(x) and as_in_forward(self, "activation", _has_plain_activation(self))):
+    if not (are_fusable(x) and as_in_forward(self, "activation", _has_plain_activation, self)):
         return NotImplemented
     count(calls, "swiglu")
     first, down = [getattr(self, name) for name in plan.first], getattr(self, plan.down)

@@ -97,7 +97,7 @@ def token_log_probs(
         softcap,
         ignore_index,
         max_kept_tokens,
-        [return_entropy, return_prediction, counts_invalid],
+        (return_entropy, return_prediction, counts_invalid),
         max_workspace_bytes,
     )
     if invalid_count is not None:

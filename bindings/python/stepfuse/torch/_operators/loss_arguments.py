@@ -58,14 +58,14 @@ def wanted_reports(
     z_loss_out: Tensor | None,
     prediction_out: Tensor | None,
     invalid_count: Tensor | None,
-) -> list[bool]:
+) -> tuple[bool, ...]:
     if z_loss_out is None and prediction_out is None and invalid_count is None:
-        return [False, False, False]
-    return [
+        return False, False, False
+    return (
         check_report("z_loss_out", z_loss_out, target, ()),
         check_report("prediction_out", prediction_out, target, target.shape),
         check_report("invalid_count", invalid_count, target, ()),
-    ]
+    )
 
 
 def deliver(
@@ -102,8 +102,8 @@ def as_head(weight: Tensor) -> Tensor:
     return weight if weight.dtype == torch.float32 else autocast(weight)
 
 
-def early_gradients(reduction: str, input: Tensor, *parameters: Tensor | None) -> list[bool]:
+def early_gradients(reduction: str, input: Tensor, *parameters: Tensor | None) -> tuple[bool, ...]:
     """Which of these tensors' gradients the forward pass should make."""
     # fp16 gradients would underflow without the loss scale, which arrives only in backward.
     one_pass = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
-    return [one_pass and t is not None and t.requires_grad for t in (input, *parameters)]
+    return tuple(one_pass and t is not None and t.requires_grad for t in (input, *parameters))

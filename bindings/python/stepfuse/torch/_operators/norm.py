@@ -14,7 +14,7 @@ from stepfuse.torch._runtime.launch import launch
 from stepfuse.torch._runtime.outputs import empty_as
 
 
-@backward_of(raw.add_rms_norm_forward, gradients="x,residual weight")
+@backward_of(raw.add_rms_norm_forward, gradients="x,residual weight", replays=True)
 def add_rms_norm_backward(
     dy: Tensor | None,
     dsum: Tensor | None,

@@ -16,10 +16,10 @@ from stepfuse.torch._runtime.custom_op import custom_op
 from stepfuse.torch._runtime.derivatives import FromEarlyGradients, PassingOn
 from stepfuse.torch._runtime.launch import launch
 from stepfuse.torch._runtime.outputs import empty_as, empty_shaped
-from stepfuse.torch._runtime.private import is_readable
+from stepfuse.torch._runtime.replay import may_read
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def swiglu_forward(
     gate: Tensor, up: Tensor, gate_multiplier: float | None, down_multiplier: float | None
 ) -> Tensor:
@@ -35,7 +35,7 @@ def swiglu_forward(
     return y
 
 
-@backward_of(swiglu_forward, gradients="gate up")
+@backward_of(swiglu_forward, gradients="gate up", replays=True)
 def swiglu_backward(
     dy: Tensor,
     gate: Tensor,
@@ -58,7 +58,7 @@ def swiglu_backward(
     return dgate, dup
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def packed_swiglu_forward(
     gate_up: Tensor, gate_multiplier: float | None, down_multiplier: float | None
 ) -> Tensor:
@@ -73,7 +73,7 @@ def packed_swiglu_forward(
     return y
 
 
-@backward_of(packed_swiglu_forward, gradients="gate_up")
+@backward_of(packed_swiglu_forward, gradients="gate_up", replays=True)
 def packed_swiglu_backward(
     dy: Tensor, gate_up: Tensor, gate_multiplier: float | None, down_multiplier: float | None
 ) -> Tensor | None:
@@ -89,14 +89,14 @@ def packed_swiglu_backward(
     return dgate_up
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def geglu_forward(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
     y = empty_as(gate)
     launch("geglu_forward", {"y": y}, gate=gate, up=up, approximate=approximate)
     return y
 
 
-@backward_of(geglu_forward, gradients="gate up")
+@backward_of(geglu_forward, gradients="gate up", replays=True)
 def geglu_backward(
     dy: Tensor, gate: Tensor, up: Tensor, approximate: str, wanted: Sequence[bool]
 ) -> Gradients:
@@ -113,14 +113,14 @@ def geglu_backward(
     return dgate, dup
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def packed_geglu_forward(gate_up: Tensor, approximate: str) -> Tensor:
     y = gate_up.new_empty((*gate_up.shape[:-1], *halved(gate_up.shape[-1:])))
     launch("geglu_forward", {"y": y}, gate_up=gate_up, approximate=approximate)
     return y
 
 
-@backward_of(packed_geglu_forward, gradients="gate_up")
+@backward_of(packed_geglu_forward, gradients="gate_up", replays=True)
 def packed_geglu_backward(dy: Tensor, gate_up: Tensor, approximate: str) -> Tensor | None:
     dgate_up = empty_as(gate_up, True)
     launch(
@@ -129,7 +129,7 @@ def packed_geglu_backward(dy: Tensor, gate_up: Tensor, approximate: str) -> Tens
     return dgate_up
 
 
-@custom_op(returns="y probabilities")
+@custom_op(returns="y probabilities", replays=True)
 def multi_token_attention_forward(
     scores: Tensor,
     weight: Tensor,
@@ -163,7 +163,7 @@ def multi_token_attention_forward(
     return y, probabilities
 
 
-@backward_of(multi_token_attention_forward, gradients="scores weight bias")
+@backward_of(multi_token_attention_forward, gradients="scores weight bias", replays=True)
 def multi_token_attention_backward(
     dy: Tensor,
     probabilities: Tensor,
@@ -201,7 +201,7 @@ def multi_token_attention_backward(
     return dscores, dweight, dbias
 
 
-@custom_op(returns="loss")
+@custom_op(returns="loss", replays=True)
 def kl_div_forward(
     x: Tensor, target: Tensor, row_mask: Tensor | None, log_target: bool, reduction: str
 ) -> Tensor:
@@ -218,7 +218,7 @@ def kl_div_forward(
     return loss
 
 
-@backward_of(kl_div_forward, gradients="x target", only_for={"x": "target"})
+@backward_of(kl_div_forward, gradients="x target", only_for={"x": "target"}, replays=True)
 def kl_div_backward(
     dloss: Tensor,
     x: Tensor | None,
@@ -244,7 +244,7 @@ def kl_div_backward(
     return dx, dtarget
 
 
-@custom_op(returns="loss")
+@custom_op(returns="loss", replays=True)
 def jsd_forward(
     x: Tensor, target: Tensor, row_mask: Tensor | None, beta: float | None, reduction: str
 ) -> Tensor:
@@ -261,7 +261,7 @@ def jsd_forward(
     return loss
 
 
-@backward_of(jsd_forward, gradients="x target")
+@backward_of(jsd_forward, gradients="x target", replays=True)
 def jsd_backward(
     dloss: Tensor,
     x: Tensor,
@@ -287,7 +287,7 @@ def jsd_backward(
     return dx, dtarget
 
 
-@custom_op(returns="loss")
+@custom_op(returns="loss", replays=True)
 def tvd_forward(x: Tensor, target: Tensor, row_mask: Tensor | None, reduction: str) -> Tensor:
     loss = empty_as(x) if reduction == "none" else x.new_empty((), dtype=torch.float32)
     launch(
@@ -296,7 +296,7 @@ def tvd_forward(x: Tensor, target: Tensor, row_mask: Tensor | None, reduction: s
     return loss
 
 
-@backward_of(tvd_forward, gradients="x target")
+@backward_of(tvd_forward, gradients="x target", replays=True)
 def tvd_backward(
     dloss: Tensor,
     x: Tensor,
@@ -320,7 +320,7 @@ def tvd_backward(
     return dx, dtarget
 
 
-@custom_op(returns="loss dx dweight")
+@custom_op(returns="loss dx dweight", replays=True)
 def linear_jsd_forward(
     x: Tensor,
     weight: Tensor,
@@ -353,7 +353,7 @@ def linear_jsd_forward(
     return loss, dx, dweight
 
 
-@backward_of(linear_jsd_forward, gradients="x weight", derivative=FromEarlyGradients)
+@backward_of(linear_jsd_forward, gradients="x weight", derivative=FromEarlyGradients, replays=True)
 def linear_jsd_backward(
     dloss: Tensor,
     x: Tensor,
@@ -387,14 +387,14 @@ def linear_jsd_backward(
     return dx, dweight
 
 
-@custom_op(returns="out")
+@custom_op(returns="out", replays=True)
 def copy_forward(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
     launch("copy", {"out": out}, x=x)
     return out
 
 
-@custom_op(returns="out")
+@custom_op(returns="out", replays=True)
 def scale_add_forward(
     x: Tensor,
     y: Tensor | None,
@@ -430,7 +430,7 @@ class FillOptions(NamedTuple):
     first_index: int
 
 
-@custom_op(returns="y invalid_count")
+@custom_op(returns="y invalid_count", replays=True)
 def embedding_forward(
     ids: Tensor,
     weight: Tensor,
@@ -440,14 +440,14 @@ def embedding_forward(
 ) -> tuple[Tensor, Any]:
     """`requested` says which to make of invalid_count."""
     y = weight.new_empty((*ids.shape, *weight.shape[-1:]), dtype=dtype)
-    invalid_count = weight.new_zeros((), dtype=torch.int32) if requested[0] else None
+    invalid_count = outputs.zeros(weight, (), dtype=torch.int32) if requested[0] else None
     launch("embedding_forward", {"y": y, "invalid_count": invalid_count}, weight=weight, ids=ids)
-    if invalid_count is None and is_readable(ids):
+    if invalid_count is None and may_read(ids):
         check_indices("stepfuse_embedding_forward: ids", ids, weight.shape[0])
     return y, invalid_count
 
 
-@backward_of(embedding_forward, gradients="weight")
+@backward_of(embedding_forward, gradients="weight", replays=True)
 def embedding_backward(
     dy: Tensor,
     ids: Tensor,
@@ -460,7 +460,7 @@ def embedding_backward(
     return dweight
 
 
-@custom_op(returns="folded")
+@custom_op(returns="folded", replays=True)
 def flash_norm_fold_forward(
     weight: Tensor, norm_weight: Tensor, weight_offset: float | None
 ) -> Tensor:
@@ -476,7 +476,10 @@ def flash_norm_fold_forward(
 
 
 @backward_of(
-    flash_norm_fold_forward, gradients="weight norm_weight", only_for={"weight": "norm_weight"}
+    flash_norm_fold_forward,
+    gradients="weight norm_weight",
+    only_for={"weight": "norm_weight"},
+    replays=True,
 )
 def flash_norm_fold_backward(
     dfolded: Tensor,
@@ -498,7 +501,7 @@ def flash_norm_fold_backward(
     return dweight, dnorm_weight
 
 
-@custom_op(returns="y rstd")
+@custom_op(returns="y rstd", replays=True)
 def flash_norm_linear_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -510,7 +513,7 @@ def flash_norm_linear_forward(
     return y, rstd
 
 
-@backward_of(flash_norm_linear_forward, gradients="x weight bias")
+@backward_of(flash_norm_linear_forward, gradients="x weight bias", replays=True)
 def flash_norm_linear_backward(
     dy: Tensor,
     x: Tensor,
@@ -534,7 +537,7 @@ def flash_norm_linear_backward(
     return dx, dweight, dbias
 
 
-@custom_op(returns="log_prob entropy prediction invalid_count")
+@custom_op(returns="log_prob entropy prediction invalid_count", replays=True)
 def token_log_probs_forward(
     x: Tensor,
     weight: Tensor,
@@ -551,7 +554,7 @@ def token_log_probs_forward(
     log_prob = x.new_empty(x.shape[:-1], dtype=torch.float32)
     entropy = x.new_empty(x.shape[:-1], dtype=torch.float32) if requested[0] else None
     prediction = x.new_empty(x.shape[:-1], dtype=torch.int64) if requested[1] else None
-    invalid_count = x.new_zeros((), dtype=torch.int32) if requested[2] else None
+    invalid_count = outputs.zeros(x, (), dtype=torch.int32) if requested[2] else None
     launch(
         "token_log_probs_forward",
         {
@@ -570,14 +573,14 @@ def token_log_probs_forward(
         ignore_index=ignore_index,
         max_kept_tokens=max_kept_tokens,
     )
-    if invalid_count is None and is_readable(target):
+    if invalid_count is None and may_read(target):
         check_targets(
             "token_log_probs_forward", target, weight.shape[0], ignore_index, max_kept_tokens
         )
     return log_prob, entropy, prediction, invalid_count
 
 
-@backward_of(token_log_probs_forward, gradients="x weight bias")
+@backward_of(token_log_probs_forward, gradients="x weight bias", replays=True)
 def token_log_probs_backward(
     x: Tensor,
     weight: Tensor,
@@ -613,7 +616,7 @@ def token_log_probs_backward(
     return dx, dweight, dbias
 
 
-@custom_op(returns="loss z_loss lse prediction invalid_count")
+@custom_op(returns="loss z_loss lse prediction invalid_count", replays=True)
 def cross_entropy_forward(
     logits: Tensor,
     target: Tensor,
@@ -633,7 +636,7 @@ def cross_entropy_forward(
     z_loss = logits.new_empty((), dtype=torch.float32) if requested[0] else None
     lse = logits.new_empty(logits.shape[:-1], dtype=torch.float32)
     prediction = logits.new_empty(logits.shape[:-1], dtype=torch.int64) if requested[1] else None
-    invalid_count = logits.new_zeros((), dtype=torch.int32) if requested[2] else None
+    invalid_count = outputs.zeros(logits, (), dtype=torch.int32) if requested[2] else None
     launch(
         "cross_entropy_forward",
         {
@@ -654,12 +657,12 @@ def cross_entropy_forward(
         reduction=reduction,
         denominator=join_scalar(denominator, denominator_tensor),
     )
-    if invalid_count is None and is_readable(target):
+    if invalid_count is None and may_read(target):
         check_targets("cross_entropy_forward", target, logits.shape[-1], ignore_index, None)
     return loss, z_loss, lse, prediction, invalid_count
 
 
-@backward_of(cross_entropy_forward, gradients="logits")
+@backward_of(cross_entropy_forward, gradients="logits", replays=True)
 def cross_entropy_backward(
     dloss: Tensor,
     logits: Tensor,
@@ -696,7 +699,7 @@ def cross_entropy_backward(
     return dlogits
 
 
-@custom_op(returns="loss z_loss lse prediction invalid_count dx dweight dbias")
+@custom_op(returns="loss z_loss lse prediction invalid_count dx dweight dbias", replays=True)
 def linear_cross_entropy_forward(
     x: Tensor,
     weight: Tensor,
@@ -720,7 +723,7 @@ def linear_cross_entropy_forward(
     z_loss = x.new_empty((), dtype=torch.float32) if requested[0] else None
     lse = x.new_empty(x.shape[:-1], dtype=torch.float32)
     prediction = x.new_empty(x.shape[:-1], dtype=torch.int64) if requested[1] else None
-    invalid_count = x.new_zeros((), dtype=torch.int32) if requested[2] else None
+    invalid_count = outputs.zeros(x, (), dtype=torch.int32) if requested[2] else None
     dx = empty_as(x, requested[3])
     dweight = empty_as(weight, requested[4])
     dbias = empty_as(bias, requested[5])
@@ -751,14 +754,19 @@ def linear_cross_entropy_forward(
         denominator=join_scalar(denominator, denominator_tensor),
         max_kept_tokens=max_kept_tokens,
     )
-    if invalid_count is None and is_readable(target):
+    if invalid_count is None and may_read(target):
         check_targets(
             "linear_cross_entropy_forward", target, weight.shape[0], ignore_index, max_kept_tokens
         )
     return loss, z_loss, lse, prediction, invalid_count, dx, dweight, dbias
 
 
-@backward_of(linear_cross_entropy_forward, gradients="x weight bias", derivative=FromEarlyGradients)
+@backward_of(
+    linear_cross_entropy_forward,
+    gradients="x weight bias",
+    derivative=FromEarlyGradients,
+    replays=True,
+)
 def linear_cross_entropy_backward(
     dloss: Tensor,
     x: Tensor,
@@ -806,7 +814,7 @@ def linear_cross_entropy_backward(
     return dx, dweight, dbias
 
 
-@custom_op(returns="out")
+@custom_op(returns="out", replays=True)
 def matmul_forward(
     a: Tensor,
     b: Tensor,
@@ -820,7 +828,7 @@ def matmul_forward(
     return out
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def tiled_mlp_forward(
     x: Tensor,
     gate_weight: Tensor,
@@ -845,7 +853,7 @@ def tiled_mlp_forward(
     return y
 
 
-@backward_of(tiled_mlp_forward, gradients="x gate_weight up_weight down_weight")
+@backward_of(tiled_mlp_forward, gradients="x gate_weight up_weight down_weight", replays=True)
 def tiled_mlp_backward(
     dy: Tensor,
     x: Tensor,
@@ -881,7 +889,7 @@ def tiled_mlp_backward(
     return dx, dgate_weight, dup_weight, ddown_weight
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def modulate_forward(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     y = empty_as(x)
     launch("modulate_forward", {"y": y}, max_workspace_bytes=0, x=x, scale=scale, shift=shift)
@@ -889,7 +897,11 @@ def modulate_forward(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> T
 
 
 @backward_of(
-    modulate_forward, gradients="x scale shift", only_for={"x": "scale"}, derivative=PassingOn
+    modulate_forward,
+    gradients="x scale shift",
+    only_for={"x": "scale"},
+    derivative=PassingOn,
+    replays=True,
 )
 def modulate_backward(
     dy: Tensor,
@@ -908,7 +920,7 @@ def modulate_backward(
     return dx, dscale, dshift
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def gated_residual_forward(residual: Tensor, gate: Tensor, value: Tensor) -> Tensor:
     y = empty_as(value)
     launch(
@@ -927,6 +939,7 @@ def gated_residual_forward(residual: Tensor, gate: Tensor, value: Tensor) -> Ten
     gradients="residual gate value",
     only_for={"value": "gate"},
     derivative=PassingOn,
+    replays=True,
 )
 def gated_residual_backward(
     dy: Tensor, gate: Tensor, value: Tensor | None, wanted: Sequence[bool]
@@ -940,7 +953,7 @@ def gated_residual_backward(
     return dresidual, dgate, dvalue
 
 
-@custom_op(returns="y rstd")
+@custom_op(returns="y rstd", replays=True)
 def rms_norm_forward(
     x: Tensor,
     weight: Tensor | None,
@@ -967,7 +980,7 @@ def rms_norm_forward(
     return y, rstd
 
 
-@backward_of(rms_norm_forward, gradients="x weight scale shift")
+@backward_of(rms_norm_forward, gradients="x weight scale shift", replays=True)
 def rms_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -998,7 +1011,7 @@ def rms_norm_backward(
     return dx, dweight, dscale, dshift
 
 
-@custom_op(returns="y sum rstd")
+@custom_op(returns="y sum rstd", replays=True)
 def add_rms_norm_forward(
     x: Tensor,
     weight: Tensor | None,
@@ -1024,7 +1037,7 @@ def add_rms_norm_forward(
     return y, sum, rstd
 
 
-@custom_op(returns="y mean rstd")
+@custom_op(returns="y mean rstd", replays=True)
 def layer_norm_forward(
     x: Tensor,
     weight: Tensor | None,
@@ -1050,7 +1063,7 @@ def layer_norm_forward(
     return y, mean, rstd
 
 
-@backward_of(layer_norm_forward, gradients="x weight bias scale shift")
+@backward_of(layer_norm_forward, gradients="x weight bias scale shift", replays=True)
 def layer_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -1082,7 +1095,7 @@ def layer_norm_backward(
     return dx, dweight, dbias, dscale, dshift
 
 
-@custom_op(returns="y mean rstd")
+@custom_op(returns="y mean rstd", replays=True)
 def group_norm_forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -1101,7 +1114,7 @@ def group_norm_forward(
     return y, mean, rstd
 
 
-@backward_of(group_norm_forward, gradients="x weight bias")
+@backward_of(group_norm_forward, gradients="x weight bias", replays=True)
 def group_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -1130,14 +1143,14 @@ def group_norm_backward(
     return dx, dweight, dbias
 
 
-@custom_op(returns="out")
+@custom_op(returns="out", replays=True)
 def sum_squares_forward(x: Tensor) -> Tensor:
     out = x.new_empty((), dtype=torch.float32)
     launch("sum_squares", {"out": out}, x=x)
     return out
 
 
-@custom_op(returns="norm factor skip")
+@custom_op(returns="norm factor skip", replays=True)
 def clip_factor_forward(
     sum_squares: Tensor, grad_scale: float, grad_scale_tensor: Tensor | None, max_norm: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -1172,7 +1185,7 @@ class AdamwOptions(NamedTuple):
     follow_param: bool
 
 
-@custom_op(returns="q scale")
+@custom_op(returns="q scale", replays=True)
 def conv_rot_quantize_forward(x: Tensor) -> tuple[Tensor, Tensor]:
     q = x.new_empty(x.shape, dtype=torch.int8)
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
@@ -1180,7 +1193,7 @@ def conv_rot_quantize_forward(x: Tensor) -> tuple[Tensor, Tensor]:
     return q, scale
 
 
-@custom_op(returns="x")
+@custom_op(returns="x", replays=True)
 def conv_rot_dequantize_forward(q: Tensor, scale: Tensor, dtype: torch.dtype | None) -> Tensor:
     x = q.new_empty(q.shape, dtype=dtype)
     launch("conv_rot_dequantize", {"x": x}, max_workspace_bytes=0, q=q, scale=scale)
@@ -1202,14 +1215,14 @@ class RopeTableOptions(NamedTuple):
     truncate: bool
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def softmax_forward(x: Tensor, scale: float | None, log: bool, causal: bool) -> Tensor:
     y = empty_as(x)
     launch("softmax_forward", {"y": y}, x=x, scale=scale, log=log, causal=causal)
     return y
 
 
-@backward_of(softmax_forward, gradients="x")
+@backward_of(softmax_forward, gradients="x", replays=True)
 def softmax_backward(
     dy: Tensor, y: Tensor, scale: float | None, log: bool, causal: bool
 ) -> Tensor | None:
@@ -1218,14 +1231,14 @@ def softmax_backward(
     return dx
 
 
-@custom_op(returns="y")
+@custom_op(returns="y", replays=True)
 def sparsemax_forward(x: Tensor, causal: bool) -> Tensor:
     y = empty_as(x)
     launch("sparsemax_forward", {"y": y}, x=x, causal=causal)
     return y
 
 
-@backward_of(sparsemax_forward, gradients="x")
+@backward_of(sparsemax_forward, gradients="x", replays=True)
 def sparsemax_backward(dy: Tensor, y: Tensor) -> Tensor | None:
     dx = empty_as(y, True)
     launch("sparsemax_backward", {"dx": dx}, y=y, dy=dy)

@@ -18,7 +18,8 @@ from stepfuse.torch._runtime.autograd import Gradients, backward_of
 from stepfuse.torch._runtime.custom_op import custom_op, fields
 from stepfuse.torch._runtime.launch import View, launch
 from stepfuse.torch._runtime.outputs import empty_as
-from stepfuse.torch._runtime.private import has_values, is_readable
+from stepfuse.torch._runtime.private import has_values
+from stepfuse.torch._runtime.replay import may_read
 
 Layout = Literal["bhsd", "bshd"]
 
@@ -36,7 +37,7 @@ class _Rotation(NamedTuple):
     sections: Sequence[int] | None
 
 
-@custom_op(returns="q_out k_out", options=_Rotation)
+@custom_op(returns="q_out k_out", options=_Rotation, replays=True)
 def rope_forward(q: Tensor, k: Tensor, layout: str, *options: Any) -> tuple[Tensor, Tensor]:
     q_out, k_out, heads = empty_heads(q), empty_heads(k), by_token(q, layout)
     launch(
@@ -51,7 +52,7 @@ def rope_forward(q: Tensor, k: Tensor, layout: str, *options: Any) -> tuple[Tens
     return q_out, k_out
 
 
-@backward_of(rope_forward, gradients="q k")
+@backward_of(rope_forward, gradients="q k", replays=True)
 def rope_backward(
     dq_out: Tensor | None,
     dk_out: Tensor | None,
@@ -95,7 +96,7 @@ def empty_heads(like: Tensor) -> Tensor:
 
 
 def check_positions(name: str, cos: Tensor, sin: Tensor, positions: Tensor | None) -> None:
-    if positions is not None and is_readable(positions):
+    if positions is not None and may_read(positions):
         check_indices(f"stepfuse_{name}: positions", positions, cos.shape[-2])
 
 

@@ -34,7 +34,7 @@ class _NormAndRotation(NamedTuple):
     rounding: str
 
 
-@custom_op(returns="q_out k_out", options=_NormAndRotation)
+@custom_op(returns="q_out k_out", options=_NormAndRotation, replays=True)
 def qk_norm_rope_forward(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ def qk_norm_rope_forward(
     return q_out, k_out
 
 
-@backward_of(qk_norm_rope_forward, gradients="q k q_weight k_weight")
+@backward_of(qk_norm_rope_forward, gradients="q k q_weight k_weight", replays=True)
 def qk_norm_rope_backward(
     dq_out: Tensor | None,
     dk_out: Tensor | None,

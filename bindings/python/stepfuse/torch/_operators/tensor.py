@@ -135,7 +135,7 @@ def embedding(
             )
         padding_idx %= vocab
     counts_invalid = check_report("invalid_count", invalid_count, weight, ())
-    y, count = raw.embedding_forward(input, weight, padding_idx, dtype, [counts_invalid])
+    y, count = raw.embedding_forward(input, weight, padding_idx, dtype, (counts_invalid,))
     if invalid_count is not None:
         invalid_count.add_(count)
     return y

@@ -9,7 +9,7 @@ def norm_backward(dy: Tensor, x: Tensor, rstd: Tensor, wanted: Sequence[bool]) -
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import attrgetter, itemgetter, methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,10 +17,10 @@ from typing_extensions import Unpack
 
 from stepfuse.errors import UnsupportedError
 from stepfuse.torch._runtime.custom_op import CustomOp
+from stepfuse.torch._runtime.pickers import Picker, picker
 
 AnyOp = CustomOp[Unpack[tuple[Any, ...]], Any]
 Gradients = tuple[Tensor | None, ...]
-_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 _FACTS: dict[str, Callable[[Tensor], object]] = {
     "shape": attrgetter("shape"),
@@ -29,19 +29,12 @@ _FACTS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
-def _picker(indices: Sequence[int]) -> _Picker:
-    """As `itemgetter`, but always giving a tuple."""
-    if len(indices) > 1:
-        return itemgetter(*indices)
-    return (lambda values: (values[indices[0]],)) if indices else (lambda values: ())
-
-
 class _Plan(NamedTuple):
     """What depends on which inputs need a gradient. Its pickers take a tuple that ends in None."""
 
-    wanted: list[bool]
-    pick_tensors: _Picker
-    pick_gradients: _Picker
+    wanted: tuple[bool, ...]
+    pick_tensors: Picker
+    pick_gradients: Picker
 
 
 class Derivative:
@@ -68,16 +61,16 @@ class Derivative:
         constants = [name for name in kept if name not in self._tensors]
         facts = [name for name in backward.inputs if name not in (*kept, *upstream, "wanted")]
 
-        self._pick_constants = _picker([values.index(name) for name in constants])
+        self._pick_constants = picker([values.index(name) for name in constants])
         self._facts = [
             (values.index(tensor), _FACTS[fact])
             for tensor, fact in (name.rsplit("_", 1) for name in facts)
         ]
-        self._pick_fixed_outputs = _picker(
+        self._pick_fixed_outputs = picker(
             [i for i, name in enumerate(upstream) if name not in backward.inputs]
         )
         at_hand = ["wanted", *constants, *facts, *upstream, *self._tensors]
-        self._pick_arguments = _picker([at_hand.index(name) for name in backward.inputs])
+        self._pick_arguments = picker([at_hand.index(name) for name in backward.inputs])
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, *extra: Tensor | None) -> None:
         """`extra` tensors are saved last."""
@@ -90,9 +83,10 @@ class Derivative:
             )
         else:
             values = (*inputs, output, None)
-        ctx.constants = self._pick_constants(values)
+        constants = self._pick_constants(values)
         for source, fact in self._facts:
-            ctx.constants += (None if values[source] is None else fact(values[source]),)
+            constants += (None if values[source] is None else fact(values[source]),)
+        ctx.constants = constants
         ctx.save_for_backward(*plan.pick_tensors(values), *extra)
         ctx.set_materialize_grads(False)
 
@@ -121,9 +115,9 @@ class Derivative:
         values = [*forward.inputs, *forward.outputs]
         dropped = {name for name, user in self._only_for.items() if user not in needed}
         return _Plan(
-            wanted=[not needed.isdisjoint(names) for names in self._gradients],
-            pick_tensors=_picker([-1 if n in dropped else values.index(n) for n in self._tensors]),
-            pick_gradients=_picker([result_of[n] if n in needed else -1 for n in forward.inputs]),
+            wanted=tuple(not needed.isdisjoint(names) for names in self._gradients),
+            pick_tensors=picker([-1 if n in dropped else values.index(n) for n in self._tensors]),
+            pick_gradients=picker([result_of[n] if n in needed else -1 for n in forward.inputs]),
         )
 
 
@@ -133,6 +127,7 @@ def backward_of(
     gradients: str,
     only_for: Mapping[str, str] | None = None,
     derivative: type[Derivative] = Derivative,
+    replays: bool = False,
 ) -> Callable[[Callable[..., Any]], AnyOp]:
     """Registers a function as an operator, and as the backward pass of `forward`.
 
@@ -145,11 +140,13 @@ def backward_of(
         wanted                              for each result, whether to compute it
 
     `only_for={"a": "b"}` saves a only when b needs a gradient, and otherwise passes None.
+    `replays` is as in `custom_op`.
     """
     inputs = [names.split(",") for names in gradients.split()]
 
     def register(function: Callable[..., Any]) -> AnyOp:
-        backward = CustomOp(function, [f"d{names[0]}" for names in inputs], (), forward.options)
+        results = [f"d{names[0]}" for names in inputs]
+        backward = CustomOp(function, results, (), forward.options, replays)
         rule = derivative(forward, backward, inputs, only_for or {})
         forward.save, forward.backward = rule.save, rule.backward
         return backward

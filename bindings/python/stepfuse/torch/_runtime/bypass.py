@@ -4,6 +4,7 @@ Ask at each call: adapters, hooks and sharding can be added to a module at any t
 """
 
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType
@@ -43,14 +44,17 @@ def is_stock(function: Any, folders: Folders, name: str) -> bool:
     return False
 
 
-def as_in_forward(module: nn.Module, question: str, answer: bool) -> bool:
-    """A checkpoint must recompute the tensors that it saved, though a hook has come or gone."""
+def as_in_forward(module: nn.Module, question: str, check: Callable[..., bool], *args: Any) -> bool:
+    """`check(*args)`, or in a checkpoint's recomputation, what that was in the forward pass.
+
+    It must recompute the tensors that it saved, though a hook has come or gone.
+    """
     if is_compiling() or not private.may_be_recomputed():
-        return answer
-    answers = _ANSWERS.setdefault(module, {})
+        return check(*args)
+    answers = _ANSWERS.get(module) or _ANSWERS.setdefault(module, {})
     if not private.in_backward():
-        answers[question] = answer
-    return answers.get(question, answer)
+        answers[question] = check(*args)
+    return answers[question] if question in answers else check(*args)
 
 
 def calls_only_forward(module: nn.Module, but_fsdp: bool = False) -> bool:
@@ -82,11 +86,14 @@ def is_plain(module: nn.Module, kind: type[nn.Module], folders: Folders = TORCH)
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Not an adapter, a quantised layer or a shard, whose weight is not the whole story."""
-    plain = (
+    return as_in_forward(layer, "plain", _is_plain_linear, layer)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return (
         is_plain(layer, nn.Linear)
         and private.has_stock_linear()
         and type(layer.weight) is nn.Parameter
         and (layer.bias is None or type(layer.bias) is nn.Parameter)
         and not private.is_intercepted()
     )
-    return as_in_forward(layer, "plain", plain)

@@ -7,11 +7,14 @@ from typing import Any, Generic, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
 from typing_extensions import TypeVarTuple, Unpack
 
 from stepfuse.errors import UnsupportedError
 from stepfuse.torch._runtime.compile_cache import tag_compile_cache
+from stepfuse.torch._runtime.pickers import picker
 from stepfuse.torch._runtime.private import bare_apply, is_plain_eager, needs_autograd
+from stepfuse.torch._runtime.replay import replayed
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -45,15 +48,19 @@ class CustomOp(Generic[Unpack[Args], Result]):
         returns: Sequence[str],
         mutates: Sequence[str],
         options: type | None,
+        replays: bool,
     ) -> None:
         self.name = function.__name__
         self.options = options
         self.inputs = _parameter_types(function, options)
         self.outputs = returns
-        self._tensor_slots = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
+        tensors = [i for i, kind in enumerate(self.inputs.values()) if "Tensor" in kind]
+        others = [i for i in range(len(self.inputs)) if i not in tensors]
+        self._pick_tensors = picker(tensors)
         if mutates:
             function = _counting_writes(function, [list(self.inputs).index(n) for n in mutates])
         self.function = function
+        self._run = replayed(function, picker(others), self._pick_tensors) if replays else function
 
         schema = self.name + _schema(self.inputs, returns, mutates)
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
@@ -75,19 +82,17 @@ class CustomOp(Generic[Unpack[Args], Result]):
 
     def __call__(self, *args: Unpack[Args]) -> Result:
         result: Result
-        values: Sequence[Any] = args
-        tensors = [values[i] for i in self._tensor_slots]
-        if not is_plain_eager(tensors):
+        if is_compiling() or not is_plain_eager(tensors := self._pick_tensors(args)):
             result = self.overload(*args)
         elif needs_autograd(tensors):
             result = self._apply(*args)
         else:
-            result = self.function(*args)
+            result = self._run(*args)
         return result
 
     def _eager_autograd(self) -> Any:
         def forward(ctx: Any, *args: Unpack[Args]) -> Result:
-            output = self.function(*args)
+            output = self._run(*args)
             self.save(ctx, args, output)
             return output
 
@@ -103,15 +108,16 @@ class CustomOp(Generic[Unpack[Args], Result]):
 
 
 def custom_op(
-    *, returns: str = "", mutates: str = "", options: type | None = None
+    *, returns: str = "", mutates: str = "", options: type | None = None, replays: bool = False
 ) -> Callable[[Callable[[Unpack[Args]], Result]], CustomOp[Unpack[Args], Result]]:
     """Registers a function under its own name, with a schema made from its annotations.
 
     `returns` names its results, any of which may be None, and `mutates` the inputs that it writes.
     A result that is a list has a name that ends in "[]". The fields of `options`, a NamedTuple, are
-    further inputs, which it receives as `*options`.
+    further inputs, which it receives as `*options`. `replays` says that it keeps the rules of
+    `replayed`, which then serves its eager calls.
     """
-    return lambda function: CustomOp(function, returns.split(), mutates.split(), options)
+    return lambda function: CustomOp(function, returns.split(), mutates.split(), options, replays)
 
 
 def fields(options: Any, values: Sequence[Any]) -> dict[str, Any]:

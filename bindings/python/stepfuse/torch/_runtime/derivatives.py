@@ -39,7 +39,7 @@ class FromEarlyGradients(Derivative):
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, *extra: Tensor | None) -> None:
         early = output[-len(self._gradients) :]
         super().save(ctx, inputs, output, *early)
-        ctx.has_early = [gradient is not None for gradient in early] == ctx.plan.wanted
+        ctx.has_early = tuple(gradient is not None for gradient in early) == ctx.plan.wanted
 
     def compute(self, ctx: Any, saved: Sequence[Tensor | None], upstream: Gradients) -> Gradients:
         dloss, early = upstream[0], saved[-len(self._gradients) :]

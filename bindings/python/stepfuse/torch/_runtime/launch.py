@@ -43,9 +43,9 @@ class _DeviceOperator:
                 f"stepfuse_{name}: a tensor is on {device}, expected cpu or cuda"
             )
         self._device = device
-        self._gpu = device.index if device.type == "cuda" else None
+        self.gpu = device.index if device.type == "cuda" else None
         self._operator = Operator(name, self._encode)
-        self._context = context_for(self._gpu)
+        self._context = context_for(self.gpu)
 
     def _encode(self, tensor: Any) -> bytes:
         if type(tensor) is tuple:
@@ -77,21 +77,21 @@ class _DeviceOperator:
         size = 0 if max_workspace_bytes == 0 else self._operator.workspace(self._context, args)[1]
         if max_workspace_bytes is not None:
             size = max(min(size, max_workspace_bytes), 0)
+        stream = 0 if self.gpu is None else raw_stream(self.gpu)
         if size == 0:
-            self.run_packed(args, 0, 0)
+            self.run_packed(args, stream, 0, 0)
         else:
             # Freed on return: the allocator hands it only to later work on the same stream.
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            self.run_packed(args, workspace.data_ptr(), size)
+            self.run_packed(args, stream, workspace.data_ptr(), size)
         return args, size
 
-    def run_packed(self, args: bytes, workspace: int, size: int) -> None:
-        stream = 0 if self._gpu is None else raw_stream(self._gpu)
+    def run_packed(self, args: bytes, stream: int, workspace: int, size: int) -> None:
         self._operator.run(self._context, args, stream, workspace if size else 0, size)
 
     def word_of(self, field: str) -> int:
         """Where in the struct a tensor's address is, in words of 8 bytes."""
-        return self._operator.offset_of(field) // 8
+        return self._operator.address_offset(field) // 8
 
 
 class _PlannedOperator(_DeviceOperator):
@@ -104,14 +104,14 @@ class _PlannedOperator(_DeviceOperator):
         run_planned(self._operator, self._streams, fields, inputs, launch, _dense_copy)
 
     def _is_capturing(self) -> bool:
-        if self._gpu is None or not raw_stream(self._gpu):  # the default stream never is
+        if self.gpu is None or not raw_stream(self.gpu):  # the default stream never is
             return False
-        with torch.cuda.device(self._gpu):
+        with torch.cuda.device(self.gpu):
             return torch.cuda.is_current_stream_capturing()
 
     def _synchronize(self) -> None:
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
+        if self.gpu is not None:
+            torch.cuda.synchronize(self.gpu)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
@@ -133,18 +133,29 @@ class Launch(NamedTuple):
                 yield self.operator.word_of(name), tensor, name in self.outputs
 
 
-_RECORDED: ContextVar[list[Launch] | None] = ContextVar("recorded launches", default=None)
+class Recording:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.may_be_replayed = True
+
+
+_RECORDED: ContextVar[Recording | None] = ContextVar("recorded launches", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[list[Launch]]:
-    """Lists the launches that this thread makes."""
-    launches: list[Launch] = []
-    token = _RECORDED.set(launches)
+def recording() -> Iterator[Recording]:
+    """Of the launches that this thread makes."""
+    token = _RECORDED.set(recorded := Recording())
     try:
-        yield launches
+        yield recorded
     finally:
         _RECORDED.reset(token)
+
+
+def forbid_replay() -> None:
+    """Says that the function which is running does more than allocate and launch."""
+    if (recorded := _RECORDED.get()) is not None:
+        recorded.may_be_replayed = False
 
 
 _operator_on = cache(_DeviceOperator)
@@ -173,7 +184,7 @@ def launch(
         try:
             packed = operator.run(fields, max_workspace_bytes)
             if (recorded := _RECORDED.get()) is not None:
-                recorded.append(Launch(operator, *packed, fields, outputs))
+                recorded.launches.append(Launch(operator, *packed, fields, outputs))
             return
         except Error as error:  # a refused call has done nothing, so it can be made again
             refused = fields[error.field] if error.field in inputs else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._shapes import convolved_length
+from stepfuse.torch._runtime.launch import forbid_replay
 
 
 @overload
@@ -25,6 +26,12 @@ def empty_shaped(
 ) -> Tensor | None:
     """The gradient of a tensor that was not kept, on `like`'s device, or None as in `empty_as`."""
     return like.new_empty(shape, dtype=dtype) if wanted and shape is not None else None
+
+
+def zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An output that the operator adds to, on `like`'s device."""
+    forbid_replay()
+    return like.new_zeros(shape, dtype=dtype)
 
 
 def empty_convolved(

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_GUARDS: Any = torch._C._dynamo.guards
 
 disable_dynamo = _disable_dynamo
 map_instances = tree_map_only
@@ -87,6 +88,11 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def keeps_graph() -> bool:
+    """Whether this backward pass was given `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From within a backward pass."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -114,6 +120,17 @@ def replace_backward(node: Any, function: type[torch.autograd.Function]) -> None
 def raw_stream(gpu: int) -> int:
     """The current `cudaStream_t`, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def bare_allocator(gpu: int | None) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`torch.empty_strided` as Inductor calls it, past the dispatcher. It takes plain tuples."""
+    if gpu is None:
+        return _GUARDS._empty_strided_cpu  # type: ignore[no-any-return]
+    if gpu == torch._C._cuda_getDevice():
+        return _GUARDS._empty_strided_cuda  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=torch.device("cuda", gpu)
+    )
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -1,92 +1,156 @@
 """Repeating a function's launches on other tensors of the same layout, without running it again.
 
 Describing a launch in Python takes several times as long as making it, which a model with hundreds
-of small layers cannot hide behind the GPU's work.
+of small layers cannot hide behind the GPU's work. The library still checks every launch.
 """
 
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
-from functools import lru_cache, reduce
-from operator import or_
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse.errors import Error
-from stepfuse.torch._runtime.launch import Launch, recording
+from stepfuse.torch._runtime.launch import Launch, forbid_replay, recording
+from stepfuse.torch._runtime.pickers import Picker, picker
+from stepfuse.torch._runtime.private import bare_allocator, is_readable, raw_stream
 
 _ALIGNMENT = 256  # of the temporaries
-_PACKET = 16  # kernels and their workspace may differ for a tensor that does not start on one
-_KEPT_LAYOUTS = 64
+_KEPT_LAYOUTS = 256
+_CONSTANTS = (type(None), int, float, str, torch.dtype)
+_FIRST, _REST = itemgetter(slice(1)), itemgetter(slice(1, None))
 
-Function = Callable[..., None]
+Function = Callable[..., Any]
 
 
 class _Script:
-    """Launches, whose tensors are numbered: first the function's arguments, then temporaries."""
+    """Launches, whose tensors are numbered: the function's arguments, results and temporaries."""
 
-    def __init__(self, launches: Sequence[Launch], arguments: Sequence[Tensor]) -> None:
-        numbers = {id(tensor): number for number, tensor in enumerate(arguments)}
-        self.is_repeatable = len(numbers) == len(arguments)
-        self._device, self._temporary_bytes = arguments[0].device, 0
+    def __init__(self, launches: Sequence[Launch], arguments: list[Tensor], returned: Any) -> None:
+        slots = returned if type(returned) is tuple else (returned,)
+        results = [tensor for tensor in slots if tensor is not None]
+        self._gpu = launches[0].operator.gpu
+        self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
+        places = {id(tensor): place for place, tensor in enumerate(results)}
+        order = [places.get(id(slot), -1) for slot in slots]
+        self._pick_returned = picker(order) if type(returned) is tuple else itemgetter(*order)
+
+        numbers = {id(tensor): number for number, tensor in enumerate(arguments + results)}
+        self.is_repeatable = len(numbers) == len(arguments) + len(results)
         self._starts: list[int] = []
         self._steps = []
+        size = 0
         for launch in launches:
-            addresses = []
+            words = []
             for word, tensor, is_output in launch.tensors():
                 if id(tensor) not in numbers:
                     # PyTorch made or viewed it otherwise, which a script cannot do.
                     self.is_repeatable &= is_output and tensor.storage_offset() == 0
-                    numbers[id(tensor)] = len(arguments) + len(self._starts)
-                    self._starts.append(self._temporary_bytes)
-                    self._temporary_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-                addresses.append((word, numbers[id(tensor)]))
+                    numbers[id(tensor)] = len(numbers)
+                    self._starts.append(size)
+                    size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+                words.append((word, numbers[id(tensor)]))
             self._steps.append(
-                (launch.operator, array("Q", launch.args), addresses, launch.workspace_bytes)
+                (launch.operator.run_packed, array("Q", launch.args), words, launch.workspace_bytes)
             )
-        self._workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
+        self._workspace_start = size
+        self._scratch_bytes = size + max(launch.workspace_bytes for launch in launches)
 
-    def run(self, addresses: list[int]) -> None:
-        size = self._temporary_bytes + self._workspace_bytes
-        # Freed on return: the allocator hands it only to later work on the same stream.
-        scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
-        first = scratch.data_ptr()
-        addresses += [first + start for start in self._starts]
-        for operator, template, places, workspace_bytes in self._steps:
-            words = template[:]
-            for word, number in places:
-                words[word] = addresses[number]
-            operator.run_packed(words.tobytes(), first + self._temporary_bytes, workspace_bytes)
+    def run(self, addresses: list[int]) -> Any:
+        """From the addresses of the arguments."""
+        gpu = self._gpu
+        allocate, results, workspace = bare_allocator(gpu), [], 0
+        for shape, strides, dtype in self._layouts:
+            results.append(result := allocate(shape, strides, dtype))
+            addresses.append(result.data_ptr())
+        if self._scratch_bytes:
+            # Freed on return: the allocator hands it only to later work on the same stream.
+            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8)
+            first = scratch.data_ptr()
+            addresses += [first + start for start in self._starts]
+            workspace = first + self._workspace_start
+        stream = 0 if gpu is None else raw_stream(gpu)
+        for run, template, words, workspace_bytes in self._steps:
+            args = template[:]
+            for word, number in words:
+                args[word] = addresses[number]
+            run(args.tobytes(), stream, workspace, workspace_bytes)
+        return self._pick_returned((*results, None))
 
 
-def replayed(function: Function) -> Function:
-    """For `function(options, *tensors)`, which writes to some of them. A tensor may be None.
+class _Layout:
+    """What is known of the calls with one set of options and tensor layouts."""
 
-    It may only allocate temporaries and `launch`, on whole tensors or their `View`s. What it does
-    must follow from the hashable options and the tensors' layouts.
+    is_new = True
+    is_recorded = False
+    script: _Script | None = None
+
+
+def replayed(
+    function: Function, pick_options: Picker = _FIRST, pick_tensors: Picker = _REST
+) -> Function:
+    """By default for `function(options, *tensors)`. A tensor may be None.
+
+    It may only allocate empty tensors and `launch`, on whole tensors or their `View`s, and what it
+    does must follow from the options and the tensors' layouts. It returns None, one of the tensors
+    that it allocated, or a tuple of such. A call is not replayed if it launches nothing, launches
+    on an input that PyTorch made, or calls `forbid_replay`.
     """
 
-    @lru_cache(_KEPT_LAYOUTS)
-    def scripts_for(options: Hashable, layouts: Hashable) -> list[_Script]:
-        return []
+    @lru_cache(_KEPT_LAYOUTS, typed=True)
+    def layout_of(*key: Hashable) -> _Layout:
+        return _Layout()
 
-    def run(options: Hashable, *tensors: Any) -> None:
-        given = [t for t in tensors if t is not None]
-        addresses = [t.data_ptr() for t in given]
-        layouts = [
-            t is not None and (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors
-        ]
-        are_aligned = reduce(or_, addresses) % _PACKET == 0
-        scripts = scripts_for(options, (are_aligned, *layouts))
-        if scripts:
-            with suppress(Error):  # the function itself says what is wrong, or works around it
-                return scripts[0].run(addresses)
-        with recording() as launches:
-            function(options, *tensors)
-        if are_aligned and not scripts and (script := _Script(launches, given)).is_repeatable:
-            scripts.append(script)
-        return None
+    def run(*args: Any) -> Any:
+        key, addresses = [*pick_options(args)], []
+        for tensor in pick_tensors(args):
+            if tensor is None:
+                key.append(None)
+            else:
+                key.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
+                addresses.append(tensor.data_ptr())
+        try:
+            layout = layout_of(*key)
+        except TypeError:  # an option is not hashable
+            layout = _Layout()
+        if layout.script:
+            try:
+                return layout.script.run(addresses)
+            except Error:  # the function itself says what is wrong, or works around it
+                pass
+        elif layout.is_new:  # recording is slow, and many a shape comes only once
+            layout.is_new = False
+        elif not layout.is_recorded:
+            return record(layout, args)
+        return function(*args)
+
+    def record(layout: _Layout, args: tuple[Any, ...]) -> Any:
+        given = [tensor for tensor in pick_tensors(args) if tensor is not None]
+        if len(set(map(id, given))) < len(given):  # a launch would not show which it was given
+            return function(*args)
+        with recording() as recorded:
+            returned = function(*args)
+        if recorded.launches and recorded.may_be_replayed and _is_constant(pick_options(args)):
+            script = _Script(recorded.launches, given, returned)
+            layout.script = script if script.is_repeatable else None
+        layout.is_recorded = True
+        return returned
 
     return run
+
+
+def _is_constant(option: object) -> bool:
+    """A tensor can stand for a number, and be changed in place."""
+    if isinstance(option, tuple):
+        return all(map(_is_constant, option))
+    return isinstance(option, _CONSTANTS)
+
+
+def may_read(tensor: Tensor) -> bool:
+    """As `is_readable`, for a check of its values, which a replay would skip."""
+    if readable := is_readable(tensor):
+        forbid_replay()
+    return readable
