@@ -33,7 +33,7 @@ std::array<double, kTerms> sum(int64_t count, const Terms& terms) {
     for (size_t term = 0; term < kTerms; ++term) totals[term] += run_totals[term];
   });
   std::array<double, kTerms> result{};
-  std::copy(sums.begin(), sums.end(), result.begin());
+  std::copy_n(sums.begin(), kTerms, result.begin());
   return result;
 }
 
