@@ -10,8 +10,6 @@ configure = cmake --preset $(PRESET) -B $(BUILD) $(1) $(CMAKE_ARGS)
 with_tests = -DSTEPFUSE_BUILD_TESTS=ON -DSTEPFUSE_BUILD_BENCH=ON
 # Tests stay out of a build folder until a goal needs them, so that `make` needs no GoogleTest.
 tests_as_before = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTEPFUSE_BUILD_TESTS=OFF)
-complete_wheel = -DSTEPFUSE_CUDA=ON -DSTEPFUSE_ALL_GPUS=ON \
-	-DCMAKE_REQUIRE_FIND_PACKAGE_CudnnFrontend=ON -DCMAKE_REQUIRE_FIND_PACKAGE_NCCL=ON
 
 # A pass over the whole corpus would take minutes on a CPU.
 demo_length = $(if $(findstring --epochs,$(ARGS))$(findstring --resume,$(ARGS)),,--steps 200)
@@ -54,11 +52,9 @@ test-python: test-build
 	scripts/install_editable.sh $(BUILD)
 	STEPFUSE_LIBRARY="$(library)" STEPFUSE_TRAIN="$(trainer)" .venv/bin/python -m pytest $(ARGS)
 
-# For distribution, so anything that would make a lesser wheel is an error.
 wheel:
-	@$(SETUP) build pip
-	CMAKE_ARGS="$(complete_wheel) $(CMAKE_ARGS)" \
-		.venv/bin/python -m pip wheel --verbose --no-deps --wheel-dir dist $(ARGS) .
+	@$(SETUP) build wheel
+	CMAKE_ARGS="$(CMAKE_ARGS)" scripts/build_wheel.sh $(ARGS)
 
 bench:
 	@$(SETUP) build bench tables

@@ -48,6 +48,18 @@ if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
 else()
   set(cuda_found OFF)
 endif()
+# Before the option is cached, since a second attempt would take its default for the user's choice.
+if(NOT cuda_found AND NOT DEFINED STEPFUSE_CUDA)
+  execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(gpus MATCHES "^GPU " OR EXISTS /dev/nvidiactl)
+    message(FATAL_ERROR
+      "This machine has an NVIDIA GPU but no CUDA toolkit: nvcc is neither on PATH nor in "
+      "/usr/local/cuda/bin. To use the GPU, install the CUDA toolkit 12.4 or later, or set CUDACXX "
+      "to its nvcc. To build for the CPU alone, pass -DSTEPFUSE_CUDA=OFF to CMake:\n"
+      "  CMAKE_ARGS=-DSTEPFUSE_CUDA=OFF pip install ...\n"
+      "  make CMAKE_ARGS=-DSTEPFUSE_CUDA=OFF\n")
+  endif()
+endif()
 option(STEPFUSE_CUDA "Build the CUDA back end" ${cuda_found})
 
 # The first GPU's architecture. Where there is no GPU that the kernels support, an everyday build
@@ -88,6 +100,10 @@ if(STEPFUSE_CUDA)
   endif()
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda>")
+  if(STEPFUSE_ALL_GPUS)
+    # This halves the wheel, which an index limits to 100 MB. The driver must be CUDA 12.4's or later.
+    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size>)
+  endif()
   message(STATUS "Back ends: CPU, and CUDA for architectures ${CMAKE_CUDA_ARCHITECTURES}")
 else()
   message(STATUS "Back ends: CPU only")

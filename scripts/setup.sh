@@ -2,7 +2,7 @@
 # Installs whatever the named groups lack. With nothing missing, it never touches the network.
 #
 #   scripts/setup.sh build|gtest|bench|peers|precision|pytest|latest|packaging|pip|lint|format|
-#                    abi|tables ...
+#                    abi|tables|wheel ...
 #
 # shellcheck disable=SC2086 # Lists of packages are split into words on purpose.
 set -euo pipefail
@@ -10,6 +10,7 @@ cd "$(dirname "$0")/.."
 
 readonly python=.venv/bin/python
 readonly cudnn_frontend_folder=.deps/cudnn-frontend
+readonly manylinux_folder=.deps/manylinux
 readonly wheels_folder=.deps/wheels
 
 say() { echo "setup: $*" >&2; }
@@ -31,8 +32,6 @@ has_openblas() {
 }
 
 has_nvcc() { has_program "${CUDACXX:-nvcc}" || [[ -x /usr/local/cuda/bin/nvcc ]]; }
-
-has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L &>/dev/null; }
 
 has_rust() { cargo clippy --version &>/dev/null && cargo fmt --version &>/dev/null; }
 
@@ -154,6 +153,29 @@ prepare_packaging() {
   fetch_wheels || say "warning: the tests that build a wheel will be skipped"
 }
 
+# The compiler that cmake/manylinux.cmake names.
+fetch_manylinux_compiler() {
+  local conda
+  [[ -e $manylinux_folder/complete ]] && return
+  [[ $(uname -m) == x86_64 ]] || return
+  conda=$(type -P micromamba mamba conda | sed -n 1p)
+  [[ -n $conda ]] || return
+  say "fetching a compiler for glibc 2.28"
+  rm -rf $manylinux_folder
+  "$conda" create --quiet --yes --prefix "$PWD/$manylinux_folder" --override-channels \
+    --channel conda-forge gxx_impl_linux-64=12.4 libgomp=12.4 sysroot_linux-64=2.28 || return
+  # All that this file adds to GCC's defaults is to put its own folder in every binary's run path.
+  rm $manylinux_folder/lib/gcc/*/*/specs && touch $manylinux_folder/complete
+}
+
+prepare_wheel() {
+  ensure_pip
+  uv_install --group wheel
+  fetch_manylinux_compiler ||
+    say "warning: no compiler for glibc 2.28, which micromamba, mamba or conda fetches on x86-64," \
+      "so the wheel may need a system as recent as this one"
+}
+
 # The headers are the same in every wheel, so any Python version will do.
 fetch_cudnn_frontend() {
   say "fetching the cuDNN frontend headers"
@@ -165,10 +187,6 @@ prepare_cuda() {
   if has_nvcc; then
     [[ -e $cudnn_frontend_folder/include/cudnn_frontend.h ]] || fetch_cudnn_frontend ||
       say "warning: no cuDNN frontend headers, so attention will have only its tiled kernels"
-  elif has_gpu; then
-    say "warning: this machine has a GPU but no CUDA toolkit (nvcc is neither on PATH nor in"
-    say "/usr/local/cuda/bin), so the build will be CPU-only. To use the GPU, install CUDA 12.4 or"
-    say "later and cuDNN 9, then run 'make clean'."
   fi
 }
 
@@ -196,6 +214,7 @@ for group; do
       prepare_rust
       ;;
     format) uv_install --group lint ;;
+    wheel) prepare_wheel ;;
     abi) uv_install --group abi ;;
     tables) install_or_borrow tables || say "warning: without tabulate, no table can be printed" ;;
     *) say "unknown group '$group'; the top of $0 lists them" && exit 2 ;;

@@ -1,5 +1,6 @@
 """`cmake --install`, as projects outside the tree use it."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -74,6 +75,32 @@ def test_missing_system_packages_are_named_together(tmp_path):
     result = attempt("cmake", "-GNinja", "-DSTEPFUSE_CUDA=OFF", *hidden, REPOSITORY, cwd=tmp_path)
     assert result.returncode != 0
     assert "apt-get install libcli11-dev libfmt-dev\n" in result.stderr
+
+
+def test_a_gpu_without_a_toolkit_is_an_error_until_the_cpu_is_asked_for(tmp_path):
+    (mock := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: 0)'\n")
+    mock.chmod(0o755)
+    folders = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    toolkits = [folder for folder in folders if shutil.which("nvcc", path=folder)]
+    if "CUDACXX" in os.environ or "/usr/bin" in toolkits:
+        pytest.skip("this machine's toolkit cannot be hidden")
+
+    def configure(*options):
+        fixed = [
+            "-GNinja",
+            f"-DCMAKE_IGNORE_PATH={';'.join(toolkits)}",
+            "-DSTEPFUSE_BUILD_TESTS=OFF",
+        ]
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        return attempt("cmake", *fixed, *options, REPOSITORY, cwd=tmp_path, PATH=path)
+
+    for result in (configure(), configure()):  # A second attempt must not pass for consent.
+        assert result.returncode != 0
+        assert "an NVIDIA GPU but no CUDA toolkit" in result.stderr
+        assert "CMAKE_ARGS=-DSTEPFUSE_CUDA=OFF pip install" in result.stderr
+    for result in (configure("-DSTEPFUSE_CUDA=OFF"), configure()):
+        assert result.returncode == 0, result.stderr
+        assert "Back ends: CPU only" in result.stdout
 
 
 def test_a_release_has_code_for_ada(tmp_path):

@@ -151,6 +151,24 @@ def test_wheel_holds_the_sources_the_binaries_and_their_licences(wheel):
     assert licences >= {"NOTICE.txt", "scipy-openblas32.txt"}
 
 
+def test_wheel_needs_only_a_new_tag_to_suit_an_index(wheel, tmp_path):
+    """If auditwheel had to bundle or rename a library, PyTorch would not share our OpenMP."""
+
+    def checksums(path):
+        with zipfile.ZipFile(path) as archive:
+            files = (file for file in archive.infolist() if not file.is_dir())
+            return {file.filename: file.CRC for file in files if ".dist-info/" not in file.filename}
+
+    for tool in ("auditwheel", "twine"):
+        pytest.importorskip(tool)
+    repair = ["auditwheel", "repair", "--zip-compression-level=0", "--wheel-dir=.", wheel]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for patchelf
+    run(sys.executable, "-m", *repair, cwd=tmp_path, PATH=path)
+    [tagged] = tmp_path.glob("stepfuse-*-py3-none-manylinux_*.whl")
+    assert checksums(tagged) == checksums(wheel)
+    run(sys.executable, "-m", "twine", "check", "--strict", tagged, cwd=tmp_path)
+
+
 @pytest.mark.parametrize("binary", ["lib/libstepfuse.so.1", "bin/stepfuse-train"])
 def test_needs_no_blas_openmp_mpi_or_cuda_of_the_machine(environment, binary):
     libraries = loaded_libraries(environment.package / binary)
