@@ -9,12 +9,18 @@ import socket
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from chat_models import build_tokenizer
 from installation import BUILD, REPOSITORY, attempt, loaded_libraries, run
+from preparing import chat, parquet_bytes
+from reference.models import seeded_model
 
 # scripts/setup.sh fills this folder with the requirements, so that pip needs no network.
 WHEELS = REPOSITORY / ".deps/wheels"
@@ -62,6 +68,23 @@ class Environment:
         pip = [sys.executable, "-m", "pip", f"--python={self.folder / 'bin/python'}"]
         run(*pip, "install", *OFFLINE, *arguments, cwd=self.folder, **variables)
         return self
+
+    def borrow(self, extra, folder):
+        """Links into a folder what pip would install for an extra, from the tests' own packages."""
+        [ours] = metadata.distributions(name="stepfuse", path=[str(self.package.parent)])
+        wanted, seen = [("stepfuse", extra)], set()
+        for name, chosen in wanted:
+            if (name, chosen) in seen:
+                continue
+            seen.add((name, chosen))
+            package = ours if name == "stepfuse" else metadata.distribution(name)
+            for needed in map(Requirement, package.requires or []):
+                if not needed.marker or needed.marker.evaluate({"extra": chosen}):
+                    wanted += [(needed.name, each) for each in ("", *needed.extras)]
+            if package is not ours:
+                for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+                    with suppress(FileExistsError):
+                        (folder / entry).symlink_to(package.locate_file(entry))
 
     def python(self, code, **variables):
         return run(self.folder / "bin/python", "-c", code, cwd=self.folder, **variables)
@@ -195,7 +218,30 @@ def test_command_passes_on_the_exit_status(environment, tmp_path):
     assert "--no-such-flag" in result.stderr
 
 
-@pytest.mark.parametrize(("name", "flags"), [("prepare", ["--model=model"]), ("plot", [])])
+def test_finetune_needs_only_its_extra_and_no_pytorch(environment, tmp_path):
+    (packages := tmp_path / "packages").mkdir()
+    environment.borrow("finetune", packages)
+    assert not (packages / "torch").exists()
+    tokenizer = build_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "base")
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 128}
+    seeded_model("llama", **sizes).save_pretrained(tmp_path / "base")
+    chats = [chat(f"Who is {number}?", "Paris, yes") for number in range(40)]
+    (tmp_path / "chats.parquet").write_bytes(parquet_bytes(chats))
+
+    command = [environment.folder / "bin/stepfuse-finetune", "chats.parquet", "--model=base"]
+    flags = ["--device=cpu", "--steps=10", "--jobs=1"]
+    log = run(*command, *flags, cwd=tmp_path, PYTHONPATH=str(packages))
+    before, after = re.search(r"loss (\S+) before, (\S+) after", log).groups()
+    assert float(after) < float(before)
+    for name in ("model/model.safetensors", "loss.png"):
+        assert (tmp_path / "runs/chats-base" / name).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("finetune", ["--model=model"]), ("prepare", ["--model=model"]), ("plot", [])],
+)
 def test_python_commands_name_their_extra(from_wheel, tmp_path, name, flags):
     command = from_wheel.folder / f"bin/stepfuse-{name}"
     result = attempt(command, "data", "--output=out.png", *flags, cwd=tmp_path)
