@@ -19,6 +19,7 @@ import torch
 
 from finetuning import (
     REPLY,
+    REPOSITORY,
     RUN,
     contents_of,
     read_metrics,
@@ -26,6 +27,8 @@ from finetuning import (
     wait_until,
     write_chats,
 )
+from stepfuse.finetune._flags import split_flags
+from stepfuse.finetune._trainer import trainer_help
 
 
 def start(base, flags, **options):
@@ -110,7 +113,7 @@ def test_an_interrupted_run_goes_on_to_the_same_result(finetune, base, send, num
 def test_a_stopped_run_is_finished_and_a_finished_one_reported(finetune):
     with pytest.raises(SystemExit, match=r"^0$"):
         finetune("--steps 4 --stop-after 2")
-    log = finetune("--steps 4")
+    log = finetune("--steps 4 --validate-every 3")
     assert "after step 2" in log
     before = contents_of(RUN)
     again = finetune("--steps=4 --recompute all")
@@ -143,6 +146,53 @@ def test_a_change_makes_another_run_and_spares_the_first(finetune, base, change)
     assert contents_of(RUN) == before
     shutil.rmtree(RUN)
     assert f"has finished, in {RUN}-2" in finetune(flags)
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"), [("", "the data"), ("--validation-data", "--validation-data")]
+)
+def test_the_same_bytes_in_another_format_make_another_run(finetune, flag, name):
+    for file in ("c.txt", "c.csv"):
+        Path(file).write_text("question,answer\nQ,A\n")
+    finetune(f"--steps 1 {flag} c.txt")
+    log = finetune(f"--steps 1 {flag} c.csv")
+    assert f"differs in the format of {name}, so this run is {RUN}-2" in log
+
+
+def test_the_export_has_the_dtype_of_the_latest_command(finetune):
+    for flag, dtype in (("--export-dtype fp32", "float32"), ("", "bfloat16")):
+        finetune(f"--steps 2 {flag}")
+        assert json.loads((RUN / "model/config.json").read_text())["torch_dtype"] == dtype
+
+
+def test_another_export_with_no_checkpoint_is_refused_and_changes_nothing(finetune):
+    flags = "--steps 2 --keep-checkpoints 0"
+    finetune(flags)
+    before = contents_of(RUN)
+    with pytest.raises(SystemExit, match="no checkpoint from which to export it again"):
+        finetune(f"{flags} --export-dtype fp32")
+    assert contents_of(RUN) == before
+    assert finetune(flags).startswith("This run has finished")
+
+
+def test_records_of_the_validation_data_are_not_trained(finetune):
+    write_chats("test.jsonl", 7)
+    log = finetune("--dry-run --validation-data test.jsonl")
+    assert "dropped     7 records with the same tokens as one that is held out" in log
+    assert re.findall(r"^training +(\d+) documents", log, re.M) == ["33", "7"]
+    with pytest.raises(SystemExit, match="every record is in --validation-data"):
+        finetune("--validation-data chats.jsonl")
+
+
+def test_each_of_the_trainers_flags_is_found_in_its_help(workplace):
+    table = (REPOSITORY / "training/cli/flags.cpp").read_text()
+    flags = dict(re.findall(r'\badd\(\s*"(--[\w-]+)",\s*(\w+)', table))
+    assert flags.keys() >= {"--lr", "--resume", "--lora-targets", "--optimizer-state"}
+    text = trainer_help()
+    for name, kind in flags.items():
+        expected = ({name: "true"}, ["1"]) if kind == "toggle" else ({name: "1"}, [])
+        assert split_flags([name, "1"], text, own=()) == expected
+    assert split_flags(["--lora-targets", "a", "b"], text, own=())[0] == {"--lora-targets": "a,b"}
 
 
 def test_overwrite_keeps_the_earlier_run_and_the_users_files(finetune):

@@ -40,6 +40,25 @@ def test_the_seed_picks_the_records(prepare):
     assert prepare(texts(100), "--seed=1") == prepare(texts(100), "--seed=1") != prepare(texts(100))
 
 
+@pytest.mark.parametrize(
+    ("distinct", "copies", "fraction", "held_out"),
+    [(30, 3, None, 1), (100, 20, None, 5), (10, 50, None, 0), (10, 50, 0.01, 1), (1, 50, 0.5, 0)],
+)
+def test_no_copy_of_a_held_out_record_is_trained(prepare, distinct, copies, fraction, held_out):
+    everything = prepare(texts(distinct) * copies, "--validation-fraction=0")
+    prepare(texts(distinct) * copies, *(["--validation-fraction", fraction] if fraction else []))
+    assert len(prepare.validation) == held_out
+    assert prepare.training == [each for each in everything if each not in prepare.validation]
+    dropped = f"{held_out * (copies - 1)} records with the same tokens" if held_out else "none"
+    assert f"dropped     {dropped}" in prepare.log
+
+
+def test_a_record_that_is_most_of_the_file_is_trained(prepare):
+    prepare(texts(1) * 100 + texts(100), "--validation-fraction=0.2")
+    assert prepare.training[:101] == [prepare.training[0]] * 101
+    assert prepare.validation
+
+
 def test_a_chats_documents_stay_together(preparer):
     prepare = preparer(THINKING)
     prepare([chat(f"{n}?", "A", "Q", "B") for n in range(20)], "--validation-fraction=0.5")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from chat_models import TOOLS
-from preparing import PAIR, answered, chat, parquet_bytes, read_token_file, tool_call
+from preparing import PAIR, answered, chat, csv_text, parquet_bytes, read_token_file, tool_call
 from stepfuse import _text_file
 from stepfuse.prepare import main
 
@@ -59,6 +59,43 @@ def test_one_cell_of_messages_beside_text_stays_text(prepare):
 
 
 @pytest.mark.parametrize(
+    ("records", "line"),
+    [
+        ([("Say it", '"Hello"')], 2),
+        ([("Q1", "A"), ("Q2", '"open'), ("Q3", 'six inches 6"')], 3),
+        ([("Q1", '"Hello" is a word')], 2),
+        ([("Q1", 'six inches 6"'), ("Q2", '"""A docstring"""')], 3),
+    ],
+)
+def test_a_tsv_whose_quotes_may_be_text_needs_a_flag(prepare, records, line):
+    data = "".join("\t".join(row) + "\n" for row in [("question", "answer"), *records])
+    refusal = prepare.refusal(data, "--skip-unsuitable", name="a.tsv")
+    assert f"a.tsv:{line}: " in refusal
+    assert "--quotes text" in refusal
+    assert prepare(data, "--quotes=text", name="a.tsv") == prepare([chat(*r) for r in records])
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "reply"),
+    [
+        ('question\tanswer\nQ\t"Hello"\n', ["--quotes=csv"], "Hello"),
+        ('"question"\t"answer"\n"Q"\t"Hello"\n', [], "Hello"),
+        ('question\tanswer\nQ\t"One\nTwo"\n', [], "One\nTwo"),
+        ('question\tanswer\nQ\tSay "Hello"\n', [], 'Say "Hello"'),
+    ],
+)
+def test_a_tsv_whose_quotes_are_clear_is_read(prepare, data, flags, reply):
+    assert prepare(data, *flags, name="a.tsv") == prepare([chat("Q", reply)])
+
+
+def test_a_row_that_looks_like_a_header_does_not_displace_one(prepare):
+    rows = ["first row", "second row", "Text;and more", "last row"]
+    assert prepare("\n".join(["text", *rows]), name="a.csv") == prepare([{"text": r} for r in rows])
+    chats = [chat("Q", "A"), chat("Is a|text|b a pipe?", "Yes")]
+    assert prepare(csv_text(chats), name="a.csv") == prepare(chats)
+
+
+@pytest.mark.parametrize(
     ("data", "cause"),
     [
         (CLEAN + "Q,Yes, and no\n", ':5: cell 3, " and no", has no name in the header on line 1'),
@@ -67,6 +104,7 @@ def test_one_cell_of_messages_beside_text_stays_text(prepare):
         (CLEAN + ",A\n", ':5: the "prompt" is empty, as under a merged cell'),
         (CLEAN + 'Q,"A" it is\n', ":5: a cell starts with a quote"),
         ("Q,A\n" + CLEAN, ":1: this may be a title or a record, as the header is on line 2"),
+        ("text\nA\nText;B\nC;D\n", ":3: this may be the header, or a row under that of line 1"),
         ("Title\nFrage;Antwort\nQ;A\n", ':2: no row is a header: a record needs "messages"'),
         ("Frage;Antwort\nQ;A\n", 'has "Frage", "Antwort"; for other names, give --columns'),
         ("prompt,completion,prompt\nQ,A,B\n", ':1: two columns are named "prompt"'),

@@ -46,9 +46,15 @@ def test_an_export_keeps_the_sources_dtype(tied, tmp_path, device, source, dtype
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2, "merge": True}], ids=["full", "merged"])
-def test_updates_below_half_a_bf16_ulp_survive_the_export(tied, tmp_path, device, lora):
-    flags, start = stored_in("bf16", tied, tmp_path / "base")
-    flags |= lora | {"device": device, "lr": 1e-5, "output": tmp_path / "run"}
+@pytest.mark.parametrize(
+    ("source", "dtype", "lr"),
+    [("bf16", "fp32", 1e-5), ("bf16", "bf16", 1e-5), ("fp16", "fp32", 1e-6)],
+)
+def test_updates_below_half_an_ulp_survive_the_export(
+    tied, tmp_path, device, source, dtype, lr, lora
+):
+    flags, start = stored_in(source, tied, tmp_path / "base")
+    flags |= lora | {"device": device, "dtype": dtype, "lr": lr, "output": tmp_path / "run"}
     succeed(**flags)
     rounded = load_file(tmp_path / "run" / MODEL_FILE)
     succeed(**flags, export=2, export_dtype="fp32")
@@ -60,14 +66,43 @@ def test_updates_below_half_a_bf16_ulp_survive_the_export(tied, tmp_path, device
     def share_kept(weights):
         return (update(weights) @ update(exact) / update(exact).square().sum()).item()
 
-    assert share_kept({key: value.bfloat16() for key, value in exact.items()}) < 0.5
+    assert share_kept({key: value.to(DTYPES[source]) for key, value in exact.items()}) < 0.5
     assert share_kept(rounded) == pytest.approx(1, abs=0.05)
 
 
-def test_a_converted_export_is_the_same_on_any_number_of_ranks(tied, tmp_path, device):
-    flags = tied.flags | BRIEF | {"export_dtype": "bf16"}
+def test_fp16_is_a_neighbour_of_each_weight_and_right_on_average(tied, tmp_path, device):
+    model = copy.deepcopy(tied.model)
+    name, weight = next(model.named_parameters())
+    values = torch.tensor([0, -0.0, 1e-8, -3e-6, 6.1e-5, 0.1, -1.9999, 60001, 65504, -65519])
+    rows = weight.detach().flatten()[: weight.numel() // 10 * 10].view(10, -1)
+    rows.copy_(values[:, None])
+    model.save_pretrained(tmp_path)
+    changes = {"model": tmp_path, "device": device, "steps": 0, "export_dtype": "fp16"}
+    exported = load_file(train(**tied.flags | BRIEF | changes).model_folder / "model.safetensors")
+    got = exported[name].flatten()[: rows.numel()].view(10, -1).double()
+
+    wanted = values.double().clamp(-65504, 65504)[:, None]
+    ulp = 2 ** (wanted.abs().log2().floor().clamp(min=-14) - 10)
+    assert ((got - wanted).abs() < ulp).all()
+    assert ((got - wanted).mean(1, keepdim=True).abs() < 2 * ulp / got.shape[1] ** 0.5).all()
+    assert (got.signbit() == wanted.signbit()).all()
+
+
+def test_an_untrained_export_is_what_a_run_in_its_dtype_starts_from(device):
+    flags = SMALL | {"device": device, "steps": 0}
+    start = {key: value.bfloat16() for key, value in train(dtype="fp32", **flags).weights.items()}
+    assert_same_bits(train(dtype="bf16", **flags).weights, start)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exported"), [("fp32", "bf16"), ("bf16", "bf16"), ("fp32", "fp16")]
+)
+def test_a_converted_export_is_the_same_on_any_number_of_ranks(
+    tied, tmp_path, device, dtype, exported
+):
+    flags = tied.flags | BRIEF | {"dtype": dtype, "export_dtype": exported}
     run = train(tmp_path, **flags | {"device": device})
-    assert load_export(run).dtype == torch.bfloat16
+    assert load_export(run).dtype == DTYPES[exported]
     succeed(output=tmp_path, export=2, **flags | placed(device, 3))
     assert_same_bits(load_file(tmp_path / "exports/step-00000002" / MODEL_FILE), run.weights)
 

@@ -235,6 +235,13 @@ def test_a_resume_with_other_layers_is_refused(tmp_path, varied, model_type, cha
     assert f"--resume: the model's {name}" in refusal(resume=True, **flags | changes)
 
 
+def test_a_resume_with_another_family_is_refused_by_its_name(tmp_path, varied):
+    flags = varied("qwen3").flags | ONE_STEP
+    train(tmp_path, **flags)
+    other = {"model": varied("gemma3_text").flags["model"], "output": tmp_path}
+    assert "the model's model_type is gemma3_text, but" in refusal(resume=True, **flags | other)
+
+
 @pytest.mark.parametrize("scaling", [name for name in SCALINGS if name != "default"])
 def test_rope_scaling_is_read_as_older_transformers_wrote_it(tmp_path, family, scaling):
     problem = family("llama", scaling)

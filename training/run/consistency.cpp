@@ -111,7 +111,11 @@ void restore_options(Job& job) {
   Options& options = job.options;
   const Checkpoint& checkpoint = *job.resumed;
   const Manifest& manifest = checkpoint.manifest;
-  require_same(named(job.model.config), named(checkpoint.config), checkpoint);
+  const Settings model = named(job.model.config);
+  const Settings saved_model = named(checkpoint.config);
+  // First, since another family differs in many details.
+  require_same({*model.find("the model's model_type")}, saved_model, checkpoint);
+  require_same(model, saved_model, checkpoint);
   require_same({{"--data", job.data_fingerprint}}, {{"--data", manifest.data}}, checkpoint);
   require_same(named(job.identities), named(manifest.identities), checkpoint);
 
@@ -138,7 +142,7 @@ void restore_options(Job& job) {
     const auto value = saved.find(flag.key());
     if (value == saved.end()) {
       if (fixed) fail("{} records no {}", checkpoint.folder.string(), flag.name);
-    } else if (!options.gave(flag.name) || flag.value.text() == "auto") {
+    } else if (!options.gave(flag.name) || (fixed && flag.value.text() == "auto")) {
       flag.set(value->second);
       options.given.insert(flag.name);
     } else if (fixed) {

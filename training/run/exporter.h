@@ -22,7 +22,7 @@ class Exporter {
   // Each rank gives its own shards.
   [[nodiscard]] Export trained_export(const ModelExtras& files, Executor& executor,
                                       const ModelLayout& layout,
-                                      const std::vector<StateShard>& state) const;
+                                      const std::vector<StateShard>& state, int64_t step) const;
 
  private:
   void convert(Executor& executor, const Tensor& weights, int64_t first,

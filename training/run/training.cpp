@@ -160,7 +160,7 @@ class Training : Immovable {
     if (stopped) {
       say(formatted("stopped at step {}; {}", end.step, resume_text()));
     } else if (job_.output) {
-      export_result();
+      export_result(end.step);
     }
     if (failed_save) std::rethrow_exception(failed_save);
     on_every_rank(team_, [] {
@@ -223,10 +223,10 @@ class Training : Immovable {
     say("saved " + job_.output->checkpoints().path_of(position.step).string());
   }
 
-  void export_result() {
+  void export_result(int64_t step) {
     OutputFolder& output = *job_.output;
     const auto trained = [&](const ModelExtras& files) {
-      return job_.exporter->trained_export(files, executor_, step_.layout(), step_.state());
+      return job_.exporter->trained_export(files, executor_, step_.layout(), step_.state(), step);
     };
     if (!job_.settings.lora) {
       write(output.model(), trained(job_.export_files));

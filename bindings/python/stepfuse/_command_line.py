@@ -49,6 +49,11 @@ def reporting_errors(command: str) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def row(label: str, text: str) -> str:
+    """A line of a report."""
+    return f"{label:<12}{text}"
+
+
 def require_packages(*names: str, extra: str) -> None:
     if missing := [name for name in names if find_spec(name) is None]:
         raise InputError(

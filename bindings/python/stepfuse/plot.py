@@ -1,11 +1,10 @@
 """stepfuse-plot: draws the metrics files of stepfuse-train, or hands them to TensorBoard."""
 
 import argparse
-import json
 import math
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepfuse._command_line import InputError, replacing, reporting_errors, require_packages
-from stepfuse._metrics import MAX_LINE_CHARACTERS, MetricsReader
+from stepfuse._metrics import MetricsReader, Step, read_steps
 from stepfuse._tensorboard import EventFile
-from stepfuse._text_file import read_chunks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,52 +40,21 @@ _CREATOR_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
 _METADATA_BYTES = 1 << 14
 
 
-def _add_step(run: Run, metrics: Any) -> None:
-    step = metrics.get("step") if isinstance(metrics, dict) else None
-    if not isinstance(step, int | float) or not abs(step) <= _LARGEST:
-        raise ValueError('expected an object with a "step", as stepfuse-train --metrics writes')
-    if "initial_val_loss" in metrics:
-        _add_step(run, {"step": 0, "val_loss": metrics["initial_val_loss"]})
-    for key in _KEYS:
-        if key in metrics:
-            value = metrics[key]
-            if not isinstance(value, int | float | None):
-                raise ValueError(f'"{key}" is {json.dumps(value)[:40]}, not a number')
-            steps, values = run[key]
-            steps.append(step)
-            # NaN leaves a gap in the line.
-            values.append(value if value is not None and abs(value) <= _LARGEST else math.nan)
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    number, rest = 0, ""
-    for chunk in read_chunks(path):
-        *whole, rest = lines = (rest + chunk).split("\n")
-        for offset, line in enumerate(lines, 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                limit = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters"
-                raise InputError(f"{path}:{number + offset}: {limit}")
-        yield from enumerate(whole, number + 1)
-        number += len(whole)
-    yield number + 1, rest
+def _add_step(run: Run, step: Step) -> None:
+    if "initial_val_loss" in step:
+        _add_step(run, {"step": 0, "val_loss": step["initial_val_loss"]})
+    for key in run.keys() & step.keys():
+        steps, values = run[key]
+        steps.append(step["step"])
+        # NaN leaves a gap in the line.
+        value = step[key]
+        values.append(value if value is not None and abs(value) <= _LARGEST else math.nan)
 
 
 def read_run(path: Path) -> Run:
     run: Run = {key: (array("d"), array("d")) for key in _KEYS}
-    broken = None  # Forgiven in the last line, which a live or killed run leaves unfinished.
-    for number, line in _lines(path):
-        if not line.strip():
-            continue
-        if broken:
-            raise broken
-        try:
-            _add_step(run, json.loads(line))
-        except json.JSONDecodeError as error:
-            broken = InputError(f"{path}:{number}: invalid JSON: {error.msg}")
-        except RecursionError as error:
-            raise InputError(f"{path}:{number}: the JSON is nested too deeply") from error
-        except ValueError as error:
-            raise InputError(f"{path}:{number}: {error}") from error
+    for step in read_steps(path):
+        _add_step(run, step)
     if not run["loss"][0]:
         raise InputError(f"{path}: holds no step with a loss")
     return run

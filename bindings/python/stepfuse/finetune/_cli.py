@@ -14,8 +14,7 @@ from stepfuse.finetune._model import Model
 from stepfuse.finetune._run import finetune
 from stepfuse.finetune._run_folder import Recipe, RunFolder, checksum
 from stepfuse.finetune._trainer import trainer_help
-from stepfuse.prepare import Options, add_data_flags
-from stepfuse.prepare._inputs import input_files
+from stepfuse.prepare import Options, add_data_flags, format_of, input_files
 
 # The trainer has these too.
 _OWN_FLAGS = ("--help", "--model", "--output", "--seed", "--validation-data")
@@ -27,6 +26,7 @@ _OUTSIDE_THE_RECIPE = (
     *("--save-every", "--save-minutes", "--keep-checkpoints", "--keep-best", "--stop-after"),
     *("--merge", "--base-name", "--export", "--export-dtype", "--resume", "--overwrite"),
     *("--inputs", "--model", "--output", "--jobs"),
+    *("--validate-every", "--poison-memory", "--debug-delay"),
 )
 
 
@@ -63,9 +63,9 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
         parser.error(str(error))
 
     # Before the download, so that a mistake is found at once.
-    checksums = {"the data": _checksum_of(own.inputs, own.format)}
+    checksums = _identity("the data", own.inputs, own.format)
     if own.validation_data:
-        checksums["--validation-data"] = _checksum_of([own.validation_data], own.format)
+        checksums |= _identity("--validation-data", [own.validation_data], own.format)
     model = Model.open(own.model)
     checksums["the model"] = checksum(model.files())
     changed = {
@@ -111,12 +111,13 @@ def _check(own: argparse.Namespace, given: Flags) -> None:
         raise ValueError("--max-length must be at least 2")
 
 
-def _checksum_of(inputs: Sequence[Path], file_format: str) -> str:
+def _identity(name: str, inputs: Sequence[Path], file_format: str) -> Recipe:
     paths = input_files(inputs, file_format)
     for path in paths:
         if not path.is_file():
             raise InputError(f"{path} cannot be read twice; save it as a file")
-    return checksum(paths)
+    formats = " ".join(format_of(path, file_format) for path in paths)
+    return {name: checksum(paths), f"the format of {name}": formats}
 
 
 def _default_folder(request: Request, recipe: Recipe) -> RunFolder:

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from stepfuse._command_line import row
 from stepfuse.finetune._choices import Data, choose, longest_allowed, longest_usual
 from stepfuse.finetune._flags import Flags
 from stepfuse.finetune._model import Model
 from stepfuse.finetune._run_folder import RunFolder
-from stepfuse.prepare import Options, prepare
-from stepfuse.prepare._report import Event, row
-from stepfuse.prepare._result import Result
+from stepfuse.prepare import Event, Options, Result, prepare, prepare_apart
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,8 @@ def _prepare(request: Request, run: RunFolder, max_length: int) -> list[Result]:
     options = replace(request.data, output=run.tokens, max_length=max_length)
     if not request.validation_data:
         return [prepare(options)]
-    options = replace(options, validation_fraction=0)
     held_out = replace(options, inputs=[request.validation_data], output=run.validation_tokens)
-    return [prepare(options), prepare(held_out)]
+    return list(prepare_apart(options, held_out))
 
 
 def _survey(results: list[Result]) -> Data:

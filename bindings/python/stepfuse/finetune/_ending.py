@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepfuse._metrics import MetricsReader
+from stepfuse._command_line import row
+from stepfuse._metrics import read_steps
 from stepfuse.finetune._run_folder import RunFolder
 from stepfuse.plot import write_plot
-from stepfuse.prepare._report import row
 
 # Less than this is within the noise between neighbouring steps.
 _NOTABLE_RISE = 1.05
@@ -27,7 +27,7 @@ def print_ending(run: RunFolder, result: Path, keeps_best: bool) -> None:
 
 def _held_out_rows(run: RunFolder, keeps_best: bool) -> Iterator[str]:
     losses: dict[int, float] = {}
-    for step in MetricsReader(run.metrics).new_steps():
+    for step in read_steps(run.metrics):
         for key, at in (("initial_val_loss", 0), ("val_loss", step["step"])):
             if key in step:
                 losses[at] = math.nan if step[key] is None else step[key]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepfuse._command_line import InputError
+from stepfuse._hub import model_folder
 
 # What the trainer and the tokenizer read.
 _FILES = (
@@ -34,7 +35,7 @@ class Model:
     @classmethod
     def open(cls, name: str) -> "Model":
         is_local = Path(name).is_dir()
-        folder = (Path(name) if is_local else _download(name)).absolute()
+        folder = model_folder(name, _FILES, _UNWANTED).absolute()
         path = folder / "config.json"
         if not path.is_file():
             inner = f"; its model is {Path(name, 'model')}" if (folder / "model").is_dir() else ""
@@ -55,14 +56,3 @@ class Model:
         return sorted(
             {path for each in _FILES for path in self.folder.glob(each) if path.is_file()}
         )
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*_FILES], ignore_patterns=[*_UNWANTED]))
-    except Exception as error:  # Any of the HTTP client's own errors.
-        raise InputError(
-            f"--model {name}: is not a folder, and cannot be had from the Hugging Face hub: {error}"
-        ) from error

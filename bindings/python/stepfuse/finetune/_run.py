@@ -3,14 +3,13 @@
 import sys
 from collections import deque
 
-from stepfuse._command_line import InputError
+from stepfuse._command_line import InputError, row
 from stepfuse._metrics import MetricsReader
 from stepfuse.finetune._data import Request, prepare_run
 from stepfuse.finetune._ending import print_ending
 from stepfuse.finetune._flags import Flags, is_on, number
 from stepfuse.finetune._run_folder import RunFolder
 from stepfuse.finetune._trainer import run_trainer
-from stepfuse.prepare._report import row
 
 # An adapter's checkpoints are small, so a killed run need lose little.
 _LORA_SAVE_MINUTES = "2"
@@ -29,6 +28,11 @@ def finetune(request: Request, run: RunFolder) -> None:
         print(f"This run has finished, in {run.path}. To train it again, add --overwrite.")
         print_ending(run, result, is_on(_trainer_flags(request, run), "--keep-best"))
         return
+    if run.has_export and not run.has_checkpoint:
+        raise InputError(
+            f"{run.path} has a finished run, and no checkpoint from which to export it again. Give "
+            "the same --export-dtype and --merge as before, or pass --overwrite to train it again"
+        )
 
     held_out = [run.validation_tokens] if request.validation_data else []
     if not (run.has_checkpoint and all(path.exists() for path in [run.tokens, *held_out])):
@@ -58,6 +62,7 @@ def _trainer_flags(request: Request, run: RunFolder) -> Flags:
         "--data": str(run.tokens),
         "--output": str(run.path),
         "--metrics": str(run.metrics),
+        "--export-dtype": "auto",  # Or else a resume would take the checkpoint's.
         **record["choices"],
     }
     if request.validation_data:

@@ -15,7 +15,8 @@ from stepfuse._command_line import InputError, replacing
 # All that decides a run's weights, by the names that messages use.
 Recipe = dict[str, str]
 
-_RESULTS = ("model", "adapter", "exports")
+_EXPORTS = ("model", "adapter")
+_RESULTS = (*_EXPORTS, "exports")
 _PARTS = (
     *_RESULTS,
     "checkpoints",
@@ -72,6 +73,10 @@ class RunFolder:
     @property
     def has_checkpoint(self) -> bool:
         return any(self.path.glob("checkpoints/step-*[0-9]/*"))
+
+    @property
+    def has_export(self) -> bool:
+        return any((self.path / name).exists() for name in _EXPORTS)
 
     @property
     def has_results(self) -> bool:

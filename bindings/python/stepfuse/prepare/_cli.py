@@ -3,24 +3,33 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stepfuse._command_line import reporting_errors, require_packages
 from stepfuse.prepare._options import DEFAULT_MAX_LENGTH, Options, add_data_flags
-
-if TYPE_CHECKING:
-    from stepfuse.prepare._result import Result
+from stepfuse.prepare._result import Result
 
 _COMMAND = "stepfuse-prepare"
 
 
-def prepare(options: Options) -> "Result":
+def prepare(options: Options) -> Result:
     """Writes the token file and prints nothing but progress. Raises InputError for bad input."""
+    return _convert(options, held_out=set())
+
+
+def prepare_apart(training: Options, validation: Options) -> tuple[Result, Result]:
+    """Writes two token files, neither of them split. The first has no record of the second."""
+    digests: set[bytes] = set()
+    second = _convert(replace(validation, validation_fraction=0), held_out=set(), seen=digests)
+    return _convert(replace(training, validation_fraction=0), held_out=digests), second
+
+
+def _convert(options: Options, held_out: set[bytes], seen: set[bytes] | None = None) -> Result:
     require_packages("transformers", "jinja2", "pydantic", "tqdm", "webencodings", extra="prepare")
     from stepfuse.prepare._convert import convert  # It imports those optional packages.
 
-    return convert(options)
+    return convert(options, held_out, seen)
 
 
 def _parser() -> argparse.ArgumentParser:

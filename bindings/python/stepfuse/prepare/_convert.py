@@ -15,7 +15,8 @@ from stepfuse.prepare._batches import Outcome, batched, outcomes
 from stepfuse.prepare._columns import Columns
 from stepfuse.prepare._documents import DocumentMaker
 from stepfuse.prepare._errors import located
-from stepfuse.prepare._inputs import input_files, read_rows
+from stepfuse.prepare._files import input_files
+from stepfuse.prepare._inputs import read_rows
 from stepfuse.prepare._model_files import load_tokenizer
 from stepfuse.prepare._options import DEFAULT_MAX_JOBS, Options
 from stepfuse.prepare._records import Text
@@ -28,7 +29,8 @@ from stepfuse.prepare._tokenizer import Tokenizer
 from stepfuse.prepare._workers import ordered_map
 
 
-def convert(options: Options) -> Result:
+def convert(options: Options, held_out: set[bytes], seen: set[bytes] | None = None) -> Result:
+    """Trains no record whose digest is in `held_out`, and adds each record's to `seen`."""
     # Before the slow part, so that a mistake is found at once.
     paths = input_files(options.inputs, options.format)
     with (
@@ -42,8 +44,14 @@ def convert(options: Options) -> Result:
             tokenizer = Tokenizer(pretrained)
         splitter = Splitter(tokens, index, options.validation_fraction, options.seed)
         report = _Reading(options, tokenizer, splitter).read(paths)
+        report.counts[Event.COPY] = splitter.split(held_out)
+        if seen is not None:
+            seen |= splitter.digests()
         splits = splitter.documents(validation=False), splitter.documents(validation=True)
         training, validation = write_token_file(unfinished, *splits, identity)
+        if not training.documents:
+            names = ", ".join(map(str, options.inputs))
+            raise InputError(f"{names}: nothing to train on: every record is in --validation-data")
     return Result(options.output, training, validation, report, tokenizer)
 
 
@@ -61,7 +69,7 @@ class _Reading:
         # With disable=None there is a bar only on a terminal.
         with tqdm(total=input_bytes, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             rows = chain.from_iterable(
-                read_rows(path, self._options.format, self._columns, self._report, bar.update)
+                read_rows(path, self._options, self._columns, self._report, bar.update)
                 for path in paths
             )
             for are_files, run in groupby(rows, key=lambda row: isinstance(row.value, Text)):

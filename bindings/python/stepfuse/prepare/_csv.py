@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepfuse._command_line import InputError
 from stepfuse._text_file import read_chunks
@@ -40,8 +40,19 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
+class _Cells(NamedTuple):
+    line: int  # The row's first.
+    cells: list[str]
+    written: list[str]  # Its lines.
+
+
 def read_csv(
-    path: Path, columns: Columns, report: Report, on_bytes: Callable[[int], object]
+    path: Path,
+    usual_separator: str,
+    quotes: str | None,
+    columns: Columns,
+    report: Report,
+    on_bytes: Callable[[int], object],
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(path, read_chunks(path, on_bytes, keep_line_ends=True))
@@ -50,13 +61,17 @@ def read_csv(
         head.append(line)
         if sum(map(len, head)) > _HEAD_CHARACTERS:
             break
-    if not (header := _header(path, [line[:_HEAD_CHARACTERS] for line in head], columns)):
+    starts = [line[:_HEAD_CHARACTERS] for line in head]
+    if not (header := _header(path, starts, usual_separator, quotes, columns)):
         return
     keys = columns.keys(set(header.names))
     form = columns.forms(keys.values())[0]
     needed = [index for index, name in enumerate(header.names) if keys.get(name) in form]
     repeated = list(map(folded, header.names))
-    for number, cells, size in _rows(path, chain(head, lines), header):
+    rows = _rows(path, chain(head, lines), header, quotes)
+    if quotes is None and header.separator == "\t" and '"' not in head[header.line - 1]:
+        rows = _with_clear_quotes(path, rows, header, needed[-1])
+    for number, cells, written in rows:
         location = f"{path}:{number}"
         if number == header.line or not any(map(str.strip, cells)):
             continue
@@ -69,6 +84,7 @@ def read_csv(
         elif header.width > 1 and [folded(cell.strip('\ufeff"')) for cell in cells] == repeated:
             report.count(Event.REPEATED_HEADER, location)
         else:
+            size = sum(map(len, written))
             yield Row(location, _record(cells, header, needed[-1]), size, has_text_cells=True)
 
 
@@ -89,12 +105,15 @@ def _lines(path: Path, chunks: Iterable[str]) -> Iterator[str]:
         yield last
 
 
-def _header(path: Path, head: list[str], columns: Columns) -> _Header | None:
+def _header(
+    path: Path, head: list[str], usual: str, quotes: str | None, columns: Columns
+) -> _Header | None:
     """The first row that has a record's keys, or None if the file is blank."""
     declared = _SEPARATOR_LINE.match(head[0]) if head else None
-    usual = "\t" if ".tsv" in path.name.lower() else ","
     separators = declared[1] if declared else dict.fromkeys(usual + _SEPARATORS)
-    rows = [row for each in separators for row in _possible_headers(head, each) if row.width]
+    rows = [
+        row for each in separators for row in _possible_headers(head, each, quotes) if row.width
+    ]
     fitting = [row for row in rows if columns.forms(columns.keys(set(row.names)).values())]
     if not fitting:
         if not (rows := [row for row in rows if not declared or row.line > 1]):
@@ -103,8 +122,10 @@ def _header(path: Path, head: list[str], columns: Columns) -> _Header | None:
         names = dict.fromkeys(filter(None, row.names), "")
         cause = no_form(names, names.keys() - columns.keys(names), columns.mapped)
         raise InputError(f"{path}:{row.line}: no row is a header: {cause}")
-    # A lone "Conversations" above a wider header is a title.
     header = min(fitting, key=lambda row: (row.width == 1, row.line, -row.width))
+    first = min(fitting, key=lambda row: row.line)
+    if first.line < header.line and not _is_title(path, first, header, head, columns):
+        header = first
     seen = set()
     for name in filter(None, header.names):
         if name in seen and columns.keys([name]):
@@ -113,8 +134,25 @@ def _header(path: Path, head: list[str], columns: Columns) -> _Header | None:
     return header
 
 
-def _possible_headers(head: list[str], separator: str) -> Iterator[_Header]:
-    reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
+def _is_title(path: Path, lone: _Header, wide: _Header, head: list[str], columns: Columns) -> bool:
+    """A lone key may be a title, such as "Conversations", or a header with a row that looks like one."""
+    if columns.forms(columns.keys(set(lone.names)).values())[0] != ("text",):
+        return not any(line.lstrip('" ').startswith("[") for line in head[lone.line : wide.line])
+    if any(wide.separator in line for line in head[wide.line :]):
+        raise InputError(
+            f"{path}:{wide.line}: this may be the header, or a row under that of line {lone.line}; "
+            f"delete line {lone.line} if it is a title, or else put this row in quotes"
+        )
+    return False
+
+
+def _reader(lines: Iterable[str], quotes: str | None, **dialect: Any) -> Any:
+    quoting = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
+    return csv.reader(lines, quoting=quoting, **dialect)
+
+
+def _possible_headers(head: list[str], separator: str, quotes: str | None) -> Iterator[_Header]:
+    reader = _reader(head, quotes, delimiter=separator, skipinitialspace=True)
     line = 1
     for cells in reader:
         text = head[line - 1]
@@ -124,10 +162,10 @@ def _possible_headers(head: list[str], separator: str) -> Iterator[_Header]:
 
 
 def _rows(
-    path: Path, lines: Iterable[str], header: _Header
-) -> Iterator[tuple[int, list[str], int]]:
-    """Each row's first line, its cells and its length."""
+    path: Path, lines: Iterable[str], header: _Header, quotes: str | None
+) -> Iterator[_Cells]:
     number, size = 1, 0
+    written: list[str] = []
 
     def measured() -> Iterator[str]:
         nonlocal size
@@ -135,21 +173,46 @@ def _rows(
             size += len(line)
             if size > MAX_RECORD_CHARACTERS:
                 raise InputError(f"{path}:{number}: a quote is not closed, or else {TOO_LONG}")
+            written.append(line)
             yield line
 
     # Without `strict`, a quote that is never closed would silently take in the rows after it.
-    reader = csv.reader(
-        measured(), delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True
+    reader = _reader(
+        measured(),
+        quotes,
+        delimiter=header.separator,
+        skipinitialspace=header.is_spaced,
+        strict=True,
     )
     try:
         for cells in reader:
-            yield number, cells, size
-            number, size = reader.line_num + 1, 0
+            yield _Cells(number, cells, written)
+            number, size, written = reader.line_num + 1, 0, []
     except csv.Error as error:
         raise InputError(
             f"{path}:{number}: a cell starts with a quote but does not end with one; "
-            "put the whole cell in quotes, and double those inside it"
+            "put the whole cell in quotes, and double those inside it, or give --quotes text"
         ) from error
+
+
+def _with_clear_quotes(
+    path: Path, rows: Iterable[_Cells], header: _Header, last_needed: int
+) -> Iterator[_Cells]:
+    """Spreadsheets quote a TSV's cells, but many programs just join them with tabs."""
+    kinds = set()  # For each row with a quote, whether that starts a cell.
+    for row in rows:
+        if row.line > header.line and any('"' in line for line in row.written):
+            plain = [line.rstrip("\r\n").split("\t") for line in row.written if line.strip()]
+            is_quoted = plain != [row.cells] and any(c.lstrip().startswith('"') for c in plain[0])
+            kinds.add(is_quoted)
+            fits_plain = all(last_needed < len(cells) <= len(header.names) for cells in plain)
+            has_doubled_quotes = any('"' in cell for cell in row.cells)
+            if len(kinds) > 1 or (is_quoted and fits_plain and not has_doubled_quotes):
+                raise InputError(
+                    f"{path}:{row.line}: this file's quotes may be part of its text, or may enclose "
+                    "cells as a spreadsheet's do; give --quotes text or --quotes csv"
+                )
+        yield row
 
 
 def _record(cells: list[str], header: _Header, last_needed: int) -> dict[str, str] | RecordError:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse._command_line import InputError
+from stepfuse._hub import model_folder
 from stepfuse._text_file import check_is_text
 from stepfuse.prepare._errors import RecordError, located
 from stepfuse.prepare._json import decode
@@ -30,7 +31,7 @@ _SETTINGS_FILES = (
 
 
 def load_tokenizer(model: str) -> tuple[Any, TokenizerIdentity]:
-    folder = Path(model) if Path(model).is_dir() else _download(model)
+    folder = model_folder(model, [*_SETTINGS_FILES, *_VOCABULARY_FILES])
     identifying = [folder / name for name in _IDENTIFYING_FILES if (folder / name).is_file()]
     if not identifying:
         raise InputError(f"--model {model} has no tokenizer files, such as tokenizer.json")
@@ -55,17 +56,6 @@ def load_tokenizer(model: str) -> tuple[Any, TokenizerIdentity]:
         raise InputError(f"--model {model}: cannot load its tokenizer: {error}") from error
     file_checksum = zlib.crc32(identifying[0].read_bytes())
     return pretrained, TokenizerIdentity(file_checksum, vocabulary_checksum)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*_SETTINGS_FILES, *_VOCABULARY_FILES]))
-    except Exception as error:  # Any of the HTTP client's own errors.
-        raise InputError(
-            f"--model {name}: is not a folder, and cannot be had from the Hugging Face hub: {error}"
-        ) from error
 
 
 def _check_file(path: Path, limit: int) -> Any:

@@ -27,6 +27,7 @@ class Options:
     max_length: int = DEFAULT_MAX_LENGTH
     seed: int = 0
     format: str = "auto"
+    quotes: str | None = None
     columns: Sequence[tuple[str, str]] = ()  # A key, and the column that holds it.
     ignore_keys: Sequence[str] = ()
     skip_unsuitable: bool = False
@@ -67,6 +68,12 @@ def add_data_flags(parser: "argparse._ActionsContainer") -> None:
         choices=["auto", "json", "parquet", "csv", "text"],
         default="auto",
         help="of the input files; csv includes TSV (default: by each one's name and start)",
+    )
+    add(
+        "--quotes",
+        choices=["csv", "text"],
+        help="whether a quote that starts a cell encloses it, or is text "
+        "(default: csv, but a TSV that could be either is refused)",
     )
     add(
         "--columns",

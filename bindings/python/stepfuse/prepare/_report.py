@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from itertools import groupby
 
+from stepfuse._command_line import row
 from stepfuse.prepare._errors import quoted
 from stepfuse.prepare._token_file import Totals
 
@@ -23,6 +24,7 @@ class Event(Enum):
     MARKED = "dropped", "record", ' marked as not to be trained, by "label", "train" or "weight"'
     FORCED_TOKEN = "dropped", "record", " with text that the tokenizer makes a special token"
     NOTHING_TO_TRAIN = "dropped", "record", " with no reply or text"
+    COPY = "dropped", "record", " with the same tokens as one that is held out"
     UNSUITABLE = "skipped", "unsuitable record", ""
     LONG_TEXT = "kept whole", "text", " beyond --max-length, for the trainer to cut"
     DIVIDED = "divided", "chat", " into several documents, as later prompts change earlier turns"
@@ -32,10 +34,6 @@ class Event(Enum):
     SPECIAL_TOKEN = "as text", "record", " with a special token's text"
     TITLE = "passed over", "row", " above a header"
     REPEATED_HEADER = "passed over", "repeated header", ""
-
-
-def row(label: str, text: str) -> str:
-    return f"{label:<12}{text}"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -83,7 +81,8 @@ class Report:
             happened = [event for event in events if self.counts[event]]
             for event in happened:
                 _, noun, remark = event.value
-                first = "" if label == "read" else f"; the first is {self._first_locations[event]}"
+                location = self._first_locations.get(event)
+                first = f"; the first is {location}" if location and label != "read" else ""
                 yield row(label, _counted(self.counts[event], noun) + remark + first)
                 if event is Event.UNSUITABLE:
                     yield from (row("", f"{at}: {cause}") for cause, at in self._causes.items())

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
-from stepfuse.prepare._report import Report, row, totals_row
+from stepfuse._command_line import row
+from stepfuse.prepare._report import Report, totals_row
 from stepfuse.prepare._token_file import ID_MASK, TRAINED, Totals, document_lengths, first_documents
-from stepfuse.prepare._tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stepfuse.prepare._tokenizer import Tokenizer
 
 _MAX_SHOWN_TOKENS = 4096
 
@@ -21,7 +25,7 @@ class Result:
     training: Totals
     validation: Totals
     report: Report
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
 
     def document_lengths(self) -> npt.NDArray[np.int64]:
         """In tokens: the training documents, then the validation documents."""
