@@ -125,7 +125,31 @@ def test_a_stopped_run_is_finished_and_a_finished_one_reported(finetune):
     shutil.rmtree(RUN / "model")
     assert "trained 0 steps" in finetune("--steps 4")
     assert contents_of(RUN / "model") == model
-    assert "step-00000004/adapter" in finetune("--steps 4 --export best")
+    log = finetune("--steps 4 --export best")
+    assert "step-00000004/adapter" in log
+    assert (
+        f'model = AutoModelForCausalLM.from_pretrained("{RUN}/exports/step-00000004/model")' in log
+    )
+    assert f"unchanged   {RUN}/model" in log
+
+
+def test_an_export_that_cannot_be_made_names_its_cause_and_makes_no_folder(finetune):
+    finetune("--steps 2 --full")
+    with pytest.raises(SystemExit, match="train it again with --keep-best --overwrite"):
+        finetune("--steps 2 --full --export best")
+    with pytest.raises(SystemExit, match=r"differs in --steps \(was 2\); give the command"):
+        finetune("--steps 3 --full --export 2")
+    assert list(RUN.parent.iterdir()) == [RUN]
+    finetune("--steps 2 --validation-fraction 0")
+    with pytest.raises(SystemExit, match="held nothing out"):
+        finetune("--steps 2 --validation-fraction 0 --export best")
+
+
+def test_a_run_that_makes_the_model_worse_ends_with_a_warning(finetune):
+    write_chats("test.jsonl", 0, {"question": "Q", "answer": "zj" * 20})
+    log = finetune("--steps 10 --full --lr 1e-2 --validation-data test.jsonl")
+    assert "warning     the model is worse on held-out data" in log
+    assert re.search(r"^warning +the loss was lowest at step \d, .* --export best", log, re.M)
 
 
 @pytest.mark.parametrize("change", ["the data", "the model", "--lr", "--full", "--skip-unsuitable"])
@@ -140,7 +164,8 @@ def test_a_change_makes_another_run_and_spares_the_first(finetune, base, change)
         template.write_text(template.read_text().replace("kind", "brief"))
     else:
         flags += " --lr 0.01" if change == "--lr" else f" {change}"
-    with pytest.raises(SystemExit, match=f"holds a run that differs in {change}\\."):
+        change += " (was not given)"
+    with pytest.raises(SystemExit, match=re.escape(f"holds a run that differs in {change}.")):
         finetune(f"{flags} --output {RUN}")
     assert f"differs in {change}, so this run is {RUN}-2" in finetune(flags)
     assert contents_of(RUN) == before
@@ -179,7 +204,10 @@ def test_records_of_the_validation_data_are_not_trained(finetune):
     write_chats("test.jsonl", 7)
     log = finetune("--dry-run --validation-data test.jsonl")
     assert "dropped     7 records with the same tokens as one that is held out" in log
-    assert re.findall(r"^training +(\d+) documents", log, re.M) == ["33", "7"]
+    assert re.findall(r"^(\w+) +(\d+) documents,", log, re.M) == [
+        ("training", "33"),
+        ("validation", "7"),
+    ]
     with pytest.raises(SystemExit, match="every record is in --validation-data"):
         finetune("--validation-data chats.jsonl")
 
@@ -199,6 +227,11 @@ def test_overwrite_keeps_the_earlier_run_and_the_users_files(finetune):
     finetune("--steps 2 --output out")
     Path("out/notes").write_text("mine")
     weights = Path("out/model/model.safetensors").read_bytes()
+    before = contents_of(Path("out"))
+    for mistake in ("--lr fast", "--validation-fraction 0 --keep-best"):
+        with pytest.raises(SystemExit, match=r"^[12]$"):
+            finetune(f"--output out --overwrite {mistake}")
+    assert contents_of(Path("out")) == before
     log = finetune("--steps 3 --output out --overwrite --merge=false")
     assert len(read_metrics(Path("out"))) == 3
     assert 'AutoPeftModelForCausalLM.from_pretrained("out/adapter")' in log
@@ -261,6 +294,8 @@ def test_validation_data_is_a_file_of_its_own_or_may_be_lacking(finetune):
         ("--full --lora-rank 4", "--full excludes --lora-rank"),
         ("--data other", "--data is for stepfuse-train alone"),
         ("--model .", "has no config.json"),
+        ("--model ./absent", "--model ./absent: is not a folder"),
+        ("--seq-len 4", "--seq-len, which sets --max-length, is too small"),
         ("--resume", "has no checkpoint"),
         ("--config chats.jsonl", "is not valid TOML"),
         ("--seq-len 0", "--seq-len: 0 is not between"),

@@ -52,6 +52,12 @@ def test_what_is_passed_over_in_a_table_is_counted(prepare):
     assert 'passed over "Score" in 1 record' in prepare.log
 
 
+def test_an_extra_column_is_not_met_with_advice_to_skip_its_rows(prepare):
+    assert "--skip-unsuitable" not in prepare.refusal(
+        "prompt,completion,Mood\nQ,A,B\n", name="a.csv"
+    )
+
+
 def test_one_cell_of_messages_beside_text_stays_text(prepare):
     transcript = json.dumps(chat("Q", "A")["messages"])
     data = f"prompt\tcompletion\n{transcript}\tPolite\n"
@@ -111,6 +117,7 @@ def test_a_row_that_looks_like_a_header_does_not_displace_one(prepare):
         ("prompt,completion,My note\nQ,A,B\n", "give --ignore-keys 'My note'"),
         ("messages\n\"[{'role': 'user'}]\"\n", "it has Python's quotes"),
         (CLEAN.encode("cp1252"), ":2: the byte 0xe9 is not UTF-8"),
+        (CLEAN.encode("cp1252"), 'Excel calls "CSV UTF-8"'),
         ("prompt,completion\n", ": nothing to train on"),
         ("\n", ": nothing to train on"),
         pytest.param("text\n" + "z" * 2**24 + "z", ":2: a record may have at most", id="line"),

@@ -10,6 +10,8 @@ def model_folder(name: str, wanted: Iterable[str], unwanted: Iterable[str] = ())
     """Only the files that the patterns pick are fetched."""
     if Path(name).is_dir():
         return Path(name)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:  # No hub name is like that.
+        raise InputError(f"--model {name}: is not a folder")
     from huggingface_hub import snapshot_download
 
     try:

@@ -23,9 +23,10 @@ def check_is_text(text: str, path: Path, first_line: int = 1) -> None:
     """Takes text that was decoded with "surrogateescape"."""
     if fault := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, fault.start())
+        hint = ', which Excel calls "CSV UTF-8"' if ".csv" in path.name.lower() else ""
         raise InputError(
             f"{path}:{line}: the byte {ord(fault[0]) & 0xFF:#04x} is not UTF-8 text; "
-            "save the file as UTF-8"
+            f"save the file as UTF-8{hint}"
         )
 
 

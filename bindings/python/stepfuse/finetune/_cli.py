@@ -2,8 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import redirect_stdout
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,7 +36,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
         prog=command,
         description="Tunes a Hugging Face model on a file of chats or text. Run again, it resumes.",
         epilog="Other flags go to the trainer, in place of what this command would choose: "
-        "--epochs, --lr, --seq-len, --lora-rank and the rest of `stepfuse-train --help`.",
+        "--epochs, --lr, --seq-len, --lora-rank and the rest of `stepfuse-train --help`. "
+        "--dry-run prints the choices and stops. --overwrite starts again, and keeps the earlier "
+        "run. --merge=false writes the adapter alone. --export best, added to a run's command, "
+        "exports its best step; with --full, train with --keep-best for that.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -85,16 +89,32 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
         flags=given | {"--seed": str(own.seed)},
     )
 
-    with ExitStack() as stack:
-        if is_on(given, "--dry-run"):
-            run = RunFolder(Path(stack.enter_context(TemporaryDirectory())))
-        else:
-            run = RunFolder(own.output) if own.output else _default_folder(request, recipe)
-        if any(model.folder.resolve() == (run.path / name).resolve() for name in ("", "model")):
-            raise InputError(f"--model {own.model} is in this run's way; choose another --output")
-        stack.callback(run.release)
+    if is_on(given, "--dry-run"):
+        _dry_run(request)
+        return
+    run = RunFolder(own.output) if own.output else _default_folder(request, recipe)
+    if any(model.folder.resolve() == (run.path / name).resolve() for name in ("", "model")):
+        raise InputError(f"--model {own.model} is in this run's way; choose another --output")
+    if request.needs_checkpoint and not run.has_checkpoint:
+        raise InputError(f"{run.path} has no checkpoint of a run with this data, model and flags")
+    if is_on(given, "--overwrite") and run.has_results:
+        with redirect_stdout(StringIO()):  # A mistake must not move the earlier run.
+            _dry_run(request)
+    try:
         run.claim(recipe, is_on(given, "--overwrite"))
         finetune(request, run)
+    finally:
+        run.release()
+
+
+def _dry_run(request: Request) -> None:
+    with TemporaryDirectory() as folder:
+        run = RunFolder(Path(folder))
+        try:
+            run.claim({}, overwrite=False)
+            finetune(replace(request, flags=request.flags | {"--dry-run": "true"}), run)
+        finally:
+            run.release()
 
 
 def _check(own: argparse.Namespace, given: Flags) -> None:
@@ -103,8 +123,9 @@ def _check(own: argparse.Namespace, given: Flags) -> None:
             raise ValueError(f"{name} is for stepfuse-train alone")
         if own.full and name.startswith("--lora-"):
             raise ValueError(f"--full excludes {name}")
-    if is_on(given, "--overwrite") and (is_on(given, "--resume") or "--export" in given):
-        raise ValueError("--overwrite excludes --resume and --export")
+    for name in ("--overwrite", "--dry-run"):
+        if is_on(given, name) and (is_on(given, "--resume") or "--export" in given):
+            raise ValueError(f"{name} excludes --resume and --export")
     if own.validation_data and own.validation_fraction:
         raise ValueError("--validation-data excludes --validation-fraction")
     if own.max_length == 0:
@@ -123,7 +144,15 @@ def _identity(name: str, inputs: Sequence[Path], file_format: str) -> Recipe:
 def _default_folder(request: Request, recipe: Recipe) -> RunFolder:
     stem = request.data.inputs[0].absolute().name.lstrip(".").partition(".")[0]
     usual = RunFolder(Path("runs", f"{stem[:100]}-{request.model.name[:100]}"))
-    run = RunFolder.for_recipe(usual.path, recipe, is_on(request.flags, "--overwrite"))
-    if run.path != usual.path and usual.record and not run.has_results:
+    if run := RunFolder.with_recipe(usual.path, recipe):
+        return run
+    if request.needs_checkpoint and usual.has_checkpoint and usual.record:
+        raise InputError(
+            f"{usual.path} differs in {usual.differences(recipe)}; give the command that trained it"
+        )
+    if request.needs_checkpoint or is_on(request.flags, "--overwrite"):
+        return usual
+    run = RunFolder.first_free(usual.path)
+    if run.path != usual.path and usual.record:
         print(f"{usual.path} differs in {usual.differences(recipe)}, so this run is {run.path}\n")
     return run

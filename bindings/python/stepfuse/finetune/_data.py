@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stepfuse._command_line import row
+from stepfuse._command_line import InputError, row
 from stepfuse.finetune._choices import Data, choose, longest_allowed, longest_usual
-from stepfuse.finetune._flags import Flags
+from stepfuse.finetune._flags import Flags, is_on
 from stepfuse.finetune._model import Model
 from stepfuse.finetune._run_folder import RunFolder
 from stepfuse.prepare import Event, Options, Result, prepare, prepare_apart
@@ -24,11 +24,22 @@ class Request:
     full: bool
     flags: Flags  # The trainer's.
 
+    @property
+    def needs_checkpoint(self) -> bool:
+        return "--export" in self.flags or is_on(self.flags, "--resume")
+
 
 def prepare_run(request: Request, run: RunFolder, in_color: bool) -> None:
     """Prints the report, and records the choices."""
     max_length = request.max_length or longest_allowed(request.model, request.flags) + 1
-    results = _prepare(request, run, max_length)
+    follows_seq_len = "--seq-len" in request.flags and not request.max_length
+    limit = "--seq-len, which sets --max-length," if follows_seq_len else "--max-length"
+    try:
+        results = _prepare(request, run, max_length)
+    except InputError as error:
+        if follows_seq_len and "--max-length" in str(error):
+            raise InputError(f"{error}\n{row('limit', f'{limit} is too small')}") from error
+        raise
     data = _survey(results)
     if data.has_chats and not request.max_length and "--seq-len" not in request.flags:
         usual = longest_usual(data) + 1
@@ -41,9 +52,10 @@ def prepare_run(request: Request, run: RunFolder, in_color: bool) -> None:
     print(*results[0].rows(), sep="\n")
     if request.validation_data:
         print(f"\nTo validate on, from {request.validation_data}:")
-        print(*(line for line in results[1].rows() if not line.startswith("validation")), sep="\n")
+        print(*results[1].rows(as_validation=True), sep="\n")
     if any(each.report.counts[e] for each in results for e in (Event.TRUNCATED, Event.NO_ROOM)):
-        print(row("limit", f"--max-length is {max_length}; a larger one keeps more"))
+        size = request.flags["--seq-len"] if follows_seq_len else max_length
+        print(row("limit", f"{limit} is {size}; a larger one keeps more"))
     run.update(
         choices=choose(data, request.model, request.flags, max_length, request.full),
         validates=bool(request.validation_data or results[0].validation.documents),

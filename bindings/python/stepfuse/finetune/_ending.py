@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,18 +15,30 @@ from stepfuse.plot import write_plot
 _NOTABLE_RISE = 1.05
 
 
-def print_ending(run: RunFolder, result: Path, keeps_best: bool) -> None:
+def print_ending(run: RunFolder, result: Path) -> None:
     print()
     if run.metrics.exists() and run.metrics.stat().st_size > 0:
-        for line in _held_out_rows(run, keeps_best):
+        for line in _held_out_rows(run):
             print(line)
         write_plot([run.metrics], run.plot)
-        print(row("plot", f"{run.plot}; for TensorBoard, --logdir {run.tensorboard}"))
+        logdir = shlex.quote(str(run.tensorboard))
+        print(row("plot", f"{run.plot}; for TensorBoard, --logdir {logdir}"))
+    _print_result(result)
+
+
+def print_export(run: RunFolder, result: Path) -> None:
+    print()
+    if (last := run.path / result.name).exists():
+        print(row("unchanged", f"{last}, which holds the run's last step"))
+    _print_result(result)
+
+
+def _print_result(result: Path) -> None:
     print(row("result", f"{result}, which this loads:\n"))
     print(*_loading_lines(result), sep="\n")
 
 
-def _held_out_rows(run: RunFolder, keeps_best: bool) -> Iterator[str]:
+def _held_out_rows(run: RunFolder) -> Iterator[str]:
     losses: dict[int, float] = {}
     for step in read_steps(run.metrics):
         for key, at in (("initial_val_loss", 0), ("val_loss", step["step"])):
@@ -35,12 +48,17 @@ def _held_out_rows(run: RunFolder, keeps_best: bool) -> Iterator[str]:
         yield row("held out", "nothing; --validation-fraction sets a share of the data aside")
         return
     last = losses[max(losses)]
-    before = f"{losses.pop(0):.4f} before, " if 0 in losses else ""
+    first = losses.pop(0, None)
+    before = "" if first is None else f"{first:.4f} before, "
     yield row("held out", f"loss {before}{last:.4f} after")
+    if first is not None and last > first:
+        yield row("warning", "the model is worse on held-out data than before; try a lower --lr")
     best = min(losses, key=lambda step: losses[step], default=0)
     if best and last > _NOTABLE_RISE * losses[best]:
-        remedy = "add --export best for that step" if keeps_best else "try fewer --epochs"
-        yield row("", f"it was lowest at step {best}, {losses[best]:.4f}; {remedy}")
+        remedy = "try fewer --epochs, or --keep-best --overwrite and then --export best"
+        if run.best_step == best:
+            remedy = "add --export best for that step"
+        yield row("warning", f"the loss was lowest at step {best}, {losses[best]:.4f}; {remedy}")
 
 
 def _loading_lines(result: Path) -> list[str]:

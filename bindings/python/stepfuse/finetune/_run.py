@@ -1,12 +1,13 @@
 """Starts, resumes or reports a run, by what its folder holds."""
 
+import shlex
 import sys
 from collections import deque
 
 from stepfuse._command_line import InputError, row
 from stepfuse._metrics import MetricsReader
 from stepfuse.finetune._data import Request, prepare_run
-from stepfuse.finetune._ending import print_ending
+from stepfuse.finetune._ending import print_ending, print_export
 from stepfuse.finetune._flags import Flags, is_on, number
 from stepfuse.finetune._run_folder import RunFolder
 from stepfuse.finetune._trainer import run_trainer
@@ -19,14 +20,14 @@ def finetune(request: Request, run: RunFolder) -> None:
     """The folder must be claimed."""
     given = request.flags
     exports = "--export" in given
-    if (exports or is_on(given, "--resume")) and not run.has_checkpoint:
-        raise InputError(f"{run.path} has no checkpoint of a run with this data, model and flags")
+    if given.get("--export") == "best" and run.best_step is None:
+        raise InputError(f"--export best: {run.path} {_why_no_best(run)}")
     merges = not request.full and is_on({"--merge": "true"} | given, "--merge")
     result = run.path / ("model" if request.full or merges else "adapter")
     written = {"result": result.name, "dtype": given.get("--export-dtype", "auto")}
     if run.record.get("written") == written and result.exists() and not exports:
         print(f"This run has finished, in {run.path}. To train it again, add --overwrite.")
-        print_ending(run, result, is_on(_trainer_flags(request, run), "--keep-best"))
+        print_ending(run, result)
         return
     if run.has_export and not run.has_checkpoint:
         raise InputError(
@@ -41,18 +42,30 @@ def finetune(request: Request, run: RunFolder) -> None:
     print(row("chose", choices or "nothing"), end="\n\n")
     flags = _trainer_flags(request, run)
     if exports or is_on(given, "--dry-run"):
-        run_trainer(flags, run)
+        if stop_signal := run_trainer(flags, run):
+            sys.exit(128 + stop_signal)
+        if exports:
+            step = run.best_step if given["--export"] == "best" else int(given["--export"])
+            print_export(run, run.path / f"exports/step-{step:08}" / result.name)
         return
 
     run.update(written=None)
+    print(row("watch", f"tensorboard --logdir {shlex.quote(str(run.tensorboard))}"), end="\n\n")
     stop_signal = run_trainer(flags, run)
     if not _has_ended(run, flags):
-        print("To go on, run the command again, with no --overwrite or --stop-after.")
+        spent = " or ".join(name for name in ("--overwrite", "--stop-after") if name in given)
+        print(f"To go on, run the command again{f', with no {spent}' if spent else ''}.")
         sys.exit(128 + stop_signal if stop_signal else 0)
     if stop_signal:  # It may have come before the export was whole.
         sys.exit(128 + stop_signal)
     run.update(written=written)
-    print_ending(run, result, is_on(flags, "--keep-best"))
+    print_ending(run, result)
+
+
+def _why_no_best(run: RunFolder) -> str:
+    if not run.record["validates"]:
+        return "held nothing out; train with --validation-fraction or --validation-data"
+    return "has kept no best step; to keep one, train it again with --keep-best --overwrite"
 
 
 def _trainer_flags(request: Request, run: RunFolder) -> Flags:

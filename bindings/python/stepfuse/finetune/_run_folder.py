@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,14 +49,14 @@ class RunFolder:
         self._lock: IO[bytes] | None = None
 
     @classmethod
-    def for_recipe(cls, usual: Path, recipe: Recipe, overwrite: bool) -> "RunFolder":
-        """The folder that has this run, or else the first free one of `usual`, `usual`-2, ..."""
+    def with_recipe(cls, usual: Path, recipe: Recipe) -> "RunFolder | None":
+        """The one of `usual`, `usual`-2, ... that has this run."""
         others = sorted(usual.parent.glob(f"{glob.escape(usual.name)}-[0-9]*"))
-        for run in map(cls, [usual, *others]):
-            if run.record.get("recipe") == recipe:
-                return run
-        if overwrite:
-            return cls(usual)
+        runs = map(cls, [usual, *others])
+        return next((run for run in runs if run.record.get("recipe") == recipe), None)
+
+    @classmethod
+    def first_free(cls, usual: Path) -> "RunFolder":
         numbered = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
         runs = map(cls, itertools.chain([usual], numbered))
         return next(r for r in runs if not r._is_foreign and not r.has_results and r._try_lock())
@@ -75,6 +76,16 @@ class RunFolder:
         return any(self.path.glob("checkpoints/step-*[0-9]/*"))
 
     @property
+    def best_step(self) -> int | None:
+        """The step of the checkpoint that --keep-best has kept, if any."""
+        for path in sorted(self.path.glob("checkpoints/step-*[0-9]/manifest.json"), reverse=True):
+            # The trainer explains a damaged checkpoint, and passes over it.
+            with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+                best = json.loads(path.read_bytes()).get("best")
+                return int(best["step"]) if best else None
+        return None
+
+    @property
     def has_export(self) -> bool:
         return any((self.path / name).exists() for name in _EXPORTS)
 
@@ -90,7 +101,12 @@ class RunFolder:
 
     def differences(self, recipe: Recipe) -> str:
         recorded = self.record["recipe"]
-        return ", ".join(key for key in recipe | recorded if recipe.get(key) != recorded.get(key))
+        keys = [key for key in recipe | recorded if recipe.get(key) != recorded.get(key)]
+        # The other values are checksums.
+        flags = [key for key in keys if key.startswith("--") and key != "--validation-data"]
+        return ", ".join(
+            f"{key} (was {recorded.get(key, 'not given')})" if key in flags else key for key in keys
+        )
 
     def claim(self, recipe: Recipe, overwrite: bool) -> None:
         """Locks the folder, and leaves it with this recipe's results or with none."""

@@ -104,6 +104,8 @@ class _Reading:
             self._splitter.add_record(([each] for each in outcome.documents), is_file=False)
         elif self._options.skip_unsuitable:
             self._report.add_unsuitable(outcome.location, outcome.error)
+        elif "--ignore-keys" in outcome.error:  # Skipping would lose every record with that key.
+            raise InputError(f"{outcome.location}: {outcome.error}")
         else:
             hint = "To skip and count such records, give --skip-unsuitable."
             raise InputError(f"{outcome.location}: {outcome.error}\n{hint}")

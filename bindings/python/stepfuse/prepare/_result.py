@@ -31,11 +31,12 @@ class Result:
         """In tokens: the training documents, then the validation documents."""
         return document_lengths(self.path)
 
-    def rows(self) -> Iterator[str]:
-        """The lines of the command's report."""
+    def rows(self, as_validation: bool = False) -> Iterator[str]:
+        """The lines of the command's report, or of a file that is only to validate on."""
         yield from self.report.rows()
-        yield totals_row("training", self.training)
-        yield totals_row("validation", self.validation)
+        if not as_validation:
+            yield totals_row("training", self.training)
+        yield totals_row("validation", self.training if as_validation else self.validation)
         yield row("wrote", str(self.path))
 
     def samples(self, count: int, in_color: bool = False) -> Iterator[str]:
