@@ -135,7 +135,7 @@ def _header(
 
 
 def _is_title(path: Path, lone: _Header, wide: _Header, head: list[str], columns: Columns) -> bool:
-    """A lone key may be a title, such as "Conversations", or a header with a row that looks like one."""
+    """A lone key is a title, such as "Conversations", or the header above a row that mimics one."""
     if columns.forms(columns.keys(set(lone.names)).values())[0] != ("text",):
         return not any(line.lstrip('" ').startswith("[") for line in head[lone.line : wide.line])
     if any(wide.separator in line for line in head[wide.line :]):
@@ -147,8 +147,9 @@ def _is_title(path: Path, lone: _Header, wide: _Header, head: list[str], columns
 
 
 def _reader(lines: Iterable[str], quotes: str | None, **dialect: Any) -> Any:
-    quoting = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
-    return csv.reader(lines, quoting=quoting, **dialect)
+    if quotes == "text":
+        return csv.reader(lines, quoting=csv.QUOTE_NONE, **dialect)
+    return csv.reader(lines, **dialect)
 
 
 def _possible_headers(head: list[str], separator: str, quotes: str | None) -> Iterator[_Header]:
@@ -209,8 +210,8 @@ def _with_clear_quotes(
             has_doubled_quotes = any('"' in cell for cell in row.cells)
             if len(kinds) > 1 or (is_quoted and fits_plain and not has_doubled_quotes):
                 raise InputError(
-                    f"{path}:{row.line}: this file's quotes may be part of its text, or may enclose "
-                    "cells as a spreadsheet's do; give --quotes text or --quotes csv"
+                    f"{path}:{row.line}: this file's quotes may be part of its text, or may "
+                    "enclose cells as a spreadsheet's do; give --quotes text or --quotes csv"
                 )
         yield row
 
