@@ -3,6 +3,9 @@
 // A divergence's options pick a form, which is a function from x and the target to a
 // DivergenceElement. with_form(body) calls body(form), so that loops over elements go inside the
 // choice. What a caller does not use of an element is never computed.
+//
+// A GPU's fast logarithm is a little biased, which a sum of small differences makes large. Precise
+// forms avoid it. On 16-bit inputs there is neither time nor need for them.
 #pragma once
 
 #include <cmath>
@@ -21,9 +24,10 @@ struct DivergenceElement {
 struct KlDiv {
   bool log_target = false;
 
+  template <bool kIsPrecise>
   struct OfProbability {
     STEPFUSE_HOST_DEVICE DivergenceElement operator()(float x, float p) const {
-      const float log_ratio = fast_log(p) - x;
+      const float log_ratio = (kIsPrecise ? logf(p) : fast_log(p)) - x;
       return {p == 0 ? 0 : p * log_ratio, -p, p == 0 ? 0 : log_ratio + 1};
     }
   };
@@ -36,9 +40,9 @@ struct KlDiv {
     }
   };
 
-  template <class Body>
+  template <bool kIsPrecise = true, class Body>
   STEPFUSE_HOST_DEVICE auto with_form(const Body& body) const {
-    return log_target ? body(OfLogarithm{}) : body(OfProbability{});
+    return log_target ? body(OfLogarithm{}) : body(OfProbability<kIsPrecise>{});
   }
 
   constexpr bool dx_reads_x() const { return false; }
@@ -49,11 +53,17 @@ class Jsd {
   Jsd() = default;
   explicit Jsd(double beta)
       : kind_(beta == 0 ? kForwardKl : (beta == 1 ? kReverseKl : kMixed)),
-        mixed_{static_cast<float>(std::log2(beta)), static_cast<float>(std::log2(1 - beta))} {}
+        mixed_{static_cast<float>(std::log2(beta)), static_cast<float>(std::log2(1 - beta))},
+        precisely_mixed_{Share::of(beta), Share::of(1 - beta)} {}
 
-  template <class Body>
+  template <bool kIsPrecise = true, class Body>
   STEPFUSE_HOST_DEVICE auto with_form(const Body& body) const {
-    if (kind_ == kMixed) return body(mixed_);
+    if (kind_ == kMixed) {
+      if constexpr (kIsPrecise)
+        return body(precisely_mixed_);
+      else
+        return body(mixed_);
+    }
     return kind_ == kForwardKl ? body(KlDiv::OfLogarithm{}) : body(ReverseKl{});
   }
 
@@ -79,6 +89,38 @@ class Jsd {
       const float log_m = logarithm_2(p + q) * kLn2;
       const float dx = q == 0 ? 0 : q * (x - log_m);
       const float dtarget = p == 0 ? 0 : p * (target - log_m);
+      return {dx + dtarget, dx, dtarget};
+    }
+  };
+
+  // As two floats, so that the two shares sum to 1.
+  struct Share {
+    float high;
+    float low;
+
+    static Share of(double value) {
+      const auto high = static_cast<float>(value);
+      return {high, static_cast<float>(value - high)};
+    }
+  };
+
+  // Measures the mixture from the larger probability, so that no large logarithms cancel.
+  struct PreciselyMixed {
+    Share of_target;
+    Share of_x;
+
+    STEPFUSE_HOST_DEVICE DivergenceElement operator()(float x, float target) const {
+      const bool target_leads = target > x;
+      const Share leader = target_leads ? of_target : of_x;
+      const Share other = target_leads ? of_x : of_target;
+      const float gap = -fabsf(target - x);
+      const float ratio = expf(gap);
+      const float log_m =
+          logf(leader.high + fmaf(other.high, ratio, fmaf(other.low, ratio, leader.low)));
+      const float p = of_target.high * fast_exp(target);
+      const float q = of_x.high * fast_exp(x);
+      const float dx = q == 0 ? 0 : q * ((target_leads ? gap : 0) - log_m);
+      const float dtarget = p == 0 ? 0 : p * ((target_leads ? 0 : gap) - log_m);
       return {dx + dtarget, dx, dtarget};
     }
   };
@@ -110,6 +152,7 @@ class Jsd {
 
   Kind kind_ = kForwardKl;
   Mixed mixed_{};
+  PreciselyMixed precisely_mixed_{};
 };
 
 struct Tvd {
@@ -120,7 +163,7 @@ struct Tvd {
     return {0.5F * fabsf(difference), slope, -slope};
   }
 
-  template <class Body>
+  template <bool kIsPrecise = true, class Body>
   STEPFUSE_HOST_DEVICE auto with_form(const Body& body) const {
     return body(*this);
   }

@@ -100,6 +100,23 @@ TEST_P(Jsd, SurvivesAMixtureThatUnderflows) {
   }
 }
 
+// The accuracy bar is in proportion to the logarithms, which are far larger than this loss.
+TEST_P(Jsd, HasNoBiasInFp32) {
+  for (const double beta : {0.1, 0.5, 0.9}) {
+    OpTester test = MakeTester();
+    const auto draw = [&] { return test.random().Normal(100000, -12, 1); };
+    const Inputs inputs = OneRow(test, kF32, draw(), draw(), beta);
+    const Tensor loss = kSuite.CheckForward(test, inputs, kSum).loss;
+    const Values x = test.Before(inputs.x), target = test.Before(inputs.target);
+    double want = 0;
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double p = beta * std::exp(target[i]), q = (1 - beta) * std::exp(x[i]);
+      want += p * target[i] + q * x[i] - (p + q) * std::log(p + q);
+    }
+    test.ExpectValues(loss, {want}, 4e-7 * want);
+  }
+}
+
 TEST_P(Jsd, PassesOnNan) {
   OpTester test = MakeTester();
   test.AllowNan();

@@ -14,9 +14,10 @@ __device__ __forceinline__ auto map_elements(const Formula& formula, const Slot&
                                              const Value& value) {
   const auto target = slot.input(kTarget);
   const auto x = slot.input(kX);
-  return formula.with_form([&](const auto& form) {
-    return slot.map([&](int i) { return value(form(x[i], target[i]), i); });
-  });
+  return formula.template with_form<std::is_same_v<typename Slot::Element, float>>(
+      [&](const auto& form) {
+        return slot.map([&](int i) { return value(form(x[i], target[i]), i); });
+      });
 }
 
 // kMap writes each element; kReduce writes each row's sum.

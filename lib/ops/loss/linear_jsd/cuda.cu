@@ -64,12 +64,13 @@ struct TileKernel {
                                                const Value& value) const {
     const auto z = tempered(slot, kStudent);
     const auto teacher_z = tempered(slot, kTeacher);
-    return tile.loss.formula.with_form([&](const auto& form) {
-      return slot.map([&](int i) {
-        const float x = log_q(z[i]);
-        return value(x, form(x, log_p(teacher_z[i])), i);
-      });
-    });
+    return tile.loss.formula.template with_form<std::is_same_v<typename Slot::Element, float>>(
+        [&](const auto& form) {
+          return slot.map([&](int i) {
+            const float x = log_q(z[i]);
+            return value(x, form(x, log_p(teacher_z[i])), i);
+          });
+        });
   }
 
   template <class Row>
