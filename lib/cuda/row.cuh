@@ -28,6 +28,7 @@ class Row {
       if (job.plan.row_blocks > 1) scratch().cluster.open();
     }
     move_to(thread_.sample * job.sample_rows + thread_.group * job.plan.rows_per_block);
+    if constexpr (kPeels) peel();
   }
 
   // A team beyond the last row repeats its index but has no slots and no leader. It still runs the
@@ -58,14 +59,15 @@ class Row {
   // Calls body(slot) for each of this thread's slots, in column order.
   template <class Body>
   __device__ __forceinline__ void for_each(const Body& body) {
-    pass<false>(body);
+    if constexpr (kPeels) prefetch();  // before an edge is waited for
+    with_edges(body, [&] { pass<false>(body); });
   }
 
   // The same, as the row's last pass, which a kernel that loops must make exactly once. Each slot,
   // once used, starts loading a later row.
   template <class Body>
   __device__ __forceinline__ void finish(const Body& body) {
-    pass<kLoops && kAligned>(body);
+    with_edges(body, [&] { pass<kLoops && kAligned>(body); });
   }
 
   // Writes one value across a row, in place of any passes.
@@ -73,9 +75,11 @@ class Row {
     if (kStaged && requested_) await_copies();  // they must not outlive the block
     const Packet packet = pack<T>(Slot::map([&](int) { return value; }));
 #pragma unroll 1
-    for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
+    for (int column = first_column(); column < end_; column += job_.slot_columns) {
       thread_.columns(column).store(element_at<T>(out, index_, column), packet);
     }
+    with_edges([&](const auto& edge) { edge.store(out, edge.map([&](int) { return value; })); },
+               [] {});
   }
 
   // Every thread of the block must call. A value is at most 16 bytes.
@@ -138,8 +142,17 @@ class Row {
  private:
   static constexpr bool kAligned = Slot::kAligned;
   static constexpr bool kLoops = Kept::kLoops;
+  static constexpr bool kPeels = kGang == Gang::kPeeled;
+  static_assert(!kPeels || !kLoops);
   // Slots loaded into registers together.
   static constexpr int kBatch = (kInputs == 1 ? 4 : 2) / (kAligned ? 1 : 2);
+
+  using EdgeColumns = SlotColumns<T, Gang::kSingle>;
+  using EdgeSlot = cuda::Slot<T, kInputs, Gang::kSingle, false, typename Kept::View>;
+  struct Edge {
+    int column;  // -1 if this thread has none
+    std::array<Packet, kInputs> inputs;
+  };
 
   struct Scratch {
     Packet warp_parts[2][kMaxRowThreads / kWarp];
@@ -160,13 +173,49 @@ class Row {
     end_ = block_row + thread_.team < end_row() ? thread_.end_column : -1;
   }
 
+  __device__ int first_column() const { return thread_.first_column + (kPeels ? head_ : 0); }
+
+  // The first few threads of a row each take one element before its whole packets, and one after.
+  __device__ __forceinline__ void peel() {
+    const auto start = reinterpret_cast<uintptr_t>(element_at<T>(job_.inputs[0], index_, 0));
+    head_ = min(static_cast<int>(-start / sizeof(T) % kLanes<T>), job_.width);
+    const int tail = head_ + ((job_.width - head_) & -kLanes<T>);
+    const bool has_row = end_ >= 0;
+    if (has_row) end_ = min(end_ + head_, tail);
+    const int place = has_row && thread_.rank == 0 ? thread_.member : kLanes<T>;
+    edges_[0].column = place < head_ ? place : -1;
+    edges_[1].column = place < job_.width - tail ? tail + place : -1;
+    unrolled<2>([&](int side) {
+      Edge& edge = edges_[side];
+      unrolled<kInputs>([&](int input) {
+        if (edge.column < 0 || !given(input)) return;
+        edge.inputs[input] = EdgeColumns{edge.column, 1, job_.width}.load(
+            element_at<T>(job_.inputs[input], index_, edge.column));
+      });
+    });
+  }
+
+  // Calls body for this thread's edges, on either side of middle().
+  template <class Body, class Middle>
+  __device__ __forceinline__ void with_edges(const Body& body, const Middle& middle) const {
+    const auto visit = [&](int side) {
+      if constexpr (kPeels) {
+        const auto& [column, inputs] = edges_[side];
+        if (column >= 0) body(EdgeSlot{{column, 1, job_.width}, index_, inputs, {}});
+      }
+    };
+    visit(0);
+    middle();
+    visit(1);
+  }
+
   __device__ bool given(int input) const { return input == 0 || job_.inputs[input]; }
 
   template <class Body>
   __device__ __forceinline__ void stream(const Body& body) const {
     const int step = job_.slot_columns;
 #pragma unroll 1
-    for (int first = thread_.first_column; first < end_; first += kBatch * step) {
+    for (int first = first_column(); first < end_; first += kBatch * step) {
       std::array<Packet, kInputs> packets[kBatch] = {};
       unrolled<kBatch>([&](int i) {
         const int column = first + i * step;
@@ -195,7 +244,7 @@ class Row {
     } else {
       Packet* cells = thread_.cells();
 #pragma unroll 1
-      for (int column = thread_.first_column; column < end_; column += job_.slot_columns) {
+      for (int column = first_column(); column < end_; column += job_.slot_columns) {
         body(column, cells, 0);
         cells += job_.plan.slot_cells;
       }
@@ -297,6 +346,9 @@ class Row {
   int stage_offset_ = 0;  // of this row's cells within a slot's
   bool requested_ = false;
   bool loaded_ = false;
+  // Of a peeled row.
+  int head_ = 0;
+  std::array<Edge, 2> edges_{};
 };
 
 }  // namespace stepfuse::cuda

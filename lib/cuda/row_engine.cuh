@@ -5,6 +5,8 @@
 //   static constexpr int kSlots;  packets a thread should have: more, the costlier a row's set-up
 //   auto inputs() const;          an array of Rows of one dtype; all but the first are optional
 //   bool aligned() const;         whether everything else that its slots load or store is aligned
+//   bool peels() const;           optional: whether all that it stores is in step with its first
+//                                 input, and it loads nothing else by column
 //   int least_team() const;       optional: lanes of a warp that must share a row
 //   template <class Row> __device__ void operator()(Row& row) const;      see row.cuh
 //
@@ -31,6 +33,11 @@ namespace stepfuse::cuda {
 template <class Kernel>
 concept SumsColumns = requires(const Kernel& kernel) {
   kernel.column_sums();
+};
+
+template <class Kernel>
+concept Peels = requires(const Kernel& kernel) {
+  kernel.peels();
 };
 
 template <class Kernel, class T, size_t kInputs, Gang kGang, bool kStaged>
@@ -64,7 +71,7 @@ inline RowGrid row_grid(const RowProblem& problem, const DeviceLimits& limits) {
   return {.rows = static_cast<unsigned>(problem.rows),
           .width = static_cast<int>(problem.width),
           .aligned = problem.aligned,
-
+          .peeled = problem.peeled,
           .plan = plan,
           .team_reciprocal = ceil_div(1 << 20, plan.team_threads),
           .slot_columns = slot_columns,
@@ -83,6 +90,12 @@ auto row_job(const CudaCall& call, int64_t rows, int64_t width, const Kernel& ke
   for (size_t i = 0; i < inputs.size(); ++i) {
     problem.aligned = problem.aligned && is_aligned(inputs[i]);
     if (inputs[i]) problem.inputs = i + 1;
+  }
+  if constexpr (Peels<Kernel>) {
+    const auto in_step = [&](const Rows& rows) { return is_in_step(rows, inputs[0]); };
+    if (!problem.aligned && kernel.peels() && std::ranges::all_of(inputs, in_step)) {
+      problem.aligned = problem.peeled = true;
+    }
   }
   if constexpr (SumsColumns<Kernel>) {
     static_assert(Kernel::kPattern == RowPattern::kMultiPass);
@@ -133,17 +146,19 @@ void launch_rows(CudaCall call, const Kernel& kernel, RowJob<kInputs> job) {
   }
 }
 
-// With kStagedOnly, the caller has seen that the plan is staged, and no other form is compiled.
-template <bool kStagedOnly = false, class Kernel, size_t kInputs>
+template <class Kernel, size_t kInputs>
 void run_job(const CudaCall& call, const Kernel& kernel, const RowJob<kInputs>& job) {
   dispatch_float(job.inputs[0].dtype, [&]<class T>(T) {
     const auto run_with = [&]<Gang kGang>(std::integral_constant<Gang, kGang>) {
       constexpr bool kMayStage = Kernel::kPattern == RowPattern::kMultiPass;
       // A row that part of a warp can take always fits on chip.
-      constexpr bool kMustStage = kStagedOnly || (kMayStage && kGang == Gang::kTeam);
+      constexpr bool kMustStage = kMayStage && kGang == Gang::kTeam;
       if (job.plan.staged()) return launch_rows<T, kGang, kMayStage>(call, kernel, job);
       launch_rows<T, kGang, kMustStage>(call, kernel, job);
     };
+    if constexpr (Peels<Kernel>) {
+      if (job.peeled) return run_with(std::integral_constant<Gang, Gang::kPeeled>{});
+    }
     if (job.aligned) return run_with(std::integral_constant<Gang, Gang::kNone>{});
     if (job.plan.gang_threads < kWarp) return run_with(std::integral_constant<Gang, Gang::kTeam>{});
     run_with(std::integral_constant<Gang, Gang::kWholeWarp>{});

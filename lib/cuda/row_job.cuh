@@ -13,7 +13,8 @@ namespace stepfuse::cuda {
 struct RowGrid {
   unsigned rows;
   int width;
-  bool aligned;
+  bool aligned;  // or peeled
+  bool peeled;
 
   RowPlan plan;
   int team_reciprocal;  // ceil(2^20 / team_threads), which divides any thread's number exactly

@@ -31,7 +31,8 @@ class Planner {
       : problem_(problem),
         device_(device),
         lanes_(kPacketBytes / problem.element_bytes),
-        packets_(std::max<int64_t>(ceil_div(problem.width, lanes_), 1)) {}
+        packets_(std::max<int64_t>(
+            problem.peeled ? problem.width / lanes_ : ceil_div(problem.width, lanes_), 1)) {}
 
   RowPlan plan() const {
     const int slots = problem_.wanted_slots;
@@ -51,7 +52,8 @@ class Planner {
  private:
   // A row a team, and several blocks on a multiprocessor, which keep memory busy while one reduces.
   RowPlan staged() const {
-    int slots = std::max(problem_.wanted_slots, problem_.aligned ? 0 : kCostlySlots);
+    int slots =
+        std::max(problem_.wanted_slots, problem_.aligned && !problem_.peeled ? 0 : kCostlySlots);
     if (fits_warp(slots)) return with_threads(kNarrowBlockThreads, lanes_for(slots), 1, 1);
 
     const int slot_bytes = problem_.inputs * kPacketBytes;
@@ -126,9 +128,11 @@ class Planner {
     // Direct loads, and single elements, need more lanes for that than staged packets do.
     const bool direct = problem_.pattern != RowPattern::kMultiPass && packets_ > 8;
     const int64_t contiguous = 4 * (direct ? 2 : 1) * (problem_.aligned ? 1 : 2);
-    return static_cast<int>(std::max<int64_t>({power_of_two_from(ceil_div(packets_, slots)),
+    // A block that loops has little else in flight, so its teams take whole cache lines.
+    const int64_t line = problem_.column_sums > 0 && packets_ > 8 ? 8 : 1;
+    return static_cast<int>(std::max<int64_t>({line, power_of_two_from(ceil_div(packets_, slots)),
                                                std::min(power_of_two_from(packets_), contiguous),
-                                               problem_.least_team}));
+                                               problem_.peeled ? lanes_ : 1, problem_.least_team}));
   }
 
   // A team of whole warps, with about `slots` for each thread, or more if threads run out.

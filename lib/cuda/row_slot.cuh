@@ -21,13 +21,25 @@ enum class Gang {
   kNone,       // aligned
   kWholeWarp,  // its size is a constant, which saves an address for each element
   kTeam,       // less than a warp
+  kPeeled,     // aligned, once the few elements before and after its whole packets are peeled off
+  kSingle,     // one of those elements
 };
+
+constexpr bool has_whole_packets(Gang gang) { return gang == Gang::kNone || gang == Gang::kPeeled; }
+
+// Whether each of these rows starts at the same place in a packet as the other's row does. True of
+// a view that was not given.
+inline bool is_in_step(const Rows& rows, const Rows& other) {
+  const int64_t apart = static_cast<char*>(rows.data) - static_cast<char*>(other.data);
+  return !rows ||
+         (apart | (rows.stride - other.stride) * size_of(rows.dtype)) % sizeof(Packet) == 0;
+}
 
 // Which columns a slot holds.
 template <class T, Gang kGang>
 struct SlotColumns {
-  static constexpr bool kAligned = kGang == Gang::kNone;
-  static constexpr int kCount = kLanes<T>;
+  static constexpr bool kAligned = has_whole_packets(kGang);
+  static constexpr int kCount = kGang == Gang::kSingle ? 1 : kLanes<T>;
   using Element = T;
   using Lanes = Floats<kCount>;
 
@@ -79,7 +91,7 @@ struct SlotColumns {
     if constexpr (kAligned) {
       return *reinterpret_cast<const Packet*>(from);
     } else {
-      std::array<T, kCount> elements{};
+      std::array<T, kLanes<T>> elements{};
       each([&](int lane) { elements[lane] = from[offset(lane)]; });
       return bit_cast<Packet>(elements);
     }
@@ -89,7 +101,7 @@ struct SlotColumns {
     if constexpr (kAligned) {
       *reinterpret_cast<Packet*>(to) = packet;
     } else {
-      const auto elements = bit_cast<std::array<T, kCount>>(packet);
+      const auto elements = bit_cast<std::array<T, kLanes<T>>>(packet);
       each([&](int lane) { to[offset(lane)] = elements[lane]; });
     }
   }
@@ -97,9 +109,10 @@ struct SlotColumns {
   // These take the start of a row of floats, or a parameter, which is T or F32.
 
   __device__ __forceinline__ Lanes load_floats(const float* row) const {
-    if constexpr (kAligned)
-      row = static_cast<const float*>(__builtin_assume_aligned(row + first, 16));
-    return gather(kAligned ? row : row + first);
+    if constexpr (kGang != Gang::kNone)
+      return gather(row + first);
+    else
+      return gather(static_cast<const float*>(__builtin_assume_aligned(row + first, 16)));
   }
 
   __device__ __forceinline__ void store_floats(float* row, const Lanes& values) const {
@@ -114,7 +127,7 @@ struct SlotColumns {
   }
 
   __device__ __forceinline__ Lanes parameter(const Values& values) const {
-    if constexpr (kAligned) {
+    if constexpr (kGang == Gang::kNone) {
       return load_parameter<T>(values, static_cast<unsigned>(first));
     } else {
       if (values.dtype == DType::kF32) return load_floats(static_cast<const float*>(values.data));
@@ -150,7 +163,7 @@ struct Slot : SlotColumns<T, kGang> {
 
   __device__ __forceinline__ Lanes input(int index) const {
     if constexpr (!kStaged) {
-      return unpack<T>(inputs[index]);
+      return unpack<T, Columns::kCount>(inputs[index]);
     } else if constexpr (kAligned) {
       return unpack<T>(this->load(inputs[index]));
     } else {

@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(kSumThreads)
     sum_kernel(int64_t count, const __grid_constant__ Terms terms,
                const __grid_constant__ Finish finish, std::array<double, kTerms>* partials) {
   await_earlier_kernels();
+  admit_next_kernel();
   using Sums = std::array<double, kTerms>;
   __shared__ Sums parts[kSumThreads / kWarp];
   Sums sums{};

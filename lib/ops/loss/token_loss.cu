@@ -14,7 +14,7 @@ using cuda::RowPattern;
 template <RowPattern kWanted>
 struct TileKernel {
   static constexpr RowPattern kPattern = kWanted;
-  static constexpr int kSlots = 8;
+  static constexpr int kSlots = kWanted == RowPattern::kMultiPass ? 12 : 8;
   LossTile tile;
   Values bias;  // from the tile's first column on
   Values class_weight;
@@ -31,6 +31,9 @@ struct TileKernel {
 
   auto inputs() const { return std::array{tile.logits}; }
   bool aligned() const { return cuda::all_aligned(tile.dlogits, bias, class_weight); }
+  bool peels() const {
+    return !bias && !class_weight && cuda::is_in_step(tile.dlogits, tile.logits);
+  }
 
   template <class Row>
   __device__ void operator()(Row& row) const {

@@ -318,6 +318,25 @@ TEST_P(GroupNorm, TakesOneSampleOfAFewLargeGroups) {
 }
 
 // The tiles load 8, 4 or 1 channels at a time, on 1 to 32 lanes of one block or of several.
+// On a GPU these are shared by a cluster of tiles, and by more tiles than a cluster has.
+TEST_P(GroupNorm, TakesGroupsOfManyTilesInPlace) {
+  uint64_t seed = 0;
+  for (const Channels channels : kBothLayouts) {
+    for (const Shape& shape : {Shape{2, 20, 2501}, {1, 16, 19001}, {1, 300, 301}}) {
+      OpTester test = MakeTester({.seed = ++seed, .sharing = true});
+      CheckBothDirections(test, {kF32, shape, shape[1] == 20 ? 2 : 1, channels});
+    }
+  }
+}
+
+TEST_P(GroupNorm, TakesALargeGroupThatNoGpuHoldsOnChip) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
+  for (const Channels channels : kBothLayouts) {
+    OpTester test = MakeTester();
+    CheckBothDirections(test, {kF32, {1, 8, 500001}, 1, channels});
+  }
+}
+
 TEST_P(GroupNorm, TakesAnyNumberOfChannelsLast) {
   uint64_t seed = 0;
   for (const int64_t channels : {2, 3, 4, 8, 12, 24, 35, 64, 132, 256, 264}) {

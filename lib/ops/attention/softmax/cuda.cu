@@ -12,6 +12,7 @@ struct Forward {
 
   auto inputs() const { return std::array{op.x}; }
   bool aligned() const { return cuda::is_aligned(op.y); }
+  bool peels() const { return cuda::is_in_step(op.y, op.x); }
 
   template <class Row>
   __device__ void operator()(Row& row) const {
@@ -44,6 +45,7 @@ struct Backward {
 
   auto inputs() const { return std::array{op.dy, op.y}; }
   bool aligned() const { return cuda::is_aligned(op.dx); }
+  bool peels() const { return cuda::is_in_step(op.dx, op.dy); }
 
   template <class Row>
   __device__ void operator()(Row& row) const {
@@ -73,11 +75,13 @@ struct Backward {
 }  // namespace
 
 void run(CudaCall call, const SoftmaxForward& op) {
+  if (run_short_rows(call, op)) return;
   cuda::run_rows(call, op.rows, op.width, Forward{op});
 }
 
 void run(CudaCall call, const SoftmaxBackward& op) {
-  if (op.dx) cuda::run_rows(call, op.rows, op.width, Backward{op});
+  if (!op.dx || run_short_rows(call, op)) return;
+  cuda::run_rows(call, op.rows, op.width, Backward{op});
 }
 
 }  // namespace stepfuse

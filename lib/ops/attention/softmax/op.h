@@ -33,5 +33,8 @@ void run(CpuCall call, const SoftmaxForward& op);
 void run(CpuCall call, const SoftmaxBackward& op);
 void run(CudaCall call, const SoftmaxForward& op);
 void run(CudaCall call, const SoftmaxBackward& op);
+// These say whether the rows were dense, short and unaligned, as they need.
+bool run_short_rows(const CudaCall& call, const SoftmaxForward& op);
+bool run_short_rows(const CudaCall& call, const SoftmaxBackward& op);
 
 }  // namespace stepfuse

@@ -2,8 +2,8 @@
 
 #include "cuda/sum.cuh"
 #include "ops/norm/group_norm/channel_parts.cuh"
-#include "ops/norm/group_norm/channel_tiles.cuh"
 #include "ops/norm/group_norm/on_chip.cuh"
+#include "ops/norm/group_norm/tiles.cuh"
 
 namespace stepfuse {
 namespace {
@@ -20,7 +20,6 @@ struct Channel {
   float weight;
   Pair means;  // the group's, of m
 
-  __device__ float normalized(float x) const { return (x - mean) * rstd; }
   __device__ float dx(float dy, float x) const {
     return (rstd * weight) * dy - fmaf(rstd * (rstd * means[1]), x - mean, rstd * means[0]);
   }
@@ -42,10 +41,6 @@ struct OnChip {
     return std::array{cuda::group_rows(op.shape, op.dy), cuda::group_rows(op.shape, op.x)};
   }
   bool aligned() const { return cuda::is_aligned(out); }
-  // Only whole gangs hold a run of adjacent columns.
-  bool takes(const cuda::RowGrid& grid) const {
-    return grid.aligned || channels.group_channels == 1 || parts.lanes >= grid.plan.gang_threads;
-  }
   int least_team() const { return parts.lanes; }
 
   template <class Row>
@@ -70,16 +65,13 @@ struct OnChip {
   }
 
  private:
-  // Of dy, over the slot's lanes for which counted(lane) holds.
-  template <class Slot, class Counted>
-  __device__ __forceinline__ static Pair slot_sums(const Slot& slot, const Channel& group,
-                                                   const Counted& counted) {
+  // Of dy.
+  template <class Slot>
+  __device__ __forceinline__ static Pair slot_sums(const Slot& slot, const Channel& group) {
     const auto dy = slot.input(kDy);
     const auto x = slot.input(kX);
     Pair sums{-0.0F, -0.0F};  // unlike 0, adding to it compiles to nothing
-    slot.each([&](int i) {
-      if (counted(i)) sums = {sums[0] + dy[i], sums[1] + dy[i] * (x[i] - group.mean)};
-    });
+    slot.each([&](int i) { sums = {sums[0] + dy[i], sums[1] + dy[i] * (x[i] - group.mean)}; });
     return {sums[0], sums[1] * group.rstd};
   }
 
@@ -90,9 +82,7 @@ struct OnChip {
                                                   const Channel& group) const {
     const float weight = affine.of(0).x;
     Pair sums{};
-    row.for_each([&](const auto& slot) {
-      sums = cuda::Add{}(sums, slot_sums(slot, group, [](int) { return true; }));
-    });
+    row.for_each([&](const auto& slot) { sums = cuda::Add{}(sums, slot_sums(slot, group)); });
     sums = row.sum(sums);
     if (parts.sums != nullptr && row.leader()) parts.sums[row.index()] = sums;
     return {weight * sums[0], weight * sums[1]};
@@ -102,8 +92,8 @@ struct OnChip {
   __device__ __forceinline__ Pair sum_channels(Row& row, const cuda::RowAffine<Row>& affine,
                                                const Channel& group) const {
     Pair sums{};
-    parts.sum(row, channels, [&](const auto& slot, int channel, const auto& holds) {
-      const Pair own = slot_sums(slot, group, holds);
+    parts.sum(row, channels, [&](const auto& slot, int channel) {
+      const Pair own = slot_sums(slot, group);
       const float weight = affine.of(channel).x;
       sums = {sums[0] + weight * own[0], sums[1] + weight * own[1]};
       return own;
@@ -112,63 +102,72 @@ struct OnChip {
   }
 };
 
-struct SumPass {
+// A group's totals are the sums of m and m * h, m being dy times the weight.
+struct TilePass {
+  static constexpr int kInputs = 2;
+  static constexpr bool kFindsOrigin = false;
   GroupNormBackward op;
+  std::array<Rows, kInputs> inputs;
+  Rows out;
+  Rows segment_sums;  // optional
+  double inverse_size;
 
-  struct State {
-    Channel channel;
-    Pair totals;
-    __device__ Pair sums() const { return totals; }
+  struct Channel {
+    float origin;  // the mean
+    float rstd;
+    float weight;
   };
 
-  constexpr auto inputs() const { return std::array{op.dy, op.x}; }
-  __device__ State channel(int64_t sample, int index) const {
-    return {saved_statistics(op, op.shape.group_of(sample, index)), {}};
+  __device__ Channel channel(int index, int group, float /*pivot*/) const {
+    return {op.mean.at<float>(group), op.rstd.at<float>(group), op.weight.get_or(index, 1)};
   }
-  __device__ void add(State& state, cuda::Floats<2> values) const {
-    state.totals[0] += values[kDy];
-    state.totals[1] += values[kDy] * state.channel.normalized(values[kX]);
+  __device__ static void add(Pair& sums, cuda::Floats<2> values, float mean) {
+    sums = {sums[0] + values[kDy], sums[1] + values[kDy] * (values[kX] - mean)};
+  }
+  __device__ GroupTotals share(const Channel& own, const cuda::SegmentSums& found,
+                               int /*count*/) const {
+    return {own.weight * found.sums[0], own.weight * (own.rstd * found.sums[1])};
+  }
+  __device__ void keep(unsigned part, int index, const Channel& own, const Pair& sums) const {
+    if (!segment_sums) return;
+    segment_sums.pointer<float>(part)[index] = sums[0];
+    segment_sums.pointer<float>(part)[op.shape.channels + index] = own.rstd * sums[1];
+  }
+
+  __device__ float4 coefficients(const Channel& own, const GroupTotals& totals) const {
+    const auto mean = [&](int i) {
+      return own.rstd * static_cast<float>(totals[i] * inverse_size);
+    };
+    return {own.origin, own.rstd * own.weight, mean(0), own.rstd * mean(1)};
+  }
+  __device__ void save(int, const Channel&, const GroupTotals&) const {}
+  __device__ static float map(float4 by, cuda::Floats<2> values) {
+    return by.y * values[kDy] - fmaf(by.w, values[kX] - by.x, by.z);
   }
 };
 
-struct DxPass {
-  GroupNormBackward op;
-  const Pair* group_means;
-
-  constexpr auto inputs() const { return std::array{op.dy, op.x}; }
-  __device__ Channel channel(int64_t sample, int index) const {
-    const int64_t group = op.shape.group_of(sample, index);
-    Channel state = saved_statistics(op, group);
-    state.weight = op.weight.get_or(index, 1);
-    state.means = group_means[group];
-    return state;
+// Few channels would leave most of the GPU idle. So a long run of rows is first summed as rows
+// that are kFoldedRows times as wide.
+void write_parameter_gradients(const CudaCall& call, const GroupNormBackward& op, Rows sums,
+                               int64_t rows) {
+  constexpr int64_t kFold = GroupNormBackward::kFoldedRows;
+  constexpr int64_t kMostRows = 1280;
+  if (rows > kMostRows) {
+    const int64_t width = kFold * sums.stride;
+    cuda::finish_column_sums(call, width,
+                             {{sums.data, sums.dtype, width}, rows / kFold, {sums[rows]}});
+    sums = sums.from(rows - rows % kFold);
+    rows = rows % kFold + kFold;
   }
-  __device__ float map(const Channel& state, cuda::Floats<2> values) const {
-    return state.dx(values[kDy], values[kX]);
-  }
-};
+  cuda::finish_column_sums(call, op.shape.channels, {sums, rows, op.dbias},
+                           {sums.from(0, op.shape.channels), rows, op.dweight});
+}
 
 // From sums [batch, channels, parts].
 struct PartSums {
   GroupNormBackward op;
   const Pair* sums;
   int64_t parts;
-
-  void write_group_means(const CudaCall& call, Pair* means) const {
-    const GroupShape& shape = op.shape;
-    cuda::sum_each<Totals>(
-        call, shape.batch * shape.groups, shape.group_channels * parts,
-        [*this] __device__(int64_t group, int64_t i) {
-          const int64_t first_channel = group * op.shape.group_channels;
-          const double weight = op.weight.get_or(first_channel % op.shape.channels + i / parts, 1);
-          const Pair part = sums[first_channel * parts + i];
-          return Totals{weight * part[0], weight * part[1]};
-        },
-        [means, size = shape.group_size()] __device__(int64_t group, const Totals& totals) {
-          means[group] = {static_cast<float>(totals[0] / size),
-                          static_cast<float>(totals[1] / size)};
-        });
-  }
 
   // With a block a channel, a few channels would leave the GPU idle, so each is summed in shares.
   void write_parameter_gradients(const CudaCall& call, Totals* share_sums) const {
@@ -216,19 +215,19 @@ void run(CudaCall call, const GroupNormBackward& op) {
   const GroupShape& shape = op.shape;
   const GroupNormBackward::CudaScratch scratch = op.take_scratch(call.workspace);
   const cuda::ChannelParts parts(op, op.wants_parameters() ? scratch.sums : nullptr);
-  const OnChip on_chip{op, cuda::ColumnChannels(shape, op.x.dtype), parts,
-                       cuda::group_rows(shape, op.dx)};
+  const OnChip on_chip{op, cuda::ColumnChannels(shape), parts, cuda::group_rows(shape, op.dx)};
   if (parts.lanes > 0 && cuda::run_on_chip(call, shape, on_chip)) {
     return PartSums{op, scratch.sums, parts.count}.write_parameter_gradients(call, scratch.shares);
   }
 
-  const cuda::ChannelTiles tiles(shape, {op.dy, op.x, op.dx});
-  const PartSums part_sums{op, scratch.sums, tiles.parts};
-  cuda::run_tiles(call, tiles, SumPass{op}, scratch.sums);
-  part_sums.write_parameter_gradients(call, scratch.shares);
-  if (!op.dx) return;
-  part_sums.write_group_means(call, scratch.means);
-  cuda::run_tiles(call, tiles, DxPass{op, scratch.means}, op.dx);
+  const GroupTiling tiling = op.tiling(cuda::tile_size_for(call.device));
+  const GroupTiling::Scratch shared = tiling.take_scratch(shape, call.workspace);
+  const Rows sums{op.take_segment_sums(tiling, call.workspace),
+                  op.wants_parameters() ? DType::kF32 : DType::kNone, 2 * shape.channels};
+  cuda::run_tiles(call, shape, tiling, shared,
+                  TilePass{op, {op.dy, op.x}, op.dx, sums, 1.0 / shape.group_size()});
+  if (sums)
+    write_parameter_gradients(call, op, sums, shape.empty() ? 0 : shape.batch * tiling.parts);
 }
 
 }  // namespace stepfuse

@@ -1,6 +1,6 @@
 #include "cuda/sum.cuh"
-#include "ops/norm/group_norm/channel_tiles.cuh"
 #include "ops/norm/group_norm/on_chip.cuh"
+#include "ops/norm/group_norm/tiles.cuh"
 
 namespace stepfuse {
 namespace {
@@ -8,13 +8,11 @@ namespace {
 using Moments = std::array<double, 2>;    // sums of d and d^2, d being x less its group's first
 using Statistics = std::array<float, 2>;  // mean and rstd
 
-// A thread sums its values in fp32 as distances from an origin among them, so that a large mean
-// does not drown the variance. Threads' sums are joined in double, which has the digits to spare.
-// An outlier as the origin costs as many ulps as there are values, so it serves at most 32, unless
-// it is a mean of several.
+// A thread sums its values in fp32 as distances from the mean of its first few, so that a large
+// mean does not drown the variance. Threads' sums are joined in double, which has the digits to
+// spare.
 struct ThreadMoments {
   float pivot = 0;  // the group's first value
-  Moments settled{};
   float origin = 0;
   float sum = 0;
   float squares = 0;
@@ -30,16 +28,9 @@ struct ThreadMoments {
   __device__ Moments sums() const {
     const double offset = static_cast<double>(origin) - pivot;
     const double shifted = offset * count;
-    return {settled[0] + shifted + sum, settled[1] + (shifted + 2.0 * sum) * offset + squares};
+    return {shifted + sum, (shifted + 2.0 * sum) * offset + squares};
   }
-
-  __device__ void settle() { *this = {pivot, sums()}; }
 };
-
-__device__ float pivot_of(const GroupNormForward& op, unsigned group) {
-  const auto groups = static_cast<unsigned>(op.shape.groups);
-  return op.shape.channel(op.x, group / groups, group % groups * op.shape.group_channels).get(0);
-}
 
 struct Normalizer {
   GroupNormForward op;
@@ -78,7 +69,6 @@ struct OnChip : Normalizer {
 
   auto inputs() const { return std::array{x_rows}; }
   bool aligned() const { return cuda::is_aligned(out); }
-  bool takes(const cuda::RowGrid& /*grid*/) const { return true; }
 
   template <class Row>
   __device__ void operator()(Row& row) const {
@@ -104,30 +94,44 @@ struct OnChip : Normalizer {
   }
 };
 
-struct MeasurePass {
-  GroupNormForward op;
+// A group's totals are the sums of d and d^2, d being x less the pivot. A segment is summed in fp32
+// from an origin near its own mean, so that a large mean does not drown the variance. Segments are
+// joined in double, which has the digits to spare.
+struct TilePass : Normalizer {
+  static constexpr int kInputs = 1;
+  static constexpr bool kFindsOrigin = true;
+  std::array<Rows, kInputs> inputs;
+  Rows out;
 
-  constexpr auto inputs() const { return std::array{op.x}; }
-  __device__ ThreadMoments channel(int64_t sample, int index) const {
-    return {pivot_of(op, op.shape.group_of(sample, index))};
-  }
-  __device__ void add(ThreadMoments& moments, cuda::Floats<1> value) const {
-    if (moments.count == 0) moments.origin = value[0];
-    moments.add(value[0]);
-  }
-};
+  struct Channel {
+    float origin;  // the pivot
+    float weight;
+    float bias;
+  };
 
-struct NormalizePass : Normalizer {
-  const Statistics* groups;
+  __device__ Channel channel(int index, int /*group*/, float pivot) const {
+    return {pivot, op.weight.get_or(index, 1), op.bias.get_or(index, 0)};
+  }
+  __device__ static void add(cuda::Floats<2>& sums, cuda::Floats<1> x, float origin) {
+    const float distance = x[0] - origin;
+    sums = {sums[0] + distance, sums[1] + distance * distance};
+  }
+  __device__ GroupTotals share(const Channel& own, const cuda::SegmentSums& found,
+                               int count) const {
+    const double offset = static_cast<double>(found.origin) - own.origin;
+    const double sum = found.sums[0];
+    return {offset * count + sum, (offset * count + 2 * sum) * offset + found.sums[1]};
+  }
+  __device__ void keep(unsigned, int, const Channel&, const cuda::Floats<2>&) const {}
 
-  constexpr auto inputs() const { return std::array{op.x}; }
-  __device__ Channel channel(int64_t sample, int index) const {
-    return Channel::of(groups[op.shape.group_of(sample, index)], op.weight.get_or(index, 1),
-                       op.bias.get_or(index, 0));
+  __device__ float4 coefficients(const Channel& own, const GroupTotals& totals) const {
+    const auto [mean, rstd] = statistics(own.origin, totals);
+    return {mean, rstd * own.weight, own.bias};
   }
-  __device__ float map(const Channel& normalize, cuda::Floats<1> x) const {
-    return normalize(x[0]);
+  __device__ void save(int group, const Channel& own, const GroupTotals& totals) const {
+    Normalizer::save(group, statistics(own.origin, totals));
   }
+  __device__ static float map(float4 by, cuda::Floats<1> x) { return (x[0] - by.x) * by.y + by.z; }
 };
 
 }  // namespace
@@ -135,22 +139,18 @@ struct NormalizePass : Normalizer {
 void run(CudaCall call, const GroupNormForward& op) {
   const GroupShape& shape = op.shape;
   const Normalizer normalizer{op, 1 / static_cast<double>(shape.group_size())};
-  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape, op.x.dtype),
-                       cuda::group_rows(shape, op.x), cuda::group_rows(shape, op.y)};
+  const OnChip on_chip{normalizer, cuda::ColumnChannels(shape), cuda::group_rows(shape, op.x),
+                       cuda::group_rows(shape, op.y)};
   if (cuda::run_on_chip(call, shape, on_chip)) return;
 
-  const GroupNormForward::CudaScratch scratch = op.take_scratch(call.workspace);
-  const cuda::ChannelTiles tiles(shape, {op.x, op.y});
-  const int64_t group_parts = shape.group_channels * tiles.parts;
-  cuda::run_tiles(call, tiles, MeasurePass{op}, scratch.moments);
-  cuda::sum_each<Moments>(
-      call, shape.batch * shape.groups, group_parts,
-      [=] __device__(int64_t group, int64_t i) { return scratch.moments[group * group_parts + i]; },
-      [=] __device__(int64_t group, const Moments& moments) {
-        const float pivot = group_parts > 0 ? pivot_of(normalizer.op, group) : 0;
-        normalizer.save(group, scratch.statistics[group] = normalizer.statistics(pivot, moments));
-      });
-  cuda::run_tiles(call, tiles, NormalizePass{normalizer, scratch.statistics}, op.y);
+  if (shape.positions == 0) {
+    return cuda::for_each_index(call, shape.batch * shape.groups, [=] __device__(int64_t group) {
+      normalizer.save(group, {kNaN, kNaN});
+    });
+  }
+  const GroupTiling tiling = op.tiling(cuda::tile_size_for(call.device));
+  cuda::run_tiles(call, shape, tiling, tiling.take_scratch(shape, call.workspace),
+                  TilePass{normalizer, {op.x}, op.y});
 }
 
 }  // namespace stepfuse

@@ -8,18 +8,6 @@
 namespace stepfuse {
 namespace {
 
-// How many lanes, each with `packet` columns, sum a channel together.
-uint64_t run_lanes(const GroupShape& shape, int64_t packet) {
-  constexpr uint64_t kWarp = 32;
-  // In a group that is not whole packets, the columns of a whole warp interleave.
-  if (shape.group_size() % packet != 0) return kWarp;
-  // A run no longer than a channel meets at most two. One that divides it is cheaper still, unless
-  // it is so short that its parts are many.
-  const uint64_t fitting = std::bit_floor(static_cast<uint64_t>(shape.positions / packet));
-  const auto dividing = static_cast<uint64_t>((shape.positions & -shape.positions) / packet);
-  return std::min(dividing >= 4 || (dividing == 2 && fitting < kWarp) ? dividing : fitting, kWarp);
-}
-
 bool has_dense_samples(const Tensor& tensor, bool channels_last) {
   int64_t expected = 1;
   const auto next_is = [&](int dim) {
@@ -74,11 +62,14 @@ Values per_group(const Tensor& tensor, const GroupShape& shape) {
   return tensor.f32().shaped({shape.batch, shape.groups}).values();
 }
 
-template <class Op>
-WorkspaceSize scratch_size(const Op& op, Backend backend) {
-  Workspace counter;
-  if (backend == Backend::kCuda) op.take_scratch(counter);
-  return WorkspaceSize::exactly(counter.used());
+// A size query does not know the GPU.
+template <class Take>
+WorkspaceSize for_either_size(const Take& take) {
+  Workspace small;
+  Workspace large;
+  take(TileSize::kSmall, small);
+  take(TileSize::kLarge, large);
+  return WorkspaceSize::exactly(std::max(small.used(), large.used()));
 }
 
 }  // namespace
@@ -105,18 +96,10 @@ GroupNormForward GroupNormForward::parse(const stepfuse_group_norm_forward_args&
   return op;
 }
 
-GroupNormForward::CudaScratch GroupNormForward::take_scratch(Workspace& workspace) const {
-  return {workspace.take<std::array<double, 2>>(shape.batch * shape.channels * shape.most_parts()),
-          workspace.take<std::array<float, 2>>(shape.batch * shape.groups)};
-}
-
 WorkspaceSize GroupNormForward::workspace(Backend backend) const {
-  // Any supported GPU holds a group of this size on chip, which takes no scratch.
-  constexpr int64_t kAlwaysOnChip = 16384;
-  const int64_t sample = shape.channels * shape.positions;
-  const bool groups_are_rows = !shape.channels_last && x.stride == sample && y.stride == sample;
-  if (groups_are_rows && !shape.empty() && shape.group_size() <= kAlwaysOnChip) return {};
-  return scratch_size(*this, backend);
+  if (backend == Backend::kCpu) return {};
+  return for_either_size(
+      [&](TileSize size, Workspace& counter) { tiling(size).take_scratch(shape, counter); });
 }
 
 stepfuse_group_norm_backward_args GroupNormBackward::defaults() {
@@ -145,27 +128,36 @@ GroupNormBackward GroupNormBackward::parse(const stepfuse_group_norm_backward_ar
 }
 
 GroupNormBackward::OnChipParts GroupNormBackward::on_chip_parts() const {
+  constexpr int64_t kWarp = 32;
+  constexpr int64_t kLeastLanes = 4;
   const int64_t packet = 16 / size_of(x.dtype);
   if (shape.channels_last || shape.positions < 2 * packet) return {};
   if (shape.group_channels == 1) return {1, 0, 1};
-  const uint64_t lanes = run_lanes(shape, packet);
-  const int64_t run = static_cast<int64_t>(lanes) * packet;
-  if (run > 8 * shape.positions) return {};  // each channel in a run costs a pass over it
-  return {static_cast<int>(lanes), std::countr_zero(static_cast<uint64_t>(run)),
-          ceil_div(shape.positions, run) + (shape.positions % run == 0 ? 0 : 1)};
+  const int64_t run = std::min(shape.positions & -shape.positions, kWarp * packet);
+  if (run < kLeastLanes * packet) return {};
+  return {static_cast<int>(run / packet), std::countr_zero(static_cast<uint64_t>(run)),
+          shape.positions / run};
+}
+
+float* GroupNormBackward::take_segment_sums(const GroupTiling& tiling, Workspace& workspace) const {
+  const int64_t rows = wants_parameters() ? shape.batch * tiling.parts + kFoldedRows : 0;
+  return workspace.take<float>(rows * 2 * shape.channels);
 }
 
 GroupNormBackward::CudaScratch GroupNormBackward::take_scratch(Workspace& workspace) const {
-  if (!dx && !wants_parameters()) return {};
-  const int64_t parts =
-      std::max(shape.most_parts(), wants_parameters() ? on_chip_parts().count : 0);
+  const int64_t parts = wants_parameters() ? on_chip_parts().count : 0;
   return {workspace.take<std::array<float, 2>>(shape.batch * shape.channels * parts),
-          workspace.take<std::array<float, 2>>(shape.batch * shape.groups),
           workspace.take<std::array<double, 2>>(kMaxShares)};
 }
 
 WorkspaceSize GroupNormBackward::workspace(Backend backend) const {
-  return scratch_size(*this, backend);
+  if (backend == Backend::kCpu || (!dx && !wants_parameters())) return {};
+  return for_either_size([&](TileSize size, Workspace& counter) {
+    const GroupTiling tiles = tiling(size);
+    take_scratch(counter);
+    tiles.take_scratch(shape, counter);
+    take_segment_sums(tiles, counter);
+  });
 }
 
 }  // namespace stepfuse

@@ -1,4 +1,5 @@
-// Channels first, a group is a row, and if it fits on chip the row engine reads it only once.
+// Channels first, a group is a row. The row engine takes it if it fits on chip and its channels are
+// whole packets, which it does a little faster than tiles do.
 #pragma once
 
 #include <algorithm>
@@ -19,16 +20,18 @@ template <class Kernel>
 bool run_on_chip(const CudaCall& call, const GroupShape& shape, const Kernel& kernel) {
   // Below this size a group takes less time than further launches would.
   constexpr int64_t kSmallGroup = 65536;
+  // Beyond this a block has its multiprocessor to itself.
+  constexpr int64_t kMostBytes = 1536 << 10;
   const auto inputs = kernel.inputs();
-  if (shape.channels_last || shape.empty() || shape.group_size() > Tensor::kMaxWidth) return false;
+  const int64_t channel_bytes = shape.positions * size_of(inputs.back().dtype);
+  if (shape.channels_last || shape.empty() || channel_bytes % sizeof(Packet) != 0) return false;
+  if (shape.group_channels * channel_bytes * std::ssize(inputs) > kMostBytes) return false;
   if (!inputs.front() || !inputs.back() || !kernel.out) return false;
   const int64_t rows = shape.batch * shape.groups;
   const auto job = row_job(call, rows, shape.group_size(), kernel);
   const bool fills_gpu = rows * job.plan.row_blocks >= call.device.limits().multiprocessors;
-  if (!job.plan.staged() || (!fills_gpu && shape.group_size() > kSmallGroup)) return false;
-  if (!kernel.takes(job)) return false;
-  run_job<true>(call, kernel, job);
-  return true;
+  return (fills_gpu || shape.group_size() <= kSmallGroup) &&
+         run_if_ordinary(call, rows, shape.group_size(), kernel);
 }
 
 // Finds the channel of a row's column without an integer division.
@@ -36,13 +39,11 @@ struct ColumnChannels {
   unsigned groups;
   int group_channels;
   float inverse_positions;
-  bool whole_packets;  // whether each channel is
 
-  ColumnChannels(const GroupShape& shape, DType dtype)
+  explicit ColumnChannels(const GroupShape& shape)
       : groups(shape.groups),
         group_channels(shape.group_channels),
-        inverse_positions(1 / static_cast<float>(shape.positions)),
-        whole_packets(shape.positions * size_of(dtype) % sizeof(Packet) == 0) {}
+        inverse_positions(1 / static_cast<float>(shape.positions)) {}
 
   __device__ int first_of(unsigned row) const { return row % groups * group_channels; }
   // Exact below 2^22 columns, which is more than a cluster holds.
@@ -74,7 +75,7 @@ class RowAffine {
     return on_chip_ ? table()[channel] : load(channel);
   }
 
-  // The row's last pass. Stores value(slot)(state, lane), where the state is prepare(the lane's
+  // The row's last pass. Stores value(slot)(state, lane), where the state is prepare(the slot's
   // weight and bias). The usual case has its own loop, which halves the instructions spent on this.
   template <class Prepare, class Value>
   __device__ __forceinline__ void finish(Row& row, const Rows& out, const Prepare& prepare,
@@ -84,23 +85,13 @@ class RowAffine {
       const auto of_lane = value(slot);
       slot.store(out, slot.map([&](int i) { return of_lane(state, i); }));
     };
-    if (Row::Slot::kAligned && on_chip_ && channels_.whole_packets) {
+    if (on_chip_) {
       return row.finish([&](const auto& slot) {
         store_one_channel(slot, table()[channels_.within(slot.first)]);
       });
     }
-    row.finish([&](const auto& slot) {
-      const int first = channels_.within(slot.first);
-      if (channels_.group_channels == 1 || (slot.kAligned && channels_.whole_packets) ||
-          first == channels_.within(min(slot.column(slot.kCount - 1), slot.width - 1))) {
-        return store_one_channel(slot, of(first));
-      }
-      const auto of_lane = value(slot);
-      typename Row::Slot::Lanes values{};
-      slot.each(
-          [&](int i) { values[i] = of_lane(prepare(of(channels_.within(slot.column(i)))), i); });
-      slot.store(out, values);
-    });
+    row.finish(
+        [&](const auto& slot) { store_one_channel(slot, load(channels_.within(slot.first))); });
   }
 
  private:
