@@ -7,9 +7,9 @@
 namespace bench {
 namespace {
 
-constexpr std::array kGroupNames{"copy",       "headline", "fused", "fp8",    "streaming",
-                                 "arithmetic", "other",    "sweep", "small",  "host",
-                                 "int8",       "lora",     "flash", "linear", "chunked"};
+constexpr std::array kGroupNames{"copy",       "headline", "models", "fused",  "fp8",  "streaming",
+                                 "arithmetic", "other",    "sweep",  "small",  "host", "int8",
+                                 "lora",       "flash",    "linear", "chunked"};
 constexpr int64_t kCpuShrink = 32;
 
 // A function, so that the registry is made before the first file uses it.

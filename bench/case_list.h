@@ -13,6 +13,7 @@ namespace bench {
 enum Group {
   kCopy,  // the one large copy that sets the speed of memory
   kHeadline,
+  kModels,  // awkward shapes from real models
   kFused,
   kFp8,
   kStreaming,

@@ -164,6 +164,7 @@ def host_times(results: list[Result]) -> Iterator[str]:
 
 SECTIONS: dict[str, tuple[str, Callable[[list[Result]], Iterator[str]]]] = {
     "headline": ("Headline cases", headline),
+    "models": ("Shapes from real models", headline),
     "fused": ("Fused operators", speeds),
     "linear": ("Linear cross-entropy", partial(ratios, baseline="GEMMs")),
     "fp8": ("FP8 operands", speeds),

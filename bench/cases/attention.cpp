@@ -25,6 +25,10 @@ BENCH_CASES(50) {
   list.both(kHeadline, "softmax", softmax<false>, 16384, 4096);
   list.both(kHeadline, "softmax", softmax<false>, 4096, 32768);
   list.both(kHeadline, "softmax", softmax<false>, 1024, kVocab);
+  // Swin's windows, CLIP's text, ViT-B/16, ViT-L/14, CLIP at 336 pixels, SigLIP and DINOv2.
+  for (const int64_t tokens : {49, 77, 197, 257, 577, 729, 1370}) {
+    list.both(kModels, "softmax", softmax<false>, (64 << 20) / tokens / tokens * tokens, tokens);
+  }
   list.both(kOther, "log_softmax", softmax<true>, 1024, kVocab);
   list.both(kHost, "softmax", softmax<false>, 8, 4096);
   list.sweep("softmax", softmax<false>);

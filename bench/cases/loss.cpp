@@ -100,6 +100,11 @@ BENCH_CASES(80) {
   };
   list.both(kFused, "cross_entropy", cross_entropy, 2048, kVocab);
   one_pass(kFused, 2048, kVocab, kBF16);
+  // BERT's and GPT-2's.
+  for (const int64_t vocab : {30522, 50257}) {
+    list.both(kModels, "cross_entropy", cross_entropy, 4096, vocab);
+    one_pass(kModels, 4096, vocab, kBF16);
+  }
   list.both(kHost, "cross_entropy", cross_entropy, 8, 4096);
   one_pass(kHost, 8, 4096, kBF16);
   for (const auto [rows, width, dtype] : sweep_sizes()) one_pass(kSweep, rows, width, dtype);

@@ -131,16 +131,31 @@ BENCH_CASES(100) {
     const char* op = shape.channels_last ? "group_norm_channels_last" : "group_norm";
     const std::string sample =
         shape_text({shape.channels, shape.positions}) + ",groups=" + std::to_string(shape.groups);
-    for (const Pass pass : kPasses)
-      list.add(group, op, name_of(pass), kBF16, batch, sample,
-               builder(group_norm, pass, kBF16, shape));
+    for (const Pass pass : kPasses) {
+      Case& added = list.add(group, op, name_of(pass), kBF16, batch, sample,
+                             builder(group_norm, pass, kBF16, shape));
+      if (shape.channels * shape.positions > 1 << 20) added.checked_rows = 1;
+    }
   };
   both(kHeadline, 32, {512, 4096, 32});
-  both(kOther, 32, {512, 4096, 32, true});
-  both(kOther, 1, {128, 1048576, 4});
-  both(kOther, 512, {512, int64_t{14} * 14, 32});
-  both(kOther, 32, {512, int64_t{65} * 65, 32});
-  both(kOther, 8192, {96, int64_t{7} * 7, 32});
+  // Stable Diffusion's and SDXL's U-Nets, and their VAE.
+  both(kModels, 32, {320, 4096, 32, true});
+  both(kModels, 16, {960, 4096, 32, true});
+  both(kModels, 64, {640, 1024, 32, true});
+  both(kModels, 128, {1280, 256, 32, true});
+  both(kModels, 8, {320, 16384, 32, true});
+  both(kModels, 32, {512, 4096, 32, true});
+  both(kModels, 8, {512, 16384, 32, true});
+  both(kModels, 4, {256, 65536, 32, true});
+  both(kModels, 2, {128, 262144, 32, true});
+  both(kModels, 2, {128, 262144, 32});
+  both(kModels, 1, {128, 1048576, 32});
+  both(kModels, 1, {128, 1048576, 4});
+  // ResNet with group norm, and DeepLab.
+  both(kModels, 256, {1024, 196, 32});
+  both(kModels, 512, {2048, 49, 32});
+  both(kModels, 32, {512, 4225, 32});
+  both(kOther, 8192, {96, 49, 32});
   both(kHost, 2, {32, 256, 4});
 }
 
