@@ -19,8 +19,10 @@ find_package_handle_standard_args(CudnnFrontend
 
 if(CudnnFrontend_FOUND AND NOT TARGET CudnnFrontend::CudnnFrontend)
   add_library(CudnnFrontend::CudnnFrontend INTERFACE IMPORTED)
-  target_include_directories(CudnnFrontend::CudnnFrontend
-    INTERFACE ${CudnnFrontend_INCLUDE_DIR} ${Cudnn_INCLUDE_DIR})
+  # For C++ alone: ccache hashes nvcc's system folders, and pip's is new in every build.
+  target_include_directories(CudnnFrontend::CudnnFrontend INTERFACE
+    $<$<COMPILE_LANGUAGE:CXX>:${CudnnFrontend_INCLUDE_DIR}>
+    $<$<COMPILE_LANGUAGE:CXX>:${Cudnn_INCLUDE_DIR}>)
   # Its bundled nlohmann-json would clash with the system's.
   target_compile_definitions(CudnnFrontend::CudnnFrontend INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
   target_link_libraries(CudnnFrontend::CudnnFrontend INTERFACE CUDA::cudart_static)
