@@ -51,7 +51,7 @@ TEST(ConfigFile, NamesEachFault) {
       {R"("hidden_size": 0)", "hidden_size is 0"},
       {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers is 1844"},
       {R"("head_dim": 15)", "must be even"},
-      {R"("head_dim": 258)", "from 1 to 256"},
+      {R"("head_dim": 514)", "from 1 to 512"},
       {R"("num_key_value_heads": 3)", "a divisor of num_attention_heads"},
       {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
       {R"("pad_token_id": 100)", "pad_token_id is 100"},
