@@ -60,7 +60,7 @@ def test_a_new_operator_needs_only_its_header(tmp_path):
     )
     raw = " ".join(torch_ops.render(families).split())
     assert "def shrink_forward(x: Tensor, weight: Tensor | None, cut: float | None)" in raw
-    assert "@backward_of(shrink_forward, gradients='x weight', only_for={'x': 'weight'})" in raw
+    assert "@backward_of(shrink_forward, gradients='x weight', only_for={'x': 'weight'}," in raw
     assert "dweight = empty_shaped(dy, weight_shape, weight_dtype, wanted[1])" in raw
 
 

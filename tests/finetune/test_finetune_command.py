@@ -34,7 +34,13 @@ from stepfuse.finetune._trainer import trainer_help
 def start(base, flags, **options):
     command = [sys.executable, "-m", "stepfuse.finetune", "chats.jsonl", f"--model={base}"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    return subprocess.Popen([*command, *flags.split()], env=environment, **options)
+    # A shell's background job, as the tests may be, passes on that it ignores Ctrl-C.
+    return subprocess.Popen(
+        [*command, *flags.split()],
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
 
 
 def answer_of(log):
