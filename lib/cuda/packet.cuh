@@ -64,6 +64,12 @@ __device__ __forceinline__ Packet pack(const std::array<float, kCount>& values) 
   return {words[0], words[1], words[2], words[3]};
 }
 
+// To global memory, where the compiler would split a plain assignment into four stores.
+__device__ __forceinline__ void store_packet(void* to, Packet packet) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(packet.x), "r"(packet.y),
+               "r"(packet.z), "r"(packet.w));
+}
+
 // The values as storing them in T and loading them again would leave them.
 template <class T, size_t kCount>
 __device__ __forceinline__ std::array<float, kCount> rounded(std::array<float, kCount> values) {

@@ -61,10 +61,10 @@ __device__ __forceinline__ void store_packets(T* run, const cuda::Floats<kRun>& 
   });
 }
 
-// The compiler splits a plain assignment here into four stores.
 template <class T>
 __device__ __forceinline__ void store_aligned(T* run, const cuda::Floats<kRun>& values, int count) {
-  store_packets(run, values, count, [](cuda::Packet* to, cuda::Packet from) { __stwb(to, from); });
+  store_packets(run, values, count,
+                [](cuda::Packet* to, cuda::Packet from) { cuda::store_packet(to, from); });
 }
 
 // Stores a thread's run of a line of `columns` elements. Going through shared memory lets adjacent

@@ -41,7 +41,7 @@ __device__ __forceinline__ Packet load(const T* from, int count) {
 
 template <class T>
 __device__ __forceinline__ void store(T* to, int count, Packet packet) {
-  if (count >= kLanes<T>) return __stwb(reinterpret_cast<Packet*>(to), packet);
+  if (count >= kLanes<T>) return cuda::store_packet(to, packet);
   const auto elements = bit_cast<std::array<T, kLanes<T>>>(packet);
   unrolled<kLanes<T> - 1>([&](int i) {
     if (i < count) to[i] = elements[i];

@@ -44,12 +44,6 @@ union TileEntry {
   float4 coefficients;
 };
 
-// A plain assignment is split into four stores in some turns of an unrolled loop.
-__device__ __forceinline__ void store_packet(void* to, Packet packet) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(packet.x), "r"(packet.y),
-               "r"(packet.z), "r"(packet.w));
-}
-
 // An element of an optional parameter. It is converted only when used, so that a thread does not
 // wait for one load before it starts the next.
 class LateFloat {
