@@ -114,7 +114,7 @@ TEST_P(Softmax, GivesNanOnlyInRowsThatHaveNoDistribution) {
 TEST_P(Softmax, TakesDenseRowsThatAreNoWholePackets) {
   uint64_t seed = 0;
   for (const int64_t width :
-       {1, 3, 5, 9, 12, 31, 33, 49, 77, 127, 129, 197, 255, 257, 1023, 1370}) {
+       {1, 3, 5, 9, 12, 31, 33, 49, 65, 66, 77, 127, 129, 197, 255, 257, 511, 513, 1023, 1370}) {
     for (const Dtype dtype : kFloatDtypes) {
       OpTester test = MakeTester({.seed = ++seed, .sharing = true});
       ExerciseSoftmax(test, dtype, {width < 100 ? 67 : 7, std::min<int64_t>(width, 5), width});
