@@ -4,18 +4,43 @@
 #include <algorithm>
 #include <array>
 
+#include "cuda/cluster.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/scratch.h"
 
 namespace stepfuse::cuda {
 
 inline constexpr int kSumThreads = 512;
+inline constexpr int kMaxSumCluster = 8;
 
-// A grid of one block finishes; a larger one leaves a partial sum for each block.
+// From each block's sums to the cluster's, two terms at a time.
+template <size_t kTerms>
+__device__ __forceinline__ void sum_cluster(std::array<double, kTerms>& sums,
+                                            ClusterExchange& exchange) {
+  using Pair = std::array<double, 2>;
+  unrolled<ceil_div(kTerms, 2)>([&](int round) {
+    double& first = sums[2 * round];
+    double& second = sums[min(2 * round + 1, int{kTerms} - 1)];
+    __syncthreads();
+    const Packet* const all =
+        exchange.share(bit_cast<Packet>(Pair{first, second}), blockIdx.x, gridDim.x, round);
+    Pair total{};
+    for (unsigned block = 0; block < gridDim.x; ++block)
+      total = Add{}(total, bit_cast<Pair>(all[block]));
+    first = total[0];
+    second = total[1];
+  });
+}
+
+// Leaves each block's sums in `partials`. Without them, the grid is one block or one cluster, and
+// it finishes.
 template <size_t kTerms, class Terms, class Finish>
 __global__ void __launch_bounds__(kSumThreads)
     sum_kernel(int64_t count, const __grid_constant__ Terms terms,
                const __grid_constant__ Finish finish, std::array<double, kTerms>* partials) {
+  __shared__ ClusterExchange exchange;
+  const bool is_cluster = partials == nullptr && gridDim.x > 1;
+  if (is_cluster) exchange.open();
   await_earlier_kernels();
   admit_next_kernel();
   using Sums = std::array<double, kTerms>;
@@ -28,11 +53,12 @@ __global__ void __launch_bounds__(kSumThreads)
     unrolled<kTerms>([&](int term) { sums[term] += values[term]; });
   }
   sums = sum_block(sums, parts);
+  if (is_cluster) sum_cluster(sums, exchange);
   if (threadIdx.x != 0) return;
-  if (gridDim.x == 1) {
-    finish(sums);
-  } else {
+  if (partials != nullptr) {
     partials[blockIdx.x] = sums;
+  } else if (blockIdx.x == 0) {
+    finish(sums);
   }
 }
 
@@ -47,23 +73,26 @@ struct PartialSums {
 template <size_t kTerms, class Terms, class Finish>
 void sum(const CudaCall& call, int64_t count, double* partials, const Terms& terms,
          const Finish& finish) {
-  auto* const sums = reinterpret_cast<std::array<double, kTerms>*>(partials);
   const auto kernel = sum_kernel<kTerms, Terms, Finish>;
+  const int64_t wanted_blocks = count > kSingleBlockItems ? ceil_div(count, kSumThreads) : 1;
+  const int64_t widest_cluster = std::min(call.device.limits().max_cluster_blocks, kMaxSumCluster);
   LaunchShape shape{1, kSumThreads};
-  if (count > kSingleBlockItems) {
-    shape.grid.x = std::min(
-        {ceil_div(count, kSumThreads), resident_count(call, kernel, shape), kMaxSumBlocks});
+  if (count <= widest_cluster * kSingleBlockItems) {
+    shape.grid.x = shape.cluster_blocks = std::min(wanted_blocks, widest_cluster);
+    return launch(call, kernel, shape, count, terms, finish, nullptr);
   }
+  auto* const sums = reinterpret_cast<std::array<double, kTerms>*>(partials);
+  shape.grid.x = std::min({wanted_blocks, resident_count(call, kernel, shape), kMaxSumBlocks});
   launch(call, kernel, shape, count, terms, finish, sums);
-  if (shape.grid.x == 1) return;
   launch(call, sum_kernel<kTerms, PartialSums<kTerms>, Finish>, {1, kSumThreads},
-         int64_t{shape.grid.x}, PartialSums<kTerms>{sums}, finish, sums);
+         int64_t{shape.grid.x}, PartialSums<kTerms>{sums}, finish, nullptr);
 }
 
 template <class Sums, class Terms, class Finish>
 __global__ void __launch_bounds__(kSumThreads)
     sum_each_kernel(int64_t count, const __grid_constant__ Terms terms,
                     const __grid_constant__ Finish finish) {
+  admit_next_kernel();
   await_earlier_kernels();
   __shared__ Sums parts[kSumThreads / kWarp];
   Sums sums{};

@@ -38,12 +38,14 @@ struct TileKernel {
   template <class Row>
   __device__ void operator()(Row& row) const {
     row.prefetch();  // waiting to learn whether the token is ignored would cost more than it saves
+    [[maybe_unused]] const TokenLoss::TokenCounts counts = tile.loss.token_counts();
     const int64_t loss_row = tile.rows.first + row.index();
     const TokenLoss::Label label = tile.loss.label_of_row(loss_row);
     if constexpr (kPattern == RowPattern::kReduce) {
       measure(row, label);
     } else {
-      const GradientTerms dz = label.kept ? tile.loss.gradient_terms(label) : GradientTerms{};
+      const GradientTerms dz =
+          label.kept ? tile.loss.gradient_terms(label, counts) : GradientTerms{};
       LogSumExp lse;
       if constexpr (kPattern == RowPattern::kMultiPass) lse = measure(row, label);
       if (!label.kept) return row.fill(tile.dlogits, 0);

@@ -145,9 +145,17 @@ struct TokenLoss : TokenTargets {
     return {saved_lse.get(label.token), softmax_sums != nullptr ? softmax_sums[label.token] : 1};
   }
 
+  using TokenCounts = std::array<float, kClassWeight>;
+
+  // For a gradient. Apart from gradient_terms, so that they can load while the label does.
+  STEPFUSE_HOST_DEVICE TokenCounts token_counts() const {
+    return counts_tokens() ? TokenCounts{counts[kKept], counts[kTargetWeight]} : TokenCounts{};
+  }
+
   // For a kept token. It needs no logits, so it can be on its way while they load.
-  STEPFUSE_HOST_DEVICE GradientTerms gradient_terms(const Label& label) const {
-    const Scales scale = scales(counts);
+  STEPFUSE_HOST_DEVICE GradientTerms gradient_terms(const Label& label,
+                                                    const TokenCounts& totals) const {
+    const Scales scale = scales(totals);
     const float upstream = is_valid(label) ? dloss.get() * token_weight.get_or(label.token, 1) *
                                                  dtoken_loss.get_or(label.token, 1)
                                            : kNaN;

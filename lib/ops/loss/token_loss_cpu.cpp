@@ -44,7 +44,7 @@ void run(CpuCall /*call*/, const LossTile& tile) {
     if (tile.measure && target >= 0) tile.record_target(row, z[target]);
     if (!tile.dlogits) return;
 
-    const GradientTerms dz = loss.gradient_terms(label);
+    const GradientTerms dz = loss.gradient_terms(label, loss.token_counts());
     const LogSumExp lse = loss.known_lse(tile.rows.first + row, label);
     const float exp_factor = dz.exp_factor(lse);
     cpu::store(tile.dlogits[row], width, [&](int64_t j) {

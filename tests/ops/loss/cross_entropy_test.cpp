@@ -141,6 +141,17 @@ TEST_P(CrossEntropy, AddsUpOverMicroBatchesThatShareADenominator) {
   EXPECT_NEAR(loss, 1.875, 1e-5);
 }
 
+// On a GPU, by a block, by clusters of several sizes, and in two stages.
+TEST_P(CrossEntropy, AddsUpAnyNumberOfTokens) {
+  uint64_t seed = 0;
+  for (const int64_t tokens : {1024, 1025, 2500, 4097, 8192, 8193}) {
+    for (int draw = 0; draw < 3; ++draw) {
+      OpTester test = MakeTester({.seed = ++seed});
+      ExerciseCrossEntropy(test, test.random().FloatDtype(), {tokens, 5});
+    }
+  }
+}
+
 TEST_P(CrossEntropy, SubtractsBeforeRounding) {
   OpTester test = MakeTester();
   const ForwardArgs forward = Plain(test, kBF16, 2, {8, 0}, {0});
