@@ -47,6 +47,7 @@ struct OnChip {
   __device__ void operator()(Row& row) const {
     Channel group = saved_statistics(op, row.index());
     const cuda::RowAffine<Row> affine(row, channels, op.weight, {});
+    affine.await();
     const Pair sums = channels.group_channels == 1 ? sum_one_channel(row, affine, group)
                                                    : sum_channels(row, affine, group);
     const float inverse_size = fast_reciprocal(static_cast<float>(row.width()));

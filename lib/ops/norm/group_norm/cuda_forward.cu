@@ -12,7 +12,6 @@ using Statistics = std::array<float, 2>;  // mean and rstd
 // mean does not drown the variance. Threads' sums are joined in double, which has the digits to
 // spare.
 struct ThreadMoments {
-  float pivot = 0;  // the group's first value
   float origin = 0;
   float sum = 0;
   float squares = 0;
@@ -25,7 +24,8 @@ struct ThreadMoments {
     ++count;
   }
 
-  __device__ Moments sums() const {
+  // The pivot is the group's first value.
+  __device__ Moments sums(float pivot) const {
     const double offset = static_cast<double>(origin) - pivot;
     const double shifted = offset * count;
     return {shifted + sum, (shifted + 2.0 * sum) * offset + squares};
@@ -72,9 +72,10 @@ struct OnChip : Normalizer {
 
   template <class Row>
   __device__ void operator()(Row& row) const {
-    const cuda::RowAffine<Row> affine(row, channels, op.weight, op.bias);
     row.prefetch();
-    ThreadMoments moments{widen(*cuda::element_at<typename Row::Element>(x_rows, row.index(), 0))};
+    const auto pivot = *cuda::element_at<typename Row::Element>(x_rows, row.index(), 0);
+    const cuda::RowAffine<Row> affine(row, channels, op.weight, op.bias);
+    ThreadMoments moments;
     row.for_each([&](const auto& slot) {
       const auto x = slot.input(0);
       if (moments.count == 0) {
@@ -83,7 +84,7 @@ struct OnChip : Normalizer {
       }
       slot.each([&](int i) { moments.add(x[i]); });
     });
-    const Statistics group = statistics(moments.pivot, row.sum(moments.sums()));
+    const Statistics group = statistics(widen(pivot), row.sum(moments.sums(widen(pivot))));
     if (row.leader()) save(row.index(), group);
 
     affine.template finish<true>(

@@ -69,7 +69,11 @@ class RowAffine {
     if (!on_chip_) return;
     row.prefetch();
     for (int i = threadIdx.x; i < channels.group_channels; i += blockDim.x) table()[i] = load(i);
-    __syncthreads();
+  }
+
+  // The whole block calls this before it uses any of them, unless it has first made a reduction.
+  __device__ __forceinline__ void await() const {
+    if (on_chip_) __syncthreads();
   }
 
   // Of a channel of the group: x is the weight and y the bias.
@@ -92,6 +96,9 @@ class RowAffine {
       return row.finish([&](const auto& slot) {
         const int channel = channels_.within(slot.first);
         const int left = (channel + 1) * channels_.positions - slot.first;
+        // With short channels, each warp would take both branches.
+        if (channels_.positions >= kLongChannel && left >= kLanes<typename Row::Element>)
+          return store_one_channel(slot, of(channel));
         const auto own = prepare(of(channel));
         const auto next = prepare(of(min(channel + 1, channels_.group_channels - 1)));
         const auto of_lane = value(slot);
@@ -110,6 +117,7 @@ class RowAffine {
 
  private:
   static constexpr int kCapacity = 128;
+  static constexpr int kLongChannel = 1024;
 
   __device__ static float2* table() {
     __shared__ float2 entries[kCapacity];
