@@ -327,8 +327,6 @@ TEST_P(GroupNorm, TakesOneSampleOfAFewLargeGroups) {
   }
 }
 
-// The tiles load 8, 4 or 1 channels at a time, on 1 to 32 lanes of one block or of several.
-// On a GPU these are shared by a cluster of tiles, and by more tiles than a cluster has.
 TEST_P(GroupNorm, TakesGroupsOfManyTilesInPlace) {
   uint64_t seed = 0;
   for (const Channels channels : kBothLayouts) {
@@ -337,6 +335,13 @@ TEST_P(GroupNorm, TakesGroupsOfManyTilesInPlace) {
       CheckBothDirections(test, {kF32, shape, shape[1] == 20 ? 2 : 1, channels});
     }
   }
+}
+
+// In the backward pass, each takes 60% of the tiles that Hopper holds at once.
+TEST_P(GroupNorm, TakesLargeGroupsThatTakeTurnsOnChip) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
+  OpTester test = MakeTester({.sharing = true});
+  CheckBothDirections(test, {kF32, {1, 8, 500001}, 2});
 }
 
 TEST_P(GroupNorm, TakesALargeGroupThatNoGpuHoldsOnChip) {

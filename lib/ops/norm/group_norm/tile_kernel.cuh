@@ -77,8 +77,9 @@ template <class Tile, class Pass>
 __global__ void __launch_bounds__(Tile::kMaxThreads, Tile::kResidentBlocks)
     tile_kernel(const __grid_constant__ TileJob job, const __grid_constant__ Pass pass) {
   __shared__ typename Tile::Entries entries;
-  // Otherwise the kernel before this one has waited, and it writes only the scratch.
-  if (job.mode != TileMode::kTogether) await_earlier_kernels();
+  // Such a launch follows a kernel of this call that has waited, and only scratch is written since.
+  const bool follows_own_kernel = job.mode == TileMode::kTogether || job.mode == TileMode::kMap;
+  if (!follows_own_kernel) await_earlier_kernels();
   admit_next_kernel();
 
   stagger(job);
@@ -102,8 +103,7 @@ __global__ void __launch_bounds__(Tile::kMaxThreads, Tile::kResidentBlocks)
     tile.load(/*only_to_map=*/job.mode == TileMode::kMap);
     await_earlier_kernels();
     if (Pass::kFindsOrigin && segment.count > 0) {
-      const bool was_kept = job.mode == TileMode::kTogether || job.mode == TileMode::kMap;
-      channel.origin = was_kept ? job.scratch.pivots[group] : pivot_of(job, pass, group);
+      channel.origin = follows_own_kernel ? job.scratch.pivots[group] : pivot_of(job, pass, group);
       if (job.mode == TileMode::kMeasure && starts_group)
         job.scratch.pivots[group] = channel.origin;
     }

@@ -38,10 +38,11 @@ inline void add_up_board(const CudaCall& call, const GroupTiling& tiling, GroupT
       });
 }
 
+// About what memory can read, over all of Hopper's multiprocessors, while it writes as much.
+inline constexpr int kPacketsPerCycle = 110;
+
 template <class Tile, class Pass>
 void launch_tiles(const CudaCall& call, TileJob job, const Pass& pass) {
-  // About what memory can read, over all of Hopper's multiprocessors, while it writes as much.
-  constexpr int kPacketsPerCycle = 110;
   // From so many on, blocks wait long enough for memory to idle.
   constexpr int kManyTiles = 32;
   constexpr auto kKernel = tile_kernel<Tile, Pass>;
@@ -54,26 +55,24 @@ void launch_tiles(const CudaCall& call, TileJob job, const Pass& pass) {
   const LaunchShape shape{static_cast<unsigned>(blocks), static_cast<unsigned>(job.threads),
                           tiling.shared_packets * sizeof(Packet)};
   const int64_t resident = resident_count(call, kKernel, shape);
-  const auto launch_as = [&](TileMode mode) {
+  if (blocks >= 2 * resident) job.staggered_blocks = resident;
+  const auto launch_as = [&](TileMode mode, int packets_per_cycle = kPacketsPerCycle) {
     job.mode = mode;
+    job.stagger_cycles =
+        tiling.shared_packets * tiling.tile_batches / kRingBatches / packets_per_cycle;
     launch(call, kKernel, shape, job, pass);
   };
-  const bool reads_twice = pass.out && tiling.unit_tiles > std::max<int64_t>(resident / 2, 1);
-  if (blocks >= 2 * resident) job.staggered_blocks = resident;
-  // Blocks that wait for no others are done sooner.
-  const int packets_per_cycle = reads_twice ? kPacketsPerCycle * 3 / 2 : kPacketsPerCycle;
-  job.stagger_cycles =
-      tiling.shared_packets * tiling.tile_batches / kRingBatches / packets_per_cycle;
-  if (reads_twice) {
-    launch_as(TileMode::kMeasure);
-    add_up_board(call, tiling, job.scratch.board);
-    return launch_as(TileMode::kMap);
-  }
   if (tiling.unit_tiles == 1 || !pass.out) return launch_as(TileMode::kAlone);
+  if (tiling.unit_tiles > resident * 2 / 3) {
+    // Blocks that wait for no others are done sooner, and sooner still if they write nothing.
+    launch_as(TileMode::kMeasure, 3 * kPacketsPerCycle);
+    add_up_board(call, tiling, job.scratch.board);
+    return launch_as(TileMode::kMap, 2 * kPacketsPerCycle);
+  }
 
   // Only GPUs that take large tiles have the L2 cache for it.
   if (tiling.size == TileSize::kLarge && tiling.unit_tiles >= kManyTiles && !tiling.overflows()) {
-    job.prefetch_distance = resident / 2;
+    job.prefetch_distance = std::min(resident / 2, (resident - tiling.unit_tiles) * 2 / 3);
   }
   const int64_t cells = tiling.board_cells();
   launch(call, clear_board_kernel<Pass>,

@@ -14,6 +14,7 @@ constexpr int kPacketBytes = 16;
 constexpr int kSmallTileBytes = 22 * 1024;
 constexpr int kLargeTileBytes = 69 * 1024;
 constexpr int kShortChannelsTileBytes = 40 * 1024;
+constexpr int kTinyChannelsTileBytes = 52 * 1024;
 constexpr int kShortChannel = 1024;
 constexpr int kSectorPackets = 2;
 // Of a strip in shared memory. A poor origin costs digits in proportion to a tile's rows.
@@ -37,6 +38,13 @@ int team_lanes(int threads, int items) {
   return std::min(kWarp, threads / power_of_two_from(items));
 }
 
+int large_tile_bytes(const GroupShape& shape, int position_bytes) {
+  if (shape.channels_last || shape.positions > kShortChannel) return kLargeTileBytes;
+  // A block then has its most threads, and needs enough segments to occupy them.
+  const bool is_tiny = shape.positions * position_bytes * kFewTileThreads < kShortChannelsTileBytes;
+  return is_tiny ? kTinyChannelsTileBytes : kShortChannelsTileBytes;
+}
+
 }  // namespace
 
 GroupTiling::GroupTiling(const GroupShape& shape, TileSize tile_size, int inputs,
@@ -48,10 +56,11 @@ GroupTiling::GroupTiling(const GroupShape& shape, TileSize tile_size, int inputs
   const int64_t runs = is_dense && !shape.channels_last ? 1 : shape.batch;
   run_groups = shape.batch * shape.groups / runs;
 
-  const bool has_short_channels = !shape.channels_last && shape.positions <= kShortChannel;
-  const int large_bytes = has_short_channels ? kShortChannelsTileBytes : kLargeTileBytes;
-  const int packets = (size == TileSize::kLarge ? large_bytes : kSmallTileBytes) / kPacketBytes;
-  const int lanes = kPacketBytes / size_of(tensors.begin()->dtype);
+  const int element_bytes = size_of(tensors.begin()->dtype);
+  const int lanes = kPacketBytes / element_bytes;
+  const int bytes =
+      size == TileSize::kLarge ? large_tile_bytes(shape, inputs * element_bytes) : kSmallTileBytes;
+  const int packets = bytes / kPacketBytes;
   if (shape.channels_last) {
     cut_channels_last(shape, inputs, packets, lanes);
   } else {
