@@ -27,7 +27,7 @@ struct LaunchShape {
 // On Hopper a kernel is allowed to start while the one before it drains, which hides a microsecond
 // or two. So every kernel must call this before it touches global memory, and none may use __ldg,
 // whose loads the compiler is free to move above the wait. The exceptions, ThinProduct::overlaps
-// and group norm's tiles, follow a kernel of their own call that has waited.
+// and group norm's tiles, come after a kernel of their own call that waits before it admits any.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

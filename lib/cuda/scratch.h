@@ -10,7 +10,7 @@
 namespace stepfuse::cuda {
 
 // sum.cuh: one block sums this many items alone; more take a cluster, or else two stages. Each item
-// of a thread waits for memory in turn, so two stages soon cost less.
+// of a thread waits for memory in turn, so more blocks soon cost less.
 inline constexpr int64_t kSingleBlockItems = 1024;
 inline constexpr int64_t kMaxSumBlocks = 1024;
 

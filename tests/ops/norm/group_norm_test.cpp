@@ -347,8 +347,8 @@ TEST_P(GroupNorm, TakesLargeGroupsThatTakeTurnsOnChip) {
 TEST_P(GroupNorm, TakesALargeGroupThatNoGpuHoldsOnChip) {
   if (!OnGpu()) GTEST_SKIP() << "the CPU back end has one method for all sizes";
   for (const Channels channels : kBothLayouts) {
-    OpTester test = MakeTester();
-    CheckBothDirections(test, {kF32, {1, 8, 500001}, 1, channels});
+    OpTester test = MakeTester({.sharing = true});
+    CheckBothDirections(test, {kF32, {1, 8, 700001}, 1, channels});
   }
 }
 

@@ -77,7 +77,8 @@ template <class Tile, class Pass>
 __global__ void __launch_bounds__(Tile::kMaxThreads, Tile::kResidentBlocks)
     tile_kernel(const __grid_constant__ TileJob job, const __grid_constant__ Pass pass) {
   __shared__ typename Tile::Entries entries;
-  // Such a launch follows a kernel of this call that has waited, and only scratch is written since.
+  // This call's first kernel waits before it admits any other, and since then only scratch has been
+  // written. So these two may load their inputs at once.
   const bool follows_own_kernel = job.mode == TileMode::kTogether || job.mode == TileMode::kMap;
   if (!follows_own_kernel) await_earlier_kernels();
   admit_next_kernel();
