@@ -145,7 +145,6 @@ Work linear_cross_entropy(Workload& workload, const LinearLoss& loss) {
 Work linear_cross_entropy_backward(Workload& workload, const LinearLoss& loss) {
   auto args = with_targets(BENCH_ARGS(linear_cross_entropy_backward), workload, loss.vocab);
   args = with_head(args, workload, loss);
-  args.lse = workload.input(kF32, {kRows}, normal(std::log(loss.vocab), 0.01));
   count_products(workload, loss, loss.frozen_head ? 2 : 3);
   return workload.bind(args);
 }

@@ -32,7 +32,7 @@ DEPARTURES = {
             "dx": "outputs.empty_in_layout_of(x) if wanted[0] else None",
         }
     ),
-    "linear_cross_entropy_forward": Departure(without="int8_dweight"),
+    "linear_cross_entropy_forward": Departure(without="lse int8_dweight"),
     "matmul": Departure(without="transpose_a transpose_b"),
     "modulate_forward": Departure(
         special={"dx": "empty_as(dy, wanted[0] and scale is not None)"}, passes_on="x"

@@ -104,9 +104,7 @@ def test_linear_cross_entropy(xp, normal, dtype, case):
     )
     gradients = result.dx, result.dweight, result.dbias
     assert_both_passes(linear_formula, inputs, result.loss, 3, gradients, precision=dtype)
-    gradients = stepfuse.linear_cross_entropy_backward(
-        *arguments, lse=result.lse, **upstream, **options
-    )
+    gradients = stepfuse.linear_cross_entropy_backward(*arguments, **upstream, **options)
     assert_gradients(gradients, linear_formula, inputs, upstream_values)
 
 

@@ -251,3 +251,12 @@ def test_cross_entropy_of_rows_far_from_zero(classes, dtype, soft, device):
     for got, wanted, tolerance in zip(ours, exact, tolerances, strict=False):
         errors = (got - wanted).view(4, -1).norm(dim=1) / wanted.view(4, -1).norm(dim=1)
         assert errors.max() < tolerance
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_linear_cross_entropy_of_rows_far_from_zero(reduction, device):
+    x, head = torch.ones(4, 8, device=device), torch.zeros(8, 8, device=device)
+    bias = torch.full((8,), -1e9, device=device, requires_grad=True)
+    target = torch.arange(4, device=device)
+    sf.linear_cross_entropy(x, head, target, linear_bias=bias, reduction=reduction).sum().backward()
+    assert bias.grad.tolist() == pytest.approx([-0.5] * 4 + [0.5] * 4)

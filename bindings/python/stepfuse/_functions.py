@@ -2229,7 +2229,7 @@ def linear_cross_entropy_forward(
 
     Cross-entropy of the logits round(x weight^T) + bias, made a piece at a time in the workspace.
     Given dx, dweight or dbias, it writes the gradients too, in one pass of three GEMMs. Use that
-    form when dloss is known beforehand; otherwise save lse and call the backward operator.
+    form when dloss is known beforehand; otherwise call the backward operator.
 
     The workspace picks the plan. With room, tokens go in the largest chunks that fit. A 16-bit
     dweight is rounded once a chunk and at most 8 times: where chunks would be more, it is summed in
@@ -2280,7 +2280,7 @@ def linear_cross_entropy_forward(
         loss: optional out, one F32; not with NONE
         z_loss: optional out, one F32; not with NONE
         token_loss: optional out [...] F32
-        lse: optional out [...] F32: L, for the backward pass
+        lse: optional out [...] F32: L
         prediction: optional out [...] index: argmax z, the lowest on a tie
         invalid_count: optional in and out, one I32: added to
         dloss: default 1
@@ -2337,7 +2337,7 @@ def linear_cross_entropy_backward(
     weight: Array,
     target: Array,
     *,
-    lse: Array,
+    lse: Array | None = None,
     bias: Array | None = None,
     class_weight: Array | None = None,
     token_weight: Array | None = None,
@@ -2358,14 +2358,14 @@ def linear_cross_entropy_backward(
 ) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
     """Runs `stepfuse_linear_cross_entropy_backward`, and returns `dx, dweight, dbias`.
 
-    Makes the logits again and takes any upstream gradient. The fields are those of the linear
-    forward pass and of stepfuse_cross_entropy_backward_args.
+    Makes the logits and L again, and takes any upstream gradient. The fields are those of the
+    linear forward pass and of stepfuse_cross_entropy_backward_args.
 
     Args:
         x: [..., hidden] float
         weight: [vocab, hidden] parameter
         target: [...] index; below vocab: or ignore_index
-        lse: [...] F32
+        lse: optional [...] F32: not read
         bias: optional [vocab] parameter
         class_weight: optional [vocab] parameter
         token_weight: optional [...] float: not counted in Z or n

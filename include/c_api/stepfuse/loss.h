@@ -97,7 +97,7 @@ stepfuse_status stepfuse_cross_entropy_backward(const stepfuse_launch* launch,
 
 /* Cross-entropy of the logits round(x weight^T) + bias, made a piece at a time in the workspace.
  * Given dx, dweight or dbias, it writes the gradients too, in one pass of three GEMMs. Use that
- * form when dloss is known beforehand; otherwise save lse and call the backward operator.
+ * form when dloss is known beforehand; otherwise call the backward operator.
  *
  * The workspace picks the plan. With room, tokens go in the largest chunks that fit. A 16-bit
  * dweight is rounded once a chunk and at most 8 times: where chunks would be more, it is summed in
@@ -127,7 +127,7 @@ typedef struct stepfuse_linear_cross_entropy_forward_args {
   stepfuse_tensor loss;          /* optional out, one F32; not with NONE */
   stepfuse_tensor z_loss;        /* optional out, one F32; not with NONE */
   stepfuse_tensor token_loss;    /* optional out [...] F32 */
-  stepfuse_tensor lse;           /* optional out [...] F32: L, for the backward pass */
+  stepfuse_tensor lse;           /* optional out [...] F32: L */
   stepfuse_tensor prediction;    /* optional out [...] index: argmax z, the lowest on a tie */
   stepfuse_tensor invalid_count; /* optional in and out, one I32: added to */
   stepfuse_scalar dloss;
@@ -148,8 +148,8 @@ stepfuse_status stepfuse_linear_cross_entropy_forward_workspace(
 stepfuse_status stepfuse_linear_cross_entropy_forward(
     const stepfuse_launch* launch, const stepfuse_linear_cross_entropy_forward_args* args);
 
-/* Makes the logits again and takes any upstream gradient. The fields are those of the linear
- * forward pass and of stepfuse_cross_entropy_backward_args. */
+/* Makes the logits and L again, and takes any upstream gradient. The fields are those of the
+ * linear forward pass and of stepfuse_cross_entropy_backward_args. */
 typedef struct stepfuse_linear_cross_entropy_backward_args {
   uint64_t struct_size;
   stepfuse_tensor x;
@@ -165,7 +165,7 @@ typedef struct stepfuse_linear_cross_entropy_backward_args {
   stepfuse_reduction reduction;
   stepfuse_scalar denominator;
   int64_t max_kept_tokens;
-  stepfuse_tensor lse; /* [...] F32 */
+  stepfuse_tensor lse; /* optional [...] F32: not read */
   stepfuse_scalar dloss;
   stepfuse_tensor dtoken_loss;
   stepfuse_tensor dx;      /* optional out, like x */

@@ -3,7 +3,6 @@
 //
 // A Loss is a TokenTargets with
 //   Values bias;
-//   bool measures() const;       whether it finds each row's logsumexp, rather than being given it
 //   bool has_results() const;    other than gradients
 //   void take_scratch(Workspace&, Backend);
 #pragma once
@@ -80,7 +79,7 @@ struct TokenHead {
   }
 
   ChunkProblem chunk_problem(Backend backend) const {
-    return head.chunk_problem(backend, loss.rows, loss.measures() && wants_gradient() ? 2 : 1);
+    return head.chunk_problem(backend, loss.rows, wants_gradient() ? 2 : 1);
   }
 
   WorkspaceSize workspace(Backend backend) const {

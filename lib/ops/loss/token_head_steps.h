@@ -64,7 +64,7 @@ class TokenHeadSteps {
       walk(/*measure=*/true, /*differentiate=*/false);
       walk(/*measure=*/false, /*differentiate=*/true);
     } else {
-      walk(loss().measures(), op_.wants_gradient());
+      walk(/*measure=*/true, op_.wants_gradient());
     }
     head.finish();
     if (op_.dbias) {

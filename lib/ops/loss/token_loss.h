@@ -74,8 +74,9 @@ struct TokenLoss : TokenTargets {
 
   Scalar dloss;
   Values dtoken_loss;
-  Values saved_lse;  // given in a backward call, which measures nothing
+  Values saved_lse;  // with it, a backward call measures nothing
 
+  bool is_forward = false;
   Values loss;
   Values z_loss;
   Values token_loss;
@@ -85,13 +86,13 @@ struct TokenLoss : TokenTargets {
 
   float* counts = nullptr;
   RowStats* stats = nullptr;
-  float* softmax_sums = nullptr;  // optional, with saved_lse
+  float* softmax_sums = nullptr;  // with saved_lse
   double* sum_partials = nullptr;
 
   void take_scratch(Workspace& workspace, Backend backend);
 
   constexpr bool measures() const { return !saved_lse; }
-  constexpr bool has_results() const { return measures(); }
+  constexpr bool has_results() const { return is_forward; }
   constexpr bool counts_tokens() const { return mean && !has_denominator; }
   constexpr bool sums_class_weights() const { return class_weight && label_smoothing > 0; }
   constexpr bool needs_counts(bool wants_gradient) const {
@@ -142,10 +143,10 @@ struct TokenLoss : TokenTargets {
   // Of a row whose measuring, if any, is complete.
   STEPFUSE_HOST_DEVICE LogSumExp known_lse(int64_t row, const Label& label) const {
     if (measures()) return stats[row].summary.lse;
-    return {saved_lse.get(label.token), softmax_sums != nullptr ? softmax_sums[label.token] : 1};
+    return {saved_lse.get(label.token), softmax_sums[label.token]};
   }
 
-  using TokenCounts = std::array<float, kClassWeight>;
+  using TokenCounts = std::array<float, kClassWeight>;  // the counts before that one
 
   // For a gradient. Apart from gradient_terms, so that they can load while the label does.
   STEPFUSE_HOST_DEVICE TokenCounts token_counts() const {

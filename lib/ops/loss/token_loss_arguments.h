@@ -26,6 +26,7 @@ void parse_loss_outputs(const Args& args, Arguments& check, Shape tokens, TokenL
     }
     return tensor.values();
   };
+  loss.is_forward = true;
   loss.loss = total("loss", args.loss);
   loss.z_loss = total("z_loss", args.z_loss);
   loss.token_loss = check.output("token_loss", args.token_loss).f32().shaped(tokens).values();
@@ -37,7 +38,9 @@ void parse_loss_outputs(const Args& args, Arguments& check, Shape tokens, TokenL
 
 template <class Args>
 void parse_loss_upstream(const Args& args, Arguments& check, Shape tokens, TokenLoss& loss) {
-  loss.saved_lse = check.input("lse", args.lse).required().f32().shaped(tokens).values();
+  const Tensor lse = check.input("lse", args.lse).f32().shaped(tokens);
+  // The linear loss measures its rows again: a large lse has too few digits to stand for its row.
+  if constexpr (requires { args.logits; }) loss.saved_lse = lse.required().values();
   const Tensor dtoken_loss = check.input("dtoken_loss", args.dtoken_loss);
   if (args.reduction != STEPFUSE_REDUCTION_NONE) {
     dtoken_loss.absent_because("it is for reduction NONE");

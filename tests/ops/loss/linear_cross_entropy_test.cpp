@@ -68,11 +68,11 @@ const auto kBackward =
              LOSS_OPTION_FIELDS, OPTION(max_kept_tokens, -1), INPUT(lse), OPTION(dloss, 1),
              INPUT(dtoken_loss), OUTPUT(dx), OUTPUT(dweight), OUTPUT(dbias), OPTION(accumulate, 0));
 
-// The backward pass is a forward one that is given the lse and asked for gradients alone.
+// The backward pass is a forward one that is asked for gradients alone.
 void VerifyBackward(OpTester& test, const BackwardArgs& args) {
   ForwardArgs forward = kForward.From(kBackward(args));
   forward.lse = kAbsent;
-  Verify(test, forward, {args.lse, args.dtoken_loss});
+  Verify(test, forward, {.dtoken_loss = args.dtoken_loss});
 }
 
 constexpr double kPeaked = 3;
@@ -123,8 +123,7 @@ BackwardArgs CheckOnePass(OpTester& test, const ForwardArgs& forward) {
 }
 
 void CheckBothForms(OpTester& test, const ForwardArgs& forward) {
-  const BackwardArgs backward = CheckOnePass(test, forward);
-  if (IsGiven(backward.lse)) test.Check(kBackward(backward));
+  test.Check(kBackward(CheckOnePass(test, forward)));
 }
 
 constexpr LinearLossSuite<ForwardArgs> kSuite{DrawForward, CheckBothForms, kPeaked, 1};
@@ -238,6 +237,24 @@ TEST_P(LinearCrossEntropy, TakesAnUpstreamGradientForEachToken) {
     dx[8 + 1] = -0.875;
     dx[16 + 2] = -2.625;
     test.ExpectValues(args.dx, dx, 1e-5);
+  }
+}
+
+// As where a mask has filled a whole row, whose lse then has no digits left for the sum.
+TEST_P(LinearCrossEntropy, TakesRowsFarFromZeroInEachPlan) {
+  constexpr int kVocab = 512;
+  for (const double share : {0.0, 1.0}) {
+    OpTester test = MakeTester({.workspace_share = share});
+    BackwardArgs args = kBackward.Defaults();
+    args.x = test.Input(kF32, {64, 8}, {1});
+    args.weight = test.Input(kF32, {kVocab, 8}, {0});
+    args.bias = test.Input(kF32, {kVocab}, {-1e9});
+    args.target = test.Input(kI64, {64}, {0});
+    args.dbias = test.OutputLike(args.bias);
+    test.Check(kBackward(args));
+    Values dbias(kVocab, 1.0 / kVocab);
+    dbias[0] -= 1;
+    test.ExpectValues(args.dbias, dbias, 1e-6);
   }
 }
 

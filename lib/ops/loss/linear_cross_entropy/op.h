@@ -15,7 +15,7 @@ void run(Call call, const LinearCrossEntropy& op) {
   const LinearCrossEntropy::Operands in = op.take_operands(call.workspace, Call::kBackend);
   if (in.loss.needs_counts(op.wants_gradient())) run(call, CountTokens{in.loss});
   TokenHeadSteps<Call, LossTile>(call, op, in).run_all();
-  if (in.loss.measures()) run(call, FinishLoss{in.loss});
+  if (in.loss.has_results()) run(call, FinishLoss{in.loss});
 }
 
 }  // namespace stepfuse

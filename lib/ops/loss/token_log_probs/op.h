@@ -91,7 +91,6 @@ struct LogProbs : TokenTargets {
     target_logits = workspace.take<float>(rows);
   }
 
-  static constexpr bool measures() { return true; }
   constexpr bool has_results() const { return static_cast<bool>(log_prob); }
   constexpr bool needs_entropy() const { return entropy || dentropy; }
 

@@ -91,8 +91,8 @@ def cross_entropy(
             return _soft_cross_entropy(input, options, z_loss_out)
         logits = input.movedim(1, -1) if input.dim() > 2 else input
         reports = wanted_reports(target, z_loss_out, prediction_out, invalid_count)
-        results = raw.cross_entropy_forward(logits, *options, reports)
-        return deliver(results, z_loss_out, prediction_out, invalid_count)
+        loss, z_loss, _lse, *rest = raw.cross_entropy_forward(logits, *options, reports)
+        return deliver((loss, z_loss, *rest), z_loss_out, prediction_out, invalid_count)
     except Exception:
         check_tensors(
             {"input": input, "target": target},

@@ -103,14 +103,15 @@ def deliver(
 ) -> Tensor:
     """Returns the loss, having put the reports in the caller's tensors.
 
-    The operators do not write these themselves, since one that mutates cannot have a derivative.
+    `results` start with the loss and the three reports. The operators do not write these
+    themselves, since one that mutates cannot have a derivative.
     """
     if z_loss_out is not None:
         z_loss_out.copy_(results[1])
     if prediction_out is not None:
-        prediction_out.copy_(results[3])
+        prediction_out.copy_(results[2])
     if invalid_count is not None:
-        invalid_count.add_(results[4])
+        invalid_count.add_(results[3])
     loss: Tensor = results[0]
     return loss
 

@@ -699,7 +699,7 @@ def cross_entropy_backward(
     return dlogits
 
 
-@custom_op(returns="loss z_loss lse prediction invalid_count dx dweight dbias", replays=True)
+@custom_op(returns="loss z_loss prediction invalid_count dx dweight dbias", replays=True)
 def linear_cross_entropy_forward(
     x: Tensor,
     weight: Tensor,
@@ -717,11 +717,10 @@ def linear_cross_entropy_forward(
     max_kept_tokens: int | None,
     requested: Sequence[bool],
     max_workspace_bytes: int | None,
-) -> tuple[Tensor, Any, Tensor, Any, Any, Any, Any, Any]:
+) -> tuple[Tensor, Any, Any, Any, Any, Any, Any]:
     """`requested` says which to make of z_loss, prediction, invalid_count, dx, dweight, dbias."""
     loss = x.new_empty(x.shape[:-1] if reduction == "none" else (), dtype=torch.float32)
     z_loss = x.new_empty((), dtype=torch.float32) if requested[0] else None
-    lse = x.new_empty(x.shape[:-1], dtype=torch.float32)
     prediction = x.new_empty(x.shape[:-1], dtype=torch.int64) if requested[1] else None
     invalid_count = outputs.zeros(x, (), dtype=torch.int32) if requested[2] else None
     dx = empty_as(x, requested[3])
@@ -732,7 +731,6 @@ def linear_cross_entropy_forward(
         {
             "token_loss" if reduction == "none" else "loss": loss,
             "z_loss": z_loss,
-            "lse": lse,
             "prediction": prediction,
             "invalid_count": invalid_count,
             "dx": dx,
@@ -758,7 +756,7 @@ def linear_cross_entropy_forward(
         check_targets(
             "linear_cross_entropy_forward", target, weight.shape[0], ignore_index, max_kept_tokens
         )
-    return loss, z_loss, lse, prediction, invalid_count, dx, dweight, dbias
+    return loss, z_loss, prediction, invalid_count, dx, dweight, dbias
 
 
 @backward_of(
@@ -775,7 +773,6 @@ def linear_cross_entropy_backward(
     target: Tensor,
     class_weight: Tensor | None,
     token_weight: Tensor | None,
-    lse: Tensor,
     ignore_index: int,
     label_smoothing: float | None,
     z_loss_scale: float | None,
@@ -800,7 +797,6 @@ def linear_cross_entropy_backward(
         target=target,
         class_weight=class_weight,
         token_weight=token_weight,
-        lse=lse,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         z_loss_scale=z_loss_scale,

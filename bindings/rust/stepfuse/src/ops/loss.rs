@@ -135,7 +135,7 @@ operator! {
     /// ```text
     /// Cross-entropy of the logits round(x weight^T) + bias, made a piece at a time in the workspace.
     /// Given dx, dweight or dbias, it writes the gradients too, in one pass of three GEMMs. Use that
-    /// form when dloss is known beforehand; otherwise save lse and call the backward operator.
+    /// form when dloss is known beforehand; otherwise call the backward operator.
     ///
     /// The workspace picks the plan. With room, tokens go in the largest chunks that fit. A 16-bit
     /// dweight is rounded once a chunk and at most 8 times: where chunks would be more, it is summed in
@@ -182,7 +182,7 @@ operator! {
     output z_loss();
     /// `token_loss`: optional out \[...\] F32.
     output token_loss();
-    /// `lse`: optional out \[...\] F32: L, for the backward pass.
+    /// `lse`: optional out \[...\] F32: L.
     output lse();
     /// `prediction`: optional out \[...\] index: argmax z, the lowest on a tie.
     output prediction();
@@ -207,8 +207,8 @@ operator! {
     /// A call to `stepfuse_linear_cross_entropy_backward`.
     ///
     /// ```text
-    /// Makes the logits again and takes any upstream gradient. The fields are those of the linear
-    /// forward pass and of stepfuse_cross_entropy_backward_args.
+    /// Makes the logits and L again, and takes any upstream gradient. The fields are those of the
+    /// linear forward pass and of stepfuse_cross_entropy_backward_args.
     /// ```
     struct LinearCrossEntropyBackward(stepfuse_linear_cross_entropy_backward_args);
     fn linear_cross_entropy_backward(stepfuse_linear_cross_entropy_backward_init, stepfuse_linear_cross_entropy_backward_workspace, stepfuse_linear_cross_entropy_backward);
@@ -241,7 +241,7 @@ operator! {
     /// device and no GEMM work goes to the rest. If more are kept, the last of them are invalid;
     /// default -1, which means no bound.
     number max_kept_tokens(i64);
-    /// `lse`: \[...\] F32.
+    /// `lse`: optional \[...\] F32: not read.
     input lse();
     /// `dloss`: default 1.
     scalar dloss();
