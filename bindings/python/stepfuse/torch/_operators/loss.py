@@ -63,9 +63,10 @@ def cross_entropy(
         token_weight: multiplies each token's loss, and is not counted in the mean's divisor. A
             weight of 0 does not hide a NaN or an infinity in its token.
         denominator: replaces the mean's divisor, and 0 gives 0. A tensor is read on the device.
-        z_loss_out: receives the part of a reduced loss that `z_loss_scale` added.
-        prediction_out: receives each token's likeliest class, or -1 if it is ignored.
-        invalid_count: has the number of targets out of range added to it.
+        z_loss_out: one float, which receives the part of the loss that `z_loss_scale` added. Not
+            with `reduction="none"`.
+        prediction_out: like `target`; receives each token's likeliest class, or -1 if ignored.
+        invalid_count: one integer, which has the number of targets out of range added to it.
     """
     if size_average is not None or reduce is not None:
         refuse("cross_entropy", size_average=size_average is not None, reduce=reduce is not None)
@@ -147,7 +148,7 @@ def linear_cross_entropy(
 
     Args:
         max_kept_tokens: a bound on the targets that are not ignored, so that no GEMM work goes to
-            the rest. Any more count as out of range.
+            the rest. Any more are an error, or where that is not raised, count as out of range.
         max_workspace_bytes: a limit on scratch memory, which sets the size of the pieces.
     """
     try:

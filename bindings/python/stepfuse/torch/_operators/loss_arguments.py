@@ -89,7 +89,7 @@ def wanted_reports(
     if z_loss_out is None and prediction_out is None and invalid_count is None:
         return False, False, False
     return (
-        check_report("z_loss_out", z_loss_out, target, ()),
+        check_report("z_loss_out", z_loss_out, target, (), whole=False),
         check_report("prediction_out", prediction_out, target, target.shape),
         check_report("invalid_count", invalid_count, target, ()),
     )

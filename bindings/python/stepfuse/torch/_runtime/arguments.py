@@ -61,7 +61,9 @@ def join_scalar(number: float, tensor: Tensor | None) -> float | Tensor:
     return number if tensor is None else tensor
 
 
-def check_report(name: str, report: Tensor | None, like: Tensor, shape: Sequence[int]) -> bool:
+def check_report(
+    name: str, report: Tensor | None, like: Tensor, shape: Sequence[int], *, whole: bool = True
+) -> bool:
     """Whether the caller gave this tensor to write a report to. One number may have any rank."""
     if report is None:
         return False
@@ -69,6 +71,10 @@ def check_report(name: str, report: Tensor | None, like: Tensor, shape: Sequence
         raise InvalidArgumentError(f"{name} is on {report.device}, expected {like.device}")
     if (report.shape != shape) if shape else (report.numel() != 1):
         raise InvalidArgumentError(f"{name} has shape {list(report.shape)}, expected {list(shape)}")
+    # Copying would round or wrap the result in silence.
+    if (report.element_size() < 4) if whole else not report.is_floating_point():
+        expected = "32 or 64 bits" if whole else "a floating one"
+        raise InvalidArgumentError(f"{name} has dtype {report.dtype}, expected {expected}")
     return True
 
 
