@@ -18,7 +18,7 @@ class CrossEntropyResult:
         loss: One float32, which includes `z_loss`. With reduction "none" it is `token_loss`.
         z_loss: One float32.
         token_loss: [...] float32.
-        lse: [...] float32: each token's log-sum-exp, for the backward pass.
+        lse: [...] float32: each token's log-sum-exp, for a backward pass that is given logits.
         target_sum: [...] float32: each token's weighted class probabilities, summed, likewise.
         prediction: [...], of target's dtype: the largest logit's index, or -1 if ignored.
         dlogits, dx, dweight, dbias: The gradients of `dloss * sum(loss)`.

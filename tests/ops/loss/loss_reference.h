@@ -29,7 +29,7 @@ struct LossOutputs {
   Tensor invalid_count{};
 };
 
-// What both backward passes are given beside the options.
+// What a backward pass is given beside the options. The linear one needs no lse.
 struct LossUpstream {
   Tensor lse{};
   Tensor dtoken_loss{};
