@@ -148,7 +148,8 @@ def linear_cross_entropy(
 
     Args:
         max_kept_tokens: a bound on the targets that are not ignored, so that no GEMM work goes to
-            the rest. Any more are an error, or where that is not raised, count as out of range.
+            the rest. Any more are an error. On a GPU, or with `invalid_count`, they make the loss
+            NaN instead.
         max_workspace_bytes: a limit on scratch memory, which sets the size of the pieces.
     """
     try:
