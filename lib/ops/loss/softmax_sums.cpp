@@ -8,7 +8,7 @@ void run(CpuCall /*call*/, const SoftmaxSums& step) {
   cpu::for_each_row(step.tokens, step.vocab, [&](int64_t token) {
     const float saved = step.lse.get(token);
     double sum = 1;
-    if (step.is_coarse(saved)) {
+    if (is_coarse(saved, step.logits.dtype)) {
       sum = 0;
       for (int64_t j = 0; j < step.vocab; ++j) sum += step.term(token, j, saved);
     }

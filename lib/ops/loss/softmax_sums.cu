@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int lane = threadIdx.x % kWarp;
   const float saved = step.lse.at<float>(token);
   double sum = 1;
-  if (step.is_coarse(saved)) {
+  if (is_coarse(saved, step.logits.dtype)) {
     sum = 0;
 #pragma unroll kLoadsInFlight
     for (int64_t j = lane; j < step.vocab; j += kWarp) sum += step.term(token, j, saved);

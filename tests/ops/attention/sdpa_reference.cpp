@@ -95,13 +95,15 @@ void VerifyForward(OpTester& test, const ForwardArgs& args) {
 
 void VerifyBackward(OpTester& test, const BackwardArgs& args) {
   const Values q = test.Before(args.q), k = test.Before(args.k), v = test.Before(args.v);
-  const Values y = test.Before(args.y), dy = test.Before(args.dy), lse = test.Before(args.lse);
+  const Values y = test.Before(args.y), dy = test.Before(args.dy);
   WeightedSums dq(test, args.dq), dk(test, args.dk), dv(test, args.dv);
   ForEachQuery(test, args, [&](const Query& query) {
+    if (query.scores.empty()) return;
+    const double total = LogSumExp(query.scores);
     const Ref delta = Dot(dy, query.row, y, query.row, Width(args.q));
     for (size_t i = 0; i < query.scores.size(); ++i) {
       const int64_t key_row = query.key_rows[i];
-      const double weight = std::exp(query.scores[i] - lse[query.statistic]);
+      const double weight = std::exp(query.scores[i] - total);
       const Ref dscore = weight * (Dot(dy, query.row, v, key_row, Width(args.q)) - delta);
       dq.Add(query.row, ScaleOf(args), dscore, k, key_row);
       dk.Add(key_row, ScaleOf(args), dscore, q, query.row);

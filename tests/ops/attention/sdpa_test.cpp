@@ -100,6 +100,43 @@ TEST_P(Sdpa, TakesScoresFarApart) {
   test.Check(kForward(args));
 }
 
+// Every other query's scores share an offset, at which an fp32 lse loses some or all of its
+// logarithm. Multiples of the last place leave the scores exact.
+TEST_P(Sdpa, FindsGradientsAtScoresFarFromZero) {
+  for (const auto& [offset, last_place] : {std::pair{0x1p13, 1.0}, {-0x1p21, 1}, {0x1p27, 16}}) {
+    for (const Dtype dtype : kFloatDtypes) {
+      OpTester test = MakeTester();
+      const Case given{.dtype = dtype, .seq = 150, .heads = 3, .kv_heads = 1, .head_dim = 4};
+      ForwardArgs args = Forward(test, given);
+      args.scale = last_place;
+      Values q = test.random().Integers(Count(args.q), -1, 1);
+      Values k = test.random().Integers(Count(args.k), -1, 1);
+      for (size_t i = 0; i < q.size(); i += 8) q[i] = offset / last_place / 256;
+      for (size_t i = 4; i < q.size(); i += 8) q[i] = 0;
+      for (size_t i = 0; i < k.size(); i += 4) k[i] = 256;
+      test.Write(args.q, q);
+      test.Write(args.k, k);
+      test.Check(kForward(args));
+      BackwardArgs backward = Backward(test, given, args);
+      // Such a q makes dk overflow fp16.
+      if (dtype == kF16) backward.dk = kAbsent;
+      test.Check(kBackward(backward));
+    }
+  }
+}
+
+// One key takes all the weight, if every pass rounds its score alike.
+TEST_P(Sdpa, FindsGradientsAtHugeScoresThatAreRounded) {
+  for (const Dtype dtype : {kF32, kBF16}) {
+    OpTester test = MakeTester();
+    const Case given{.dtype = dtype, .seq = 300, .heads = 1, .kv_heads = 1, .window = 70};
+    ForwardArgs args = Forward(test, given);
+    args.scale = 1e7 / 3;
+    test.Check(kForward(args));
+    test.Check(kBackward(Backward(test, given, args)));
+  }
+}
+
 TEST_P(Sdpa, ShowsANanInAnyInput) {
   for (const auto field : {&ForwardArgs::q, &ForwardArgs::k, &ForwardArgs::v}) {
     OpTester test = MakeTester();
@@ -128,7 +165,7 @@ TEST_P(Sdpa, NeedsAWorkspaceInProportionToTheLength) {
   args.tiled = 1;
   stepfuse_workspace_size size{};
   ASSERT_EQ(stepfuse_sdpa_backward_workspace(device().abi_backend(), &args, &size), STEPFUSE_OK);
-  EXPECT_LE(size.preferred_bytes, 9 * kSeq);
+  EXPECT_LE(size.preferred_bytes, 17 * kSeq);
 }
 
 TEST_P(Sdpa, RefusesBadArguments) {

@@ -63,6 +63,9 @@ struct Head {
   }
   Tile load(Operand operand, Span tokens) const { return {rows(operand), tokens, op.head_dim}; }
 
+  float lse(int query) const { return rows(kLse)[query].get(0); }
+  int number_of(int query) const { return (batch * op.heads + head) * op.seq + query; }
+
   // Of the queries with the keys, and -inf where a query does not see a key.
   Tile scores(const Tile& q, Span queries, const Tile& k, Span keys) const {
     Tile scores = Tile::dots(q, k);
@@ -75,10 +78,11 @@ struct Head {
   }
 };
 
+// Every pass cuts a sequence at the same places, so that the same GEMM rounds a score each time.
 template <class Body>
-void for_each_tile(Span tokens, const Body& body) {
-  for (int first = tokens.first; first < tokens.end; first += kTile) {
-    body(Span{first, std::min(first + kTile, tokens.end)});
+void for_each_tile(Span tokens, int length, const Body& body) {
+  for (int first = tokens.first / kTile * kTile; first < tokens.end; first += kTile) {
+    body(Span{first, std::min(first + kTile, length)});
   }
 }
 
@@ -104,29 +108,45 @@ void for_each_task(const Attention& op, Operand operand, const Body& body) {
   });
 }
 
-// The softmax is online: y is restated whenever a row's maximum rises.
-void attend(const Head& head, Span queries) {
+// Returns each query's total, and adds the weighted values to y, if there is one. The softmax is
+// online: y is restated whenever a row's maximum rises.
+std::vector<LogSumExp> weigh_keys(const Head& head, Span queries, Tile* y) {
   const Tile q = head.load(kQ, queries);
-  Tile y(queries.size(), head.op.head_dim);
   std::vector<LogSumExp> totals(queries.size());
-  for_each_tile(keys_met(head.op, queries), [&](Span keys) {
+  for_each_tile(keys_met(head.op, queries), head.op.kv_seq, [&](Span keys) {
     Tile weights = head.scores(q, queries, head.load(kK, keys), keys);
     for (int row = 0; row < queries.size(); ++row) {
       LogSumExp& total = totals[row];
       const float earlier_max = total.max;
       total.raise_max(*std::ranges::max_element(weights[row]));
-      y.scale_row(row, std::exp(earlier_max - total.max));
+      if (y != nullptr) y->scale_row(row, std::exp(earlier_max - total.max));
       float sum = 0;
       for (float& weight : weights[row]) sum += weight = std::exp(weight - total.max);
       total.sum += sum;
     }
-    y.add(weights, false, head.load(kV, keys));
+    if (y != nullptr) y->add(weights, false, head.load(kV, keys));
   });
+  return totals;
+}
+
+void attend(const Head& head, Span queries) {
+  Tile y(queries.size(), head.op.head_dim);
+  const std::vector<LogSumExp> totals = weigh_keys(head, queries, &y);
   for (int row = 0; row < queries.size(); ++row) {
     if (totals[row].sum != 0) y.scale_row(row, 1 / totals[row].sum);
     head.rows(kLse)[queries.first + row].set(0, totals[row].value());
   }
   y.store(head.rows(kY), queries);
+}
+
+void find_lse_residuals(const Head& head, Span queries, QueryTerms* terms) {
+  std::vector<LogSumExp> totals;
+  for (int query = queries.first; query < queries.end; ++query) {
+    const float lse = head.lse(query);
+    if (!is_coarse(lse, head.op.dtype())) continue;
+    if (totals.empty()) totals = weigh_keys(head, queries, nullptr);
+    terms[head.number_of(query)].lse_residual = totals[query - queries.first].beyond(lse);
+  }
 }
 
 // Where a tile of queries meets a tile of keys in the backward pass.
@@ -137,40 +157,40 @@ struct Meeting {
   Tile weights;
   Tile ddots;  // the gradient of q k^T
 
-  Meeting(const Head& head, Span queries, Span keys, const float* deltas)
+  Meeting(const Head& head, Span queries, Span keys, const QueryTerms* terms)
       : q(head.load(kQ, queries)),
         k(head.load(kK, keys)),
         dy(head.load(kDy, queries)),
         weights(head.scores(q, queries, k, keys)),
         ddots(Tile::dots(dy, head.load(kV, keys))) {
-    const Attention& op = head.op;
     for (int row = 0; row < queries.size(); ++row) {
       const int query = queries.first + row;
-      const float lse = head.rows(kLse)[query].get(0);
-      const float delta = deltas[(head.batch * op.heads + head.head) * op.seq + query];
+      const float lse = head.lse(query);
+      const QueryTerms own = terms[head.number_of(query)];
       for (int column = 0; column < keys.size(); ++column) {
-        const float weight = weights[row][column] = std::exp(weights[row][column] - lse);
-        ddots[row][column] = op.scale * weight * (ddots[row][column] - delta);
+        const float weight = weights[row][column] = own.weight(weights[row][column], lse);
+        ddots[row][column] = head.op.scale * weight * (ddots[row][column] - own.delta);
       }
     }
   }
 };
 
-void query_gradients(const Head& head, Span queries, const float* deltas) {
+void query_gradients(const Head& head, Span queries, const QueryTerms* terms) {
   Tile dq(queries.size(), head.op.head_dim);
-  for_each_tile(keys_met(head.op, queries), [&](Span keys) {
-    const Meeting met(head, queries, keys, deltas);
+  for_each_tile(keys_met(head.op, queries), head.op.kv_seq, [&](Span keys) {
+    const Meeting met(head, queries, keys, terms);
     dq.add(met.ddots, false, met.k);
   });
   dq.store(head.rows(kDq), queries);
 }
 
-void key_gradients(const Attention& op, int batch, int kv_head, Span keys, const float* deltas) {
+void key_gradients(const Attention& op, int batch, int kv_head, Span keys,
+                   const QueryTerms* terms) {
   Tile dk(keys.size(), op.head_dim);
   Tile dv(keys.size(), op.head_dim);
   for (int head = kv_head * op.group(); head < (kv_head + 1) * op.group(); ++head) {
-    for_each_tile(queries_met(op, keys), [&](Span queries) {
-      const Meeting met({op, batch, head}, queries, keys, deltas);
+    for_each_tile(queries_met(op, keys), op.seq, [&](Span queries) {
+      const Meeting met({op, batch, head}, queries, keys, terms);
       if (op[kDk]) dk.add(met.ddots, true, met.q);
       if (op[kDv]) dv.add(met.weights, true, met.dy);
     });
@@ -207,17 +227,20 @@ void run(CpuCall call, const Attention& op) {
       attend({op, batch, head}, queries);
     });
   }
-  float* const deltas = op.take_deltas(call.workspace);
+  QueryTerms* const terms = op.take_terms(call.workspace);
   cpu::for_each_row(op.query_count(), op.head_dim,
-                    [&](int64_t query) { deltas[query] = op.delta(query); });
+                    [&](int64_t query) { terms[query] = {op.delta(query)}; });
+  for_each_task(op, kLse, [&](int batch, int head, Span queries) {
+    find_lse_residuals({op, batch, head}, queries, terms);
+  });
   if (op[kDq]) {
     for_each_task(op, kDq, [&](int batch, int head, Span queries) {
-      query_gradients({op, batch, head}, queries, deltas);
+      query_gradients({op, batch, head}, queries, terms);
     });
   }
   if (op[kDk] || op[kDv]) {
     for_each_task(op, kDk, [&](int batch, int kv_head, Span keys) {
-      key_gradients(op, batch, kv_head, keys, deltas);
+      key_gradients(op, batch, kv_head, keys, terms);
     });
   }
 }

@@ -109,7 +109,7 @@ HeadRows lse_rows(const Tensor& lse, const Attention& op) {
 WorkspaceSize Attention::workspace(Backend backend) const {
   Workspace counter;
   if (backend == Backend::kCpu || !needs_cudnn(*this)) {
-    take_deltas(counter);
+    take_terms(counter);
     return WorkspaceSize::exactly(counter.used());
   }
   const CudnnKernel* kernel = plan != nullptr ? plan->kernel.get() : nullptr;

@@ -44,6 +44,16 @@ struct Span {
   constexpr bool holds(int token) const { return first <= token && token < end; }
 };
 
+// What the tiled backward pass finds for a query before it meets the keys.
+struct alignas(8) QueryTerms {
+  float delta = 0;         // the sum of dy * y
+  float lse_residual = 0;  // what rounding took from a coarse lse
+
+  STEPFUSE_HOST_DEVICE float weight(float score, float lse) const {
+    return fast_exp((score - lse) - lse_residual);
+  }
+};
+
 struct Attention {
   bool is_backward = false;
   int batch = 0;
@@ -109,10 +119,10 @@ struct Attention {
            (document > 0 || first == 0) && (document + 1 < documents || end == seq);
   }
 
-  // The backward pass needs each query's sum of dy * y. They are laid out as lse is.
   constexpr int64_t query_count() const { return count_of(kLse); }
-  float* take_deltas(Workspace& workspace) const {
-    return workspace.take<float>(is_backward ? query_count() : 0);
+  // They are laid out as lse is.
+  QueryTerms* take_terms(Workspace& workspace) const {
+    return workspace.take<QueryTerms>(is_backward ? query_count() : 0);
   }
   STEPFUSE_HOST_DEVICE float delta(int64_t query) const {
     const auto row = [&](Operand operand) {

@@ -10,6 +10,9 @@
 //
 // The late product and the sum read the same tile. Each of the two tiles is loaded while the other
 // is in use.
+//
+// The backward pass starts with a kernel whose result is lse. It repeats y's totals where the saved
+// lse is coarse, and writes the residuals.
 #include "core/log_sum_exp.h"
 #include "cuda/lift_limits.cuh"
 #include "cuda/reduce.cuh"
@@ -25,6 +28,7 @@ constexpr int kMostSummed = 256;
 template <Operand kResult>
 struct Roles {
   static constexpr bool kByKey = Attention::is_by_key(kResult);
+  static constexpr bool kIsOnline = kResult == kY || kResult == kLse;
   static constexpr bool kHasLate = kResult == kDq || kResult == kDk;
   static constexpr Operand kOwnScored = kByKey ? kK : kQ;
   static constexpr Operand kOwnValued = kByKey ? kV : kDy;
@@ -61,7 +65,7 @@ __device__ __forceinline__ void weigh_online(Sums<kMet>& scores, std::array<LogS
 
 template <class T, int kMaxDim, Operand kResult>
 __global__ void __launch_bounds__(kMaxWarps* kWarp)
-    tiled_kernel(const __grid_constant__ Attention op, const float* deltas) {
+    tiled_kernel(const __grid_constant__ Attention op, QueryTerms* terms) {
   using Role = Roles<kResult>;
   extern __shared__ Packet shared[];
   cuda::await_earlier_kernels();
@@ -76,6 +80,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   const Span own{tile * rows, min((tile + 1) * rows, op.length_of(kResult))};
   const int warp_row = threadIdx.x / kWarp * kWarpRows;
   const auto own_token = [&](int i) { return own.first + warp_row + row_of_sum(i); };
+  const auto query_number = [&](int query_head, int token) {
+    return (batch * op.heads + query_head) * op.seq + min(token, op.seq - 1);
+  };
+  const float* const lse = static_cast<const float*>(op[kLse].data);
+  const auto owns_coarse = [&](int half) {
+    return is_coarse(lse[query_number(head, own_token(2 * half))], op.dtype());
+  };
+  if (kResult == kLse && !__syncthreads_or(owns_coarse(0) || owns_coarse(1))) return;
 
   const auto met_by = [&](int token) {
     if (token >= own.end) return Span{};
@@ -110,7 +122,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   for (int step = 0; step < steps; ++step) {
     cuda::await_copies();
     __syncthreads();
-    load(met_late, Role::kMetLate, step);
+    if (kResult != kLse) load(met_late, Role::kMetLate, step);
     const Sums<kMet> early = own_early.from(warp_row).dots(met_early);
     cuda::await_copies();
     __syncthreads();
@@ -118,33 +130,41 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
 
     Sums<kMet> weights = Role::kHasLate ? own_late.from(warp_row).dots(met_late) : early;
     const int first = met_first(step);
-    const int head_start = (batch * op.heads + (Role::kByKey ? met_head(step) : head)) * op.seq;
+    const int query_head = Role::kByKey ? met_head(step) : head;
     for_each_sum<kMet>([&](int block, int i) {
       const int other = first + column_of_sum(block, i);
-      float weight = op.scale * weights[block][i];
-      if constexpr (kResult != kY) {
-        const int query = head_start + min(Role::kByKey ? other : own_token(i), op.seq - 1);
-        weight = fast_exp(weight - static_cast<const float*>(op[kLse].data)[query]);
-        if constexpr (Role::kHasLate) weight *= early[block][i] - deltas[query];
+      // Fused with the subtraction of lse, this would be another score than the forward pass had.
+      float weight = __fmul_rn(op.scale, weights[block][i]);
+      if constexpr (!Role::kIsOnline) {
+        const int query = query_number(query_head, Role::kByKey ? other : own_token(i));
+        const QueryTerms found = terms[query];
+        weight = found.weight(weight, lse[query]);
+        if constexpr (Role::kHasLate) weight *= early[block][i] - found.delta;
       }
-      weights[block][i] = seen[i / 2].holds(other) ? weight : kResult == kY ? -kInfinity : 0;
+      weights[block][i] = seen[i / 2].holds(other) ? weight : Role::kIsOnline ? -kInfinity : 0;
     });
-    if constexpr (kResult == kY) weigh_online<kMaxDim>(weights, totals, sums);
-    met_late.add_weighted(weights, first_column, sums);
+    if constexpr (Role::kIsOnline) weigh_online<kMaxDim>(weights, totals, sums);
+    if constexpr (kResult != kLse) met_late.add_weighted(weights, first_column, sums);
   }
 
   const auto factors = cuda::generate<2>([&](int half) {
-    if constexpr (kResult == kY) {
+    if constexpr (Role::kIsOnline) {
       LogSumExp& total = totals[half];
       total.sum = cuda::reduce_lanes(total.sum, 4, cuda::Add{});
       if (own_token(2 * half) < own.end && first_column + lane() % 4 == 0) {
-        *op[kLse].of(batch, head).pointer<float>(own_token(2 * half)) = total.value();
+        const int query = query_number(head, own_token(2 * half));
+        if constexpr (kResult == kY) {
+          static_cast<float*>(op[kLse].data)[query] = total.value();
+        } else if (owns_coarse(half)) {
+          terms[query].lse_residual = total.beyond(lse[query]);
+        }
       }
       return total.sum == 0 ? 0 : 1 / total.sum;
     } else {
       return Role::kHasLate ? op.scale : 1;
     }
   });
+  if (kResult == kLse) return;
   const Rows result = op[kResult].of(batch, head);
   for_each_sum<kMaxDim>([&](int block, int i) {
     const int column = first_column + column_of_sum(block, i);
@@ -154,8 +174,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
 }
 
 template <class T, int kMaxDim, Operand kResult>
-void launch_for(const CudaCall& call, const Attention& op, const float* deltas) {
-  if (!op.writes(kResult) || op.count_of(kResult) == 0) return;
+void launch_for(const CudaCall& call, const Attention& op, QueryTerms* terms) {
+  const bool is_wanted = kResult == kLse ? op.is_backward : op.writes(kResult);
+  if (!is_wanted || op.count_of(kResult) == 0) return;
   const auto shared_bytes = [&](int warps) {
     return sizeof(T) * Tile<T, kMaxDim>::stride_of(op.head_dim) *
            Roles<kResult>::shared_rows(warps * kWarpRows);
@@ -168,25 +189,27 @@ void launch_for(const CudaCall& call, const Attention& op, const float* deltas) 
   const int tiles = ceil_div(op.length_of(kResult), warps * kWarpRows);
   constexpr auto kKernel = tiled_kernel<T, kMaxDim, kResult>;
   cuda::lift_limits<kKernel>(call.device, 0);
-  cuda::launch(call, kKernel,
-               {dim3(op.batch * op.heads_of(kResult) * tiles, ceil_div(op.head_dim, kMaxDim)),
-                dim3(warps * kWarp), shared_bytes(warps)},
-               op, deltas);
+  cuda::launch(
+      call, kKernel,
+      {dim3(op.batch * op.heads_of(kResult) * tiles, ceil_div(op.width_of(kResult), kMaxDim)),
+       dim3(warps * kWarp), shared_bytes(warps)},
+      op, terms);
 }
 
 template <class T, int kMaxDim>
-void launch_each(const CudaCall& call, const Attention& op, const float* deltas) {
-  launch_for<T, kMaxDim, kY>(call, op, deltas);
-  launch_for<T, kMaxDim, kDq>(call, op, deltas);
-  launch_for<T, kMaxDim, kDk>(call, op, deltas);
-  launch_for<T, kMaxDim, kDv>(call, op, deltas);
+void launch_each(const CudaCall& call, const Attention& op, QueryTerms* terms) {
+  launch_for<T, kMaxDim, kY>(call, op, terms);
+  launch_for<T, kMaxDim, kLse>(call, op, terms);
+  launch_for<T, kMaxDim, kDq>(call, op, terms);
+  launch_for<T, kMaxDim, kDk>(call, op, terms);
+  launch_for<T, kMaxDim, kDv>(call, op, terms);
 }
 
 struct WriteDelta {
   Attention op;
-  float* deltas;
+  QueryTerms* terms;
 
-  __device__ void operator()(int64_t query) const { deltas[query] = op.delta(query); }
+  __device__ void operator()(int64_t query) const { terms[query] = {op.delta(query)}; }
 };
 
 }  // namespace
@@ -199,11 +222,11 @@ void run_tiled(CudaCall call, const Attention& op) {
     unsupported(Fault::kShape, "q", " has heads of ", op.head_dim, " elements, whose tiles need ",
                 bytes, " bytes of shared memory, more than this GPU has");
   }
-  float* const deltas = op.take_deltas(call.workspace);
-  if (op[kDq] || op[kDk]) cuda::for_each_index(call, op.query_count(), WriteDelta{op, deltas});
+  QueryTerms* const terms = op.take_terms(call.workspace);
+  if (op.is_backward) cuda::for_each_index(call, op.query_count(), WriteDelta{op, terms});
   dispatch_float(op.dtype(), [&]<class T>(T) {
-    if (op.head_dim <= kMostSummed / 2) return launch_each<T, kMostSummed / 2>(call, op, deltas);
-    launch_each<T, kMostSummed>(call, op, deltas);
+    if (op.head_dim <= kMostSummed / 2) return launch_each<T, kMostSummed / 2>(call, op, terms);
+    launch_each<T, kMostSummed>(call, op, terms);
   });
 }
 

@@ -71,7 +71,8 @@ class Tile {
     cuda::end_copy_batch();
   }
 
-  // This tile's first 16 rows times the transpose of the other's kMet.
+  // This tile's first 16 rows times the transpose of the other's kMet. The roundings are the same
+  // in every kernel, and whichever tile is the other.
   __device__ Sums<kMet> dots(const Tile& other) const {
     Sums<kMet> sums{};
     if constexpr (std::is_same_v<T, float>) {
@@ -79,7 +80,7 @@ class Tile {
         for_each_sum<kMet>([&](int block, int i) {
           const float4 a = *reinterpret_cast<const float4*>(at(row_of_sum(i), k));
           const float4 b = *reinterpret_cast<const float4*>(other.at(column_of_sum(block, i), k));
-          sums[block][i] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+          sums[block][i] += fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
         });
       }
     } else {

@@ -48,7 +48,7 @@ class Trial {
     const CudnnKernel kernel = compile_kernel(op_);
     make_inputs();
     Workspace counter;
-    op_.take_deltas(counter);
+    op_.take_terms(counter);
     const CudnnScratch scratch(op_, kernel.has_statistics_by_token, counter);
     const size_t bytes = counter.used() + kernel.workspace_bytes;
     call_.workspace = {allocate(bytes), bytes};
