@@ -3690,8 +3690,8 @@ def sdpa_backward(
 ) -> tuple[MaybeArray, MaybeArray, MaybeArray]:
     """Runs `stepfuse_sdpa_backward`, and returns `dq, dk, dv`.
 
-    The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
-    and the other not.
+    The gradients of attention. Give it the options that the forward pass had, and all of its keys:
+    y and lse cannot be merged from several calls. One pass may be tiled and the other not.
 
     Args:
         dy: like q

@@ -64,8 +64,8 @@ stepfuse_status stepfuse_sdpa_forward_workspace(stepfuse_backend backend,
 stepfuse_status stepfuse_sdpa_forward(const stepfuse_launch* launch,
                                       const stepfuse_sdpa_forward_args* args);
 
-/* The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
- * and the other not. */
+/* The gradients of attention. Give it the options that the forward pass had, and all of its keys:
+ * y and lse cannot be merged from several calls. One pass may be tiled and the other not. */
 typedef struct stepfuse_sdpa_backward_args {
   uint64_t struct_size;
   stepfuse_tensor dy;      /* like q */

@@ -148,6 +148,17 @@ TEST_P(Sdpa, ShowsANanInAnyInput) {
   }
 }
 
+// As in a cache that is not yet full.
+TEST_P(Sdpa, IgnoresKeysAfterTheLastCausalQuery) {
+  OpTester test = MakeTester();
+  const ForwardArgs args = Forward(test, {.seq = 70, .kv_seq = 200});
+  for (const Tensor& view : {args.k, args.v}) {
+    const Tensor unseen = Slice(view, 1, 70, 130);
+    test.Write(unseen, Values(Count(unseen), kNan));
+  }
+  test.Check(kForward(args));
+}
+
 TEST_P(Sdpa, MakesAnySubsetOfGradients) {
   OpTester test = MakeTester();
   const Case given{.seq = 40};

@@ -17,8 +17,11 @@ constexpr int kTile = 128;
 class Tile {
  public:
   Tile(int rows, int columns) : rows_(rows), columns_(columns), values_(rows * columns) {}
-  Tile(const Rows& from, Span tokens, int columns) : Tile(tokens.size(), columns) {
-    for (int row = 0; row < rows_; ++row) cpu::load(from[tokens.first + row], (*this)[row]);
+  // Tokens that are not wanted become zeros.
+  Tile(const Rows& from, Span tokens, Span wanted, int columns) : Tile(tokens.size(), columns) {
+    for (int row = 0; row < rows_; ++row) {
+      if (wanted.holds(tokens.first + row)) cpu::load(from[tokens.first + row], (*this)[row]);
+    }
   }
 
   std::span<float> operator[](int row) {
@@ -61,7 +64,9 @@ struct Head {
   Rows rows(Operand operand) const {
     return op[operand].of(batch, Attention::is_by_key(operand) ? head / op.group() : head);
   }
-  Tile load(Operand operand, Span tokens) const { return {rows(operand), tokens, op.head_dim}; }
+  Tile load(Operand operand, Span tokens, Span wanted) const {
+    return {rows(operand), tokens, wanted, op.head_dim};
+  }
 
   float lse(int query) const { return rows(kLse)[query].get(0); }
   int number_of(int query) const { return (batch * op.heads + head) * op.seq + query; }
@@ -79,6 +84,7 @@ struct Head {
 };
 
 // Every pass cuts a sequence at the same places, so that the same GEMM rounds a score each time.
+// The first and last tiles may therefore overhang the tokens.
 template <class Body>
 void for_each_tile(Span tokens, int length, const Body& body) {
   for (int first = tokens.first / kTile * kTile; first < tokens.end; first += kTile) {
@@ -111,20 +117,23 @@ void for_each_task(const Attention& op, Operand operand, const Body& body) {
 // Returns each query's total, and adds the weighted values to y, if there is one. The softmax is
 // online: y is restated whenever a row's maximum rises.
 std::vector<LogSumExp> weigh_keys(const Head& head, Span queries, Tile* y) {
-  const Tile q = head.load(kQ, queries);
+  const Tile q = head.load(kQ, queries, queries);
+  const Span met = keys_met(head.op, queries);
   std::vector<LogSumExp> totals(queries.size());
-  for_each_tile(keys_met(head.op, queries), head.op.kv_seq, [&](Span keys) {
-    Tile weights = head.scores(q, queries, head.load(kK, keys), keys);
+  for_each_tile(met, head.op.kv_seq, [&](Span keys) {
+    Tile weights = head.scores(q, queries, head.load(kK, keys, met), keys);
     for (int row = 0; row < queries.size(); ++row) {
       LogSumExp& total = totals[row];
       const float earlier_max = total.max;
       total.raise_max(*std::ranges::max_element(weights[row]));
       if (y != nullptr) y->scale_row(row, std::exp(earlier_max - total.max));
       float sum = 0;
-      for (float& weight : weights[row]) sum += weight = std::exp(weight - total.max);
+      for (float& weight : weights[row]) {
+        sum += weight = weight == -kInfinity ? 0 : std::exp(weight - total.max);
+      }
       total.sum += sum;
     }
-    if (y != nullptr) y->add(weights, false, head.load(kV, keys));
+    if (y != nullptr) y->add(weights, false, head.load(kV, keys, met));
   });
   return totals;
 }
@@ -158,18 +167,24 @@ struct Meeting {
   Tile ddots;  // the gradient of q k^T
 
   Meeting(const Head& head, Span queries, Span keys, const QueryTerms* terms)
-      : q(head.load(kQ, queries)),
-        k(head.load(kK, keys)),
-        dy(head.load(kDy, queries)),
+      : q(head.load(kQ, queries, queries_met(head.op, keys))),
+        k(head.load(kK, keys, keys_met(head.op, queries))),
+        dy(head.load(kDy, queries, queries_met(head.op, keys))),
         weights(head.scores(q, queries, k, keys)),
-        ddots(Tile::dots(dy, head.load(kV, keys))) {
+        ddots(Tile::dots(dy, head.load(kV, keys, keys_met(head.op, queries)))) {
     for (int row = 0; row < queries.size(); ++row) {
       const int query = queries.first + row;
       const float lse = head.lse(query);
       const QueryTerms own = terms[head.number_of(query)];
       for (int column = 0; column < keys.size(); ++column) {
-        const float weight = weights[row][column] = own.weight(weights[row][column], lse);
-        ddots[row][column] = head.op.scale * weight * (ddots[row][column] - own.delta);
+        float& weight = weights[row][column];
+        float& ddot = ddots[row][column];
+        if (weight == -kInfinity) {
+          weight = ddot = 0;
+        } else {
+          weight = own.weight(weight, lse);
+          ddot = head.op.scale * weight * (ddot - own.delta);
+        }
       }
     }
   }
@@ -229,7 +244,7 @@ void run(CpuCall call, const Attention& op) {
   }
   QueryTerms* const terms = op.take_terms(call.workspace);
   cpu::for_each_row(op.query_count(), op.head_dim,
-                    [&](int64_t query) { terms[query] = {op.delta(query)}; });
+                    [&](int64_t query) { terms[query] = op.first_terms(query); });
   for_each_task(op, kLse, [&](int batch, int head, Span queries) {
     find_lse_residuals({op, batch, head}, queries, terms);
   });

@@ -120,11 +120,12 @@ struct Attention {
   }
 
   constexpr int64_t query_count() const { return count_of(kLse); }
-  // They are laid out as lse is.
+  // The terms are laid out as lse is.
   QueryTerms* take_terms(Workspace& workspace) const {
     return workspace.take<QueryTerms>(is_backward ? query_count() : 0);
   }
-  STEPFUSE_HOST_DEVICE float delta(int64_t query) const {
+  // With no residual yet.
+  STEPFUSE_HOST_DEVICE QueryTerms first_terms(int64_t query) const {
     const auto row = [&](Operand operand) {
       return operands[operand].of(query / seq / heads, query / seq % heads)[query % seq];
     };
@@ -132,7 +133,7 @@ struct Attention {
     const Values dy = row(kDy);
     float sum = 0;
     for (int i = 0; i < head_dim; ++i) sum += dy.get(i) * y.get(i);
-    return sum;
+    return {.delta = sum};
   }
 
   WorkspaceSize workspace(Backend backend) const;

@@ -11,8 +11,8 @@
 // The late product and the sum read the same tile. Each of the two tiles is loaded while the other
 // is in use.
 //
-// The backward pass starts with a kernel whose result is lse. It repeats y's totals where the saved
-// lse is coarse, and writes the residuals.
+// Before the gradients, the kernel also runs for kLse. Where a saved lse is coarse, it sums y's
+// weights again, with no values, and writes the residual.
 #include "core/log_sum_exp.h"
 #include "cuda/lift_limits.cuh"
 #include "cuda/reduce.cuh"
@@ -205,11 +205,11 @@ void launch_each(const CudaCall& call, const Attention& op, QueryTerms* terms) {
   launch_for<T, kMaxDim, kDv>(call, op, terms);
 }
 
-struct WriteDelta {
+struct StartTerms {
   Attention op;
   QueryTerms* terms;
 
-  __device__ void operator()(int64_t query) const { terms[query] = {op.delta(query)}; }
+  __device__ void operator()(int64_t query) const { terms[query] = op.first_terms(query); }
 };
 
 }  // namespace
@@ -223,7 +223,7 @@ void run_tiled(CudaCall call, const Attention& op) {
                 bytes, " bytes of shared memory, more than this GPU has");
   }
   QueryTerms* const terms = op.take_terms(call.workspace);
-  if (op.is_backward) cuda::for_each_index(call, op.query_count(), WriteDelta{op, terms});
+  if (op.is_backward) cuda::for_each_index(call, op.query_count(), StartTerms{op, terms});
   dispatch_float(op.dtype(), [&]<class T>(T) {
     if (op.head_dim <= kMostSummed / 2) return launch_each<T, kMostSummed / 2>(call, op, terms);
     launch_each<T, kMostSummed>(call, op, terms);

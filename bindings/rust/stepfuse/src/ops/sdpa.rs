@@ -72,8 +72,8 @@ operator! {
     /// A call to `stepfuse_sdpa_backward`.
     ///
     /// ```text
-    /// The gradients of attention. Give it the options that the forward pass had. One pass may be tiled
-    /// and the other not.
+    /// The gradients of attention. Give it the options that the forward pass had, and all of its keys:
+    /// y and lse cannot be merged from several calls. One pass may be tiled and the other not.
     /// ```
     struct SdpaBackward(stepfuse_sdpa_backward_args);
     fn sdpa_backward(stepfuse_sdpa_backward_init, stepfuse_sdpa_backward_workspace, stepfuse_sdpa_backward);
