@@ -23,13 +23,15 @@ def race(kernel):
     [
         (["RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)"], 0, True),
         ([*race("nvjet_tst_64x8"), SUMMARY], 0, True),
+        ([*race("cudnn_generated_fort_native_sdpa_sm90_flash"), SUMMARY], 0, True),
+        ([*race("void stepfuse::sdpa::cudnn_scratch_kernel"), SUMMARY], 0, False),
         ([*race("nvjet_tst_64x8"), *race("void stepfuse::cuda::row_kernel"), SUMMARY], 0, False),
         (["Internal Sanitizer Error: it failed", SUMMARY], 0, False),
         ([SUMMARY], 1, False),
         ([], 0, False),
     ],
 )
-def test_only_hazards_within_cublaslt_are_let_pass(tmp_path, lines, status, passes):
+def test_only_hazards_within_nvidias_kernels_are_let_pass(tmp_path, lines, status, passes):
     report = "".join(f"========= {line}\n" for line in ["COMPUTE-SANITIZER", *lines])
     tool = tmp_path / "compute-sanitizer"
     tool.write_text(f"#!/bin/sh\ncat <<'END'\n{report}END\nexit {status}\n")
