@@ -14,6 +14,7 @@ from peers.run_file import STEP_LABELS, RunFile, contenders
 from peers.setups import INT8_STATE, PATCHED, QUANTIZED_PATCHES, QUANTIZED_TRAINERS, TRAINER
 from trainer_run import GIB
 
+LONGEST_LABEL_IN_FOUR_COLUMNS = 28
 TRAINER_COLOR, PATCHED_COLOR = "#0053a0", "#56b4e9"
 PRECISION_STYLES: dict[str, dict[str, Any]] = {
     "fp8": {"marker": "*", "markersize": 11, "linestyle": ":"},
@@ -88,6 +89,7 @@ def draw(run: RunFile, path: Path) -> None:
         title += f"\n(limited to {limit:g} GiB at {lengths} tokens)"
     figure.suptitle(title)
     handles, labels = speed.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    columns = 4 if max(map(len, labels), default=0) <= LONGEST_LABEL_IN_FOUR_COLUMNS else 3
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
